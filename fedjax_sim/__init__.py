@@ -1,0 +1,1 @@
+"""A federated-learning simulator in JAX."""

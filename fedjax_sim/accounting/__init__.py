@@ -1,0 +1,1 @@
+"""What real devices would spend: FLOPs, memory and network bytes."""

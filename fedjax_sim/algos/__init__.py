@@ -1,0 +1,1 @@
+"""Federated algorithms, one to a file, and the parts they share."""

@@ -1,0 +1,1 @@
+"""Federated data: containers, readers, data sets, partitions and splits. Needs no JAX."""

@@ -1,0 +1,1 @@
+"""Round plans, the compiled round, client state and evaluation."""

@@ -1,0 +1,1 @@
+"""Reference models, and adapters that turn a model into a Task."""

@@ -1,0 +1,1 @@
+"""Statistics over run folders. Needs no JAX."""

@@ -1,0 +1,1 @@
+"""Typed configuration and the run loop."""
