@@ -1,0 +1,117 @@
+"""The data sets by name, each with the settings that it brings."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from fedjax_sim.core.errors import UsageError, check_choice
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """One entry of the catalog.
+
+    Attributes:
+        reader: "module:function" in `fedjax_sim.data`, from a path and a DataConfig to a Pool.
+            It is named rather than imported, so that `--help` loads no file format's library.
+        settings: Its defaults for the fields of DataConfig.
+        small: What `size="small"` changes in those: the recipes in LEAF's READMEs.
+        model, task, client_lr, batch_size, clients_per_round, rounds: Its defaults for training.
+    """
+
+    reader: str
+    model: str
+    task: str = "multiclass"
+    client_lr: float = 0.05
+    batch_size: int = 10
+    clients_per_round: int = 10
+    rounds: int = 100
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    small: Mapping[str, Any] | None = None
+
+
+_PIXELS = {"pixel_scale": "unit"}
+
+DATASETS = {
+    "synthetic": Dataset(
+        "sets.synthetic:read",
+        "logreg",
+        client_lr=0.1,
+        batch_size=5,
+        settings={"split": "0.6,0.2,0.2"},
+        small={},  # LEAF has one size of it
+    ),
+    "femnist": Dataset(
+        "sets.pictures:read_femnist",
+        "leaf_cnn",
+        settings={"split": "0.9,0.1", "pixel_scale": "inverted", "num_classes": 62},
+        small={"sample_fraction": 0.05},
+    ),
+    "shakespeare": Dataset(
+        "sets.shakespeare:read",
+        "leaf_lstm",
+        client_lr=0.8,
+        rounds=20,
+        settings={"split": "0.9,0.1", "split_by": "order", "sequence_length": 80},
+        small={"sample_fraction": 0.2},
+    ),
+    "sent140": Dataset(
+        "sets.sent140:read",
+        "bag_logreg",
+        client_lr=1.0,
+        batch_size=0,
+        clients_per_round=100,
+        rounds=200,
+        # Most users wrote one tweet, and a split within users would drop them.
+        settings={"split": "0.9,0.1", "split_by": "client", "sequence_length": 25},
+        small={"sample_fraction": 0.05, "min_samples": 3},
+    ),
+    "celeba": Dataset(
+        "sets.celeba:read",
+        "celeba_cnn",
+        client_lr=0.005,
+        batch_size=5,
+        settings={"split": "0.9,0.1", "min_samples": 5, "num_classes": 2, **_PIXELS},
+        small={"sample_fraction": 0.05},
+    ),
+    "reddit": Dataset(
+        "sets.reddit:read",
+        "reddit_lstm",
+        task="next_token",
+        client_lr=1.0,
+        batch_size=5,
+        settings={"split": "0.6,0.2,0.2", "split_by": "order", "sequence_length": 10},
+        small={"sample_fraction": 0.0005},
+    ),
+    "mnist": Dataset("sets.pictures:read_mnist", "mlp", settings=_PIXELS),
+    "fashion_mnist": Dataset("sets.pictures:read_fashion_mnist", "mlp", settings=_PIXELS),
+    "cifar10": Dataset("sets.pictures:read_cifar", "fedavg_cnn", batch_size=50, settings=_PIXELS),
+    "cifar100": Dataset("sets.pictures:read_cifar", "fedavg_cnn", batch_size=50, settings=_PIXELS),
+    "adult": Dataset(
+        "sets.adult:read",
+        "logreg",
+        task="binary",
+        client_lr=0.1,
+        batch_size=64,
+        rounds=20,
+        settings={"standardize": True},
+    ),
+    "custom": Dataset("readers.formats:read_any", "logreg"),
+}
+_TFDS = Dataset("readers.tfds:read", "mlp", settings=_PIXELS)
+
+
+def lookup(dataset: str) -> Dataset:
+    if dataset == "tfds:":
+        raise UsageError("--dataset=tfds: needs a name, as in tfds:mnist.")
+    if dataset.startswith("tfds:"):
+        return _TFDS
+    check_choice("data set", dataset, [*DATASETS, "tfds:NAME"])
+    return DATASETS[dataset]
+
+
+def training_defaults(dataset: str) -> Mapping[str, Any]:
+    """A data set's model, task, client_lr, batch_size, clients_per_round and rounds."""
+    entry = lookup(dataset)
+    names = ("model", "task", "client_lr", "batch_size", "clients_per_round", "rounds")
+    return {name: getattr(entry, name) for name in names}

@@ -1,0 +1,194 @@
+"""DataConfig: every setting that decides what data a run sees. Each field is also a flag."""
+
+import math
+import os
+from dataclasses import dataclass, field, fields
+from typing import Any, get_args
+
+from fedjax_sim.core.errors import UsageError, check_choice
+from fedjax_sim.data import catalog
+
+TASKS = ("multiclass", "binary", "regression", "next_token")
+PIXEL_SCALES = {"unit": (1 / 255, 0.0), "inverted": (-1 / 255, 1.0), "raw": (1.0, 0.0)}
+# Each partition with the name of its argument, if it takes one.
+PARTITIONS = {
+    "natural": None,
+    "iid": None,
+    "dirichlet": "ALPHA",
+    "dirichlet_capped": "ALPHA",
+    "dirichlet_client": "ALPHA",
+    "shards": "K",
+    "classes": "K",
+    "quantity": "ALPHA",
+    "file": "PATH",
+}
+# The least and greatest value of each whole-numbered setting.
+_RANGES = {
+    "min_samples": (0, 2**62),
+    "num_clients": (1, 10_000_000),
+    "num_classes": (2, 1_000_000),
+    "split_gap": (0, 2**31),
+    "data_seed": (0, 2**63 - 1),
+    "vocab_size": (3, 10_000_000),
+    "sequence_length": (1, 1_000),
+    "num_features": (1, 100_000),
+    "num_clusters": (1, 1_000),
+    "latent_size": (1, 1_000),
+    "generator_seed": (0, 2**32 - 1),
+}
+
+
+def _flag(default: Any, help: str) -> Any:
+    return field(default=default, metadata={"help": help})
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    """What to load and how to arrange it. A setting left at None takes the data set's default."""
+
+    dataset: str = _flag("synthetic", f"One of {', '.join(catalog.DATASETS)}, or tfds:NAME.")
+    data: str | None = _flag(
+        None, "A local file or folder. Without it the data set is generated or downloaded."
+    )
+    size: str = _flag("full", "full, or small for LEAF's small version of one of its data sets.")
+    variant: str | None = _flag(
+        None, "For synthetic: leaf, paper, fedprox:A,B or fedprox:iid. For adult: full or fcfl."
+    )
+    task: str | None = _flag(None, "multiclass, binary, regression or next_token.")
+    num_classes: int | None = _flag(None, "The number of classes, if not the largest label + 1.")
+
+    client_column: str | None = _flag(None, "The column that names the client (default: client).")
+    label_column: str | None = _flag(None, "The column to predict (default: y).")
+    group_column: str | None = _flag(None, "A column to group results by.")
+    sensitive_column: str | None = _flag(None, "The column of a sensitive attribute.")
+    columns: str | None = _flag(None, "The feature columns, with commas (default: all others).")
+    drop_columns: str | None = _flag(None, "Columns to leave out of the features.")
+    categorical_columns: str | None = _flag(
+        None, "Columns to one-hot encode, beside those that hold no numbers at all."
+    )
+    impute: str | None = _flag(None, "Fill in missing features: mean, median or zero.")
+    standardize: bool | None = _flag(None, "Give features mean 0 and deviation 1 in training.")
+    decimal: str | None = _flag(None, "The decimal mark in a CSV file: point or comma.")
+    encoding: str | None = _flag(None, "The text encoding of a CSV file (default: utf-8).")
+    pixel_scale: str | None = _flag(
+        None, "How a byte k reaches the model: unit (k/255), inverted (1 - k/255) or raw (k)."
+    )
+
+    sample_fraction: float | None = _flag(None, "Keep this share of the clients, each one whole.")
+    min_samples: int | None = _flag(None, "Keep clients with at least this many examples.")
+    partition: str | None = _flag(
+        None,
+        "How examples are dealt to clients: "
+        + ", ".join(f"{name}:{arg}" if arg else name for name, arg in PARTITIONS.items())
+        + ".",
+    )
+    num_clients: int | None = _flag(None, "The number of clients to partition into or generate.")
+    split: str | None = _flag(None, "Fractions for train,test or train,val,test; 1 for no split.")
+    split_by: str | None = _flag(None, "example, client, order, group, or the name of a column.")
+    stratify: bool = _flag(False, "Keep each client's label mix in a split by example.")
+    split_gap: int | None = _flag(None, "Examples left out between the parts of a split in order.")
+    data_seed: int = _flag(0, "Draws the sample of clients, the partition and the split.")
+
+    vocabulary: str | None = _flag(
+        None, "A text file with a word at the start of each line (default: built from training)."
+    )
+    vocab_size: int | None = _flag(None, "The most token ids, with padding and unknown.")
+    sequence_length: int | None = _flag(None, "The number of tokens in an example of text.")
+
+    num_features: int | None = _flag(None, "Synthetic data: the number of features.")
+    num_clusters: int | None = _flag(None, "Synthetic data: the number of clusters of clients.")
+    latent_size: int | None = _flag(None, "Synthetic data in the paper's form: the latent size.")
+    generator_seed: int | None = _flag(None, "Synthetic data: replaces the published seed.")
+
+    cache: bool = _flag(True, "Keep prepared data in the cache folder, and reuse it.")
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            self._check_type(setting.name, get_args(setting.type) or (setting.type,))
+        catalog.lookup(self.dataset)
+        for name, choices in {
+            "size": ("full", "small"),
+            "task": TASKS,
+            "impute": ("mean", "median", "zero"),
+            "decimal": ("point", "comma"),
+            "pixel_scale": PIXEL_SCALES,
+        }.items():
+            if getattr(self, name) is not None:
+                check_choice(f"--{name}", getattr(self, name), choices)
+        for name, (least, most) in _RANGES.items():
+            if (value := getattr(self, name)) is not None and not least <= value <= most:
+                bound = f"at least {least}" if value < least else f"at most {most:,}"
+                raise UsageError(f"--{name} must be {bound}, not {value}.")
+        if self.sample_fraction is not None and not 0 < self.sample_fraction <= 1:
+            raise UsageError(
+                f"--sample_fraction must be above 0 and at most 1, not {self.sample_fraction}."
+            )
+        if self.split is not None:
+            parse_split(self.split)
+        if self.partition is not None:
+            parse_partition(self.partition)
+
+    def _check_type(self, name: str, types: tuple[Any, ...]) -> None:
+        """Accepts what Python callers naturally pass, and keeps only what JSON can hold."""
+        value = getattr(self, name)
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        elif isinstance(value, list | tuple):
+            value = ",".join(map(str, value))
+        elif hasattr(value, "item") and not getattr(value, "ndim", 0):
+            value = value.item()
+        if type(value) is int and float in types:
+            value = float(value)
+        if type(value) not in types:
+            raise UsageError(f"--{name} must be of type {types[0].__name__}, not {value!r:.60}.")
+        if value == "":
+            raise UsageError(f"--{name} is empty.")
+        object.__setattr__(self, name, value)
+
+
+def parse_split(text: str) -> tuple[float, ...]:
+    """The one to three fractions in the value of `split`."""
+    try:
+        fractions = tuple(float(part) for part in text.split(","))
+    except ValueError:
+        fractions = ()
+    if not (
+        1 <= len(fractions) <= 3
+        and min(fractions) > 0
+        and math.isclose(sum(fractions), 1, abs_tol=1e-6)
+    ):
+        raise UsageError(
+            "--split takes up to three positive fractions that sum to 1, such as 0.9,0.1 or "
+            f"0.6,0.2,0.2, not {text!r}."
+        )
+    return fractions
+
+
+def parse_partition(text: str) -> tuple[str, Any]:
+    """The name in the value of `partition`, and its argument or None."""
+    name, _, argument = text.partition(":")
+    check_choice("--partition", name, PARTITIONS)
+    kind = PARTITIONS[name]
+    if kind is None and not argument:
+        return name, None
+    if kind == "PATH" and argument:
+        return name, argument
+    if kind in ("K", "ALPHA"):
+        try:
+            number = int(argument) if kind == "K" else float(argument)
+        except ValueError:
+            number = 0
+        if 0 < number < 1e12:
+            return name, number
+    needs = {
+        None: "takes no argument",
+        "PATH": "needs a saved partition, as in file:clients.json",
+        "K": f"needs a positive whole number, as in {name}:2",
+        "ALPHA": f"needs a positive number, as in {name}:0.5",
+    }
+    raise UsageError(f"--partition={text}: {name} {needs[kind]}.")
+
+
+def parse_names(text: str | None) -> list[str]:
+    """The names in a setting that lists columns."""
+    return [name.strip() for name in (text or "").split(",") if name.strip()]

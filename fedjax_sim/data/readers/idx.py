@@ -1,0 +1,56 @@
+"""IDX, the format of MNIST and its relatives."""
+
+import math
+import re
+import struct
+from pathlib import Path
+
+import numpy as np
+
+from fedjax_sim.core.errors import UsageError
+from fedjax_sim.data.pool import SERVER, TRAIN, Pool, join
+from fedjax_sim.data.readers.files import open_bytes, reading
+
+_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+MAX_BYTES = 2**33
+
+
+def is_idx(file: Path) -> bool:
+    return bool(re.search(r"idx\d-ubyte(\.gz)?$", file.name))
+
+
+def read(files: list[Path]) -> Pool:
+    """Pairs each file of images with its labels. Those named t10k or test are the server's."""
+    # Downloaders leave each file both packed and unpacked.
+    by_name = {file.name.removesuffix(".gz").replace(".idx", "-idx"): file for file in files}
+    pools = []
+    for name in sorted({name.replace("labels-idx1", "images-idx3") for name in by_name})[::-1]:
+        wanted = name, name.replace("images-idx3", "labels-idx1")
+        if missing := [one for one in wanted if one not in by_name]:
+            raise UsageError(
+                f"{missing[0]} is missing. --data must be a folder with both images and labels."
+            )
+        images, labels = (by_name[one] for one in wanted)
+        x, y = _read_array(images), _read_array(labels)
+        if len(x) != len(y):
+            raise UsageError(f"{images} has {len(x)} images, but {labels} has {len(y)} labels.")
+        part = SERVER if re.search("t10k|test", name) else TRAIN
+        pools.append((images, Pool({"x": x, "y": y}).in_part(part)))
+    return join(pools)
+
+
+def _read_array(file: Path) -> np.ndarray:
+    with reading(file, struct.error), open_bytes(file) as stream:
+        zero, code, ndim = struct.unpack(">HBB", stream.read(4))
+        if zero or code not in _TYPES or not ndim:
+            raise UsageError(f"{file} is not an IDX file.")
+        shape = struct.unpack(f">{ndim}I", stream.read(4 * ndim))
+        dtype = np.dtype(_TYPES[code])
+        size = math.prod(shape) * dtype.itemsize
+        if size > MAX_BYTES:
+            raise UsageError(f"{file} declares {size:,} bytes, past the limit of {MAX_BYTES:,}.")
+        body = stream.read(size + 1)
+    if len(body) != size:
+        problem = "is cut short" if len(body) < size else "goes on past its end"
+        raise UsageError(f"{file} {problem}: its header declares an array of shape {shape}.")
+    return np.frombuffer(body, dtype).reshape(shape).astype(dtype.newbyteorder("="), copy=False)

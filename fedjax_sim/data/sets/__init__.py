@@ -1,0 +1,1 @@
+"""One module for each data set that needs more than a reader."""
