@@ -1,1 +1,50 @@
-"""A federated-learning simulator in JAX."""
+"""A federated-learning simulator in JAX.
+
+The names below are the public interface. They load on first use, so that importing the package
+does not start JAX.
+"""
+
+import importlib
+from typing import Any
+
+__version__ = "0.1.0"
+
+_PUBLIC = {
+    "core.errors": "DivergedError UsageError",
+    "core.task": "Examples Forward Metric Model Task",
+    "core.batch": "Batch Gradient",
+    "core.training": "Batches Training",
+    "core.plan": "Plan",
+    "core.algorithm": "Algorithm Client Context Pass Upload Uploads",
+    "data.federated": "FederatedData",
+    "data.loading": "load_data",
+    "models.adapters": "Function",
+    "models.spec": "ModelSpec",
+    "algos.part": "Local Part",
+    "algos.averaging": "compose",
+    "algos.fedavg": "fedavg",
+    "algos.fedper": "fedper",
+    "algos.fedprox": "fedprox",
+    "algos.fedsgd": "fedsgd",
+    "algos.scaffold": "scaffold",
+    "engine.simulation": "Simulation",
+    "engine.state": "Metrics State",
+    "runs.tasks": "make_task",
+    "runs.train": "train",
+}
+_HOMES = {name: home for home, names in _PUBLIC.items() for name in names.split()}
+_MODULES = {"trees": "core.trees", "descent": "algos.descent"}
+
+__all__ = sorted([*_HOMES, *_MODULES])
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return importlib.import_module(f"{__name__}.{_MODULES[name]}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint benchmark
+
+demo: $(VENV)/.installed
+	$(BIN)/fedjax-sim train --dataset=synthetic
+
+test: $(VENV)/.installed
+	$(BIN)/python -m pytest --numprocesses=2
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Give DATA, a folder that holds femnist/ and mnist/, to time real examples.
+benchmark: $(VENV)/.installed .venv-peers/.installed
+	$(BIN)/python -m benchmarks.compare --peers_python=.venv-peers/bin/python \
+		$(if $(DATA),--data=$(DATA)) $(FLAGS)
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+# FedJAX declares old versions of JAX and TensorFlow that it does not need here.
+.venv-peers/.installed: benchmarks/requirements.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --quiet --requirement $<
+	.venv-peers/bin/python -m pip install --quiet --no-deps fedjax==0.0.17
+	touch $@

@@ -1,0 +1,3 @@
+from fedjax_sim.cli.main import main
+
+main()

@@ -1,0 +1,118 @@
+"""What one client's round costs, worked out from an algorithm's own hooks.
+
+The hooks are traced for a single client on unpadded batches, so the figures do not depend on
+padding, chunks, devices or fast paths.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import jax
+import numpy as np
+
+from fedjax_sim.accounting.flops import Memory, count_flops, measure_memory
+from fedjax_sim.core import trees
+from fedjax_sim.core.algorithm import TRAIN, Algorithm, Client, Pass
+from fedjax_sim.core.batch import Batch
+from fedjax_sim.core.task import Examples
+from fedjax_sim.core.trees import Tree
+
+_FITTED_SIZES = (8, 16)
+
+
+@dataclass(frozen=True)
+class ClientCosts:
+    """The costs of an algorithm on a task. Unknown FLOPs are NaN.
+
+    Attributes:
+        algorithm: What is costed.
+        client: An abstract client, with its broadcast and its state.
+        example_state: The abstract state of one example.
+    """
+
+    algorithm: Algorithm
+    client: Client
+    example_state: Tree
+
+    @cached_property
+    def carries(self) -> list[Tree]:
+        """The abstract carry before the first pass, and that of each pass."""
+        carries = [None]
+        for one in self.algorithm.passes:
+            carries.append(jax.eval_shape(one.begin, carries[-1], self.client))
+        return carries
+
+    @cached_property
+    def message(self) -> Tree:
+        """The abstract message of an upload."""
+        return jax.eval_shape(self.algorithm.end, self.carries[-1], self.client).message
+
+    @cached_property
+    def bytes_down(self) -> int:
+        return 0 if self.algorithm.pooled else trees.nbytes(self.client.down)
+
+    @cached_property
+    def bytes_up(self) -> int:
+        return 0 if self.algorithm.pooled else trees.nbytes(self.message)
+
+    def flops(self, steps: Sequence[np.ndarray], examples: Sequence[np.ndarray]) -> np.ndarray:
+        """Each client's FLOPs, from the steps and the real examples it took in each pass."""
+        total = np.full(len(steps[0]), self._fixed_flops)
+        for (a, b), taken, seen in zip(self._step_flops, steps, examples, strict=True):
+            total += a * taken + b * seen
+        return np.round(total)
+
+    def step_memory(self, rows: int) -> Memory:
+        """The memory of one compiled training step on `rows` examples."""
+        return measure_memory(*self.training_step(rows))
+
+    def training_step(self, rows: int) -> tuple[Callable[..., Tree], Tree, Examples, Client]:
+        """A step of the training pass, and its abstract arguments for `rows` examples."""
+        position = [one.name for one in self.algorithm.passes].index(TRAIN)
+        return self._step(position, rows)
+
+    def _step(self, position: int, rows: int) -> tuple[Callable[..., Tree], Tree, Examples, Client]:
+        one, sample = self.algorithm.passes[position], self.client.sample
+
+        def batched(leaf: Tree, drop: int) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((rows, *leaf.shape[drop:]), leaf.dtype)
+
+        examples = replace(sample, fields=jax.tree.map(partial(batched, drop=1), sample.fields))
+        if one.per_example:
+            state = jax.tree.map(partial(batched, drop=0), self.example_state)
+            examples = replace(examples, state=state)
+        return partial(_take_step, one), self.carries[position + 1], examples, self.client
+
+    @cached_property
+    def _fixed_flops(self) -> float:
+        def end(carry: Tree, client: Client) -> Tree:
+            upload = self.algorithm.end(carry, client)
+            return upload.message, upload.state  # and not the diagnostics
+
+        return count_flops(end, self.carries[-1], self.client) + sum(
+            count_flops(one.begin, carry, self.client)
+            for one, carry in zip(self.algorithm.passes, self.carries, strict=False)
+            if not one.diagnostic
+        )
+
+    @cached_property
+    def _step_flops(self) -> list[tuple[float, float]]:
+        """For each pass, the a and b for which a step of n real examples costs a + b n."""
+        return [self._fit(position, one) for position, one in enumerate(self.algorithm.passes)]
+
+    def _fit(self, position: int, one: Pass) -> tuple[float, float]:
+        if one.diagnostic:
+            return 0.0, 0.0
+        if one.batches and one.batches.size == 1:  # such a step may be written for one example
+            return count_flops(*self._step(position, 1)), 0.0
+        small, large = _FITTED_SIZES
+        cheap, dear = (count_flops(*self._step(position, rows)) for rows in _FITTED_SIZES)
+        slope = (dear - cheap) / (large - small)
+        return cheap - slope * small, slope
+
+
+def _take_step(one: Pass, carry: Tree, examples: Examples, client: Client) -> Tree:
+    return one.step(
+        carry, examples if one.per_example else Batch.of(client.task, [examples]), client
+    )

@@ -1,0 +1,28 @@
+"""FedProx."""
+
+from fedjax_sim.algos.averaging import compose
+from fedjax_sim.algos.part import Local, Part
+from fedjax_sim.core import trees
+from fedjax_sim.core.algorithm import Algorithm
+from fedjax_sim.core.settings import check_number
+from fedjax_sim.core.task import Params
+from fedjax_sim.core.training import Schedule
+
+
+def fedprox(*, mu: float | Schedule = 0.1) -> Algorithm:
+    """FedAvg with the penalty (mu / 2) |y - w|^2 on each client's model y.
+
+    Li et al., "Federated Optimization in Heterogeneous Networks", MLSys 2020.
+
+    Args:
+        mu: The pull toward the global model w. Training is stable while client_lr * mu < 2.
+
+    >>> fedprox(mu=1.0).hparams
+    {'mu': 1.0}
+    """
+    check_number("mu", mu)
+
+    def pull(params: Params, local: Local) -> Params:
+        return trees.scale(local.hparams["mu"], trees.sub(params, local.params))
+
+    return compose(Part(name="fedprox", hparams={"mu": mu}, correction=pull))

@@ -1,0 +1,98 @@
+"""A Part: one method's departures from federated averaging."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import jax
+import optax
+
+from fedjax_sim.core.algorithm import Client, Context, Uploads
+from fedjax_sim.core.batch import Batch, Gradient
+from fedjax_sim.core.plan import Sampler
+from fedjax_sim.core.task import Examples, Forward, Model, Params
+from fedjax_sim.core.training import Batches, Schedule
+from fedjax_sim.core.trees import Scalar, Tree
+
+
+@dataclass(frozen=True, kw_only=True)
+class Local(Client):
+    """What a part knows on a client. `down` and `state` are the part's own."""
+
+    received: Model  # the global model, completed by the client's personal arrays
+    params: Params  # w: the shared parameters of `received`
+    survey: Tree = None  # what the part's own `survey` found
+
+
+@dataclass(frozen=True, kw_only=True)
+class Part:
+    """The hooks in which a method differs from FedAvg. Any left at None stays as in FedAvg.
+
+    Parts combine in any order. Their `loss` and `correction` terms add up, and each has its own
+    state and messages. Two parts that set the same hook among `SOLE_HOOKS` are refused. Parameters
+    given to a hook are the shared ones, unless it is given a whole Model.
+
+    Attributes:
+        name: For messages and logs.
+        hparams: Numbers or schedules, which hooks read from `local.hparams`.
+        needs: The task's capabilities that it uses.
+        init_server: (params, context) -> the part's server state. It may raise UsageError.
+        init_client: (params, context) -> the part's state on a new client.
+        broadcast: (its server state) -> what it sends beside the model.
+        personal: A regular expression for the arrays that never leave the client.
+        batches: A batch plan that replaces the run's.
+        survey: (batch, local) -> `local.survey`, from all the client's data before training.
+        start: (local) -> the parameters that training starts from.
+        loss: (forward, examples, local) -> a term added to each example's loss, [rows].
+        gradient: (gradient_at, model, local) -> the Gradient of a step, where `gradient_at`
+            maps a Model to its Gradient on this step's batch.
+        correction: (params, local) -> a term added to each step's gradient.
+        finish: (trained model, delta, local) -> (what it sends beside the delta, its new state).
+        delta: (delta, local) -> what is sent in place of delta, the trained minus the start.
+        weight: (local) -> the client's weight. By default its number of examples.
+        aggregate: (uploads of deltas, uploads of its own messages, context) -> the server's
+            delta. By default the weighted mean.
+        needs_each: Its server hooks read `uploads.each`.
+        server_optimizer: (context) -> the optax optimizer that is given minus that delta.
+        update: (its server state, uploads of its own messages, context) -> its server state.
+        sampler: How cohorts are drawn.
+    """
+
+    name: str
+    hparams: Mapping[str, float | Schedule] = field(default_factory=dict)
+    needs: frozenset[str] = frozenset()
+    init_server: Callable[[Params, Context], Tree] | None = None
+    init_client: Callable[[Params, Context], Tree] | None = None
+    broadcast: Callable[[Tree], Tree] | None = None
+    personal: str | None = None
+    batches: Batches | None = None
+    survey: Callable[[Batch, Local], Tree] | None = None
+    start: Callable[[Local], Params] | None = None
+    loss: Callable[[Forward, Examples, Local], jax.Array] | None = None
+    gradient: Callable[[Callable[[Model], Gradient], Model, Local], Gradient] | None = None
+    correction: Callable[[Params, Local], Params] | None = None
+    finish: Callable[[Model, Params, Local], tuple[Tree, Tree]] | None = None
+    delta: Callable[[Params, Local], Params] | None = None
+    weight: Callable[[Local], Scalar] | None = None
+    aggregate: Callable[[Uploads, Uploads, Context], Params] | None = None
+    needs_each: bool = False
+    server_optimizer: Callable[[Context], optax.GradientTransformation] | None = None
+    update: Callable[[Tree, Uploads, Context], Tree] | None = None
+    sampler: Sampler | None = None
+
+
+SOLE_HOOKS = {
+    "personal": "which parameters stay on the client",
+    "batches": "the batch plan",
+    "start": "where training starts",
+    "gradient": "how a step's gradient is taken",
+    "delta": "what a client sends",
+    "weight": "the clients' weights",
+    "aggregate": "how updates are aggregated",
+    "server_optimizer": "the server's optimizer",
+    "sampler": "how cohorts are drawn",
+}
+
+
+def equally(local: Local) -> float:
+    """The `weight` of a method that averages clients regardless of their size."""
+    return 1.0

@@ -1,0 +1,70 @@
+"""SCAFFOLD."""
+
+import jax.numpy as jnp
+
+from fedjax_sim.algos.averaging import compose
+from fedjax_sim.algos.part import Local, Part, equally
+from fedjax_sim.core import trees
+from fedjax_sim.core.algorithm import Algorithm, Context, Uploads
+from fedjax_sim.core.batch import Batch
+from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.task import Model, Params
+
+
+def scaffold(*, option: int = 2) -> Algorithm:
+    """Local steps corrected for drift: y -= lr * (g(y) - c_i + c).
+
+    The control variates c_i (on each client) and c (on the server) start at zero. Clients count
+    equally, and c stays the mean of all N clients' c_i.
+
+    Karimireddy et al., "SCAFFOLD: Stochastic Controlled Averaging for Federated Learning",
+    ICML 2020.
+
+    Args:
+        option: 1 sets c_i to the client's gradient at w, at the cost of one more pass. 2 infers
+            it from the K steps taken: c_i - c + (w - y) / (K * lr), which needs plain SGD.
+
+    >>> len(scaffold(option=1).passes), len(scaffold(option=2).passes)
+    (2, 1)
+    """
+    if option not in (1, 2):
+        raise UsageError(f"SCAFFOLD's option is 1 or 2, not {option!r}.")
+
+    def zeros(params: Params, context: Context) -> Params:
+        training = context.training
+        if option == 2 and (training.client_momentum or training.client_optimizer != "sgd"):
+            raise UsageError(
+                "SCAFFOLD's option 2 infers gradients from plain SGD steps, so momentum or another "
+                "client optimizer would distort its control variates. Use option=1."
+            )
+        return trees.zeros_like(params)
+
+    def gradient_at_w(batch: Batch, local: Local) -> Params:
+        grads = batch.gradient(local.received).grads
+        return {name: grads[name] for name in local.params}
+
+    def finish(trained: Model, delta: Params, local: Local) -> tuple[Params, Params]:
+        c, c_i = local.down, local.state
+        if option == 1:
+            new = local.survey
+        else:
+            length = jnp.maximum(local.steps, 1) * local.hparams["client_lr"]
+            new = trees.sub(trees.sub(c_i, c), trees.scale(1 / length, delta))
+            new = trees.where(local.steps > 0, new, c_i)
+        return trees.sub(new, c_i), new
+
+    def update(c: Params, changes: Uploads, context: Context) -> Params:
+        return trees.add(c, trees.scale(1 / context.population.num_training_clients, changes.sum))
+
+    part = Part(
+        name="scaffold",
+        init_server=zeros,
+        init_client=zeros,
+        broadcast=lambda c: c,
+        survey=gradient_at_w if option == 1 else None,
+        correction=lambda params, local: trees.sub(local.down, local.state),
+        finish=finish,
+        weight=equally,
+        update=update,
+    )
+    return compose(part)

@@ -1,0 +1,183 @@
+"""The algorithm contract: pure state transitions, written for one client.
+
+    server, state = init_server(model), init_client(model)
+    down          = broadcast(server)              # counted as bytes down
+    for each pass over the client's data:
+        carry     = begin(the previous pass's carry)
+        carry     = step(carry, batch)             # once for each real batch
+    upload        = end(carry)                     # its message is counted as bytes up
+    uploads       = the weighted sum of receive(upload.message) over delivered clients
+    server        = update(server, uploads)
+
+Every hook also takes a context, as its last argument.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax
+
+from fedjax_sim.core import keys, trees
+from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.plan import Sampler, uniform
+from fedjax_sim.core.task import Examples, Model, Task
+from fedjax_sim.core.training import Batches, Schedule, Training
+from fedjax_sim.core.trees import Scalar, Tree
+
+TRAIN = "train"
+
+
+class Population(NamedTuple):
+    """The size of the federation, as plain integers."""
+
+    num_clients: int  # all of them; a client's index is below this
+    num_training_clients: int  # those with training examples: N in the papers
+    num_examples: int  # training examples
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    """What the server's hooks know."""
+
+    task: Task = field(metadata={"static": True})
+    training: Training = field(metadata={"static": True})
+    population: Population = field(metadata={"static": True})
+    round: jax.Array  # counted from 0
+    hparams: Mapping[str, jax.Array]  # the algorithm's and Training's numbers, traced
+    key: jax.Array  # depends on the seed and the round
+    sample: Examples  # one example of zeros, for working out shapes
+
+    def client(self, index: jax.Array, size: jax.Array, steps: jax.Array) -> "Client":
+        """The context of one client in this round, before it has received anything."""
+        shared = {**vars(self), "key": keys.derive(self.key, "client", index)}
+        return Client(**shared, index=index, size=size, steps=steps)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
+class Client(Context):
+    """What a client's hooks know. Its `key` depends on the client too."""
+
+    index: jax.Array
+    size: jax.Array  # its number of training examples
+    steps: jax.Array  # the steps it takes in this round's pass named "train"
+    down: Tree = None  # the broadcast; not set in `broadcast` and `receive`
+    state: Tree = None  # as its last delivered round left it; not set in those two either
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pass:
+    """One trip through a client's data.
+
+    Attributes:
+        begin: (the previous pass's carry or None, client) -> carry.
+        step: (carry, batch, client) -> carry.
+        name: Passes of one name draw the same batches in every algorithm. The one named "train"
+            has the plan's step budget and the augmentation, and counts as local steps.
+        split: The split it reads.
+        batches: Its batch plan. None is the one in the run's Training.
+        per_example: `step` is (carry, examples, client) -> (carry, the examples' new state), and
+            finds their present state in `examples.state`. It needs a fixed batch size.
+        diagnostic: It only measures, and its FLOPs are not charged to the client.
+    """
+
+    begin: Callable[[Tree, Client], Tree]
+    step: Callable[..., Tree]
+    name: str = TRAIN
+    split: str = "train"
+    batches: Batches | None = None
+    per_example: bool = False
+    diagnostic: bool = False
+
+
+class Upload(NamedTuple):
+    """The result of a client's round. Only `message` costs bytes."""
+
+    message: Tree
+    weight: Scalar  # its weight in the server's sum
+    state: Tree = None  # kept until the client's next round
+    metrics: Mapping[str, Scalar] = {}  # logged for each client, such as "train_loss"
+
+
+class Each(NamedTuple):
+    """The delivered uploads one by one, in the plan's order and with no padding."""
+
+    messages: Tree  # leaves [delivered, ...]
+    weights: jax.Array  # [delivered]
+    clients: jax.Array  # [delivered], indices
+
+
+class Uploads(NamedTuple):
+    """What reaches the server in a round."""
+
+    sum: Tree  # of weight * message
+    weight: jax.Array  # the sum of the weights
+    delivered: jax.Array  # the number of delivered clients
+    metrics: Mapping[str, jax.Array]  # the clients' metrics, each summed with the same weights
+    each: Each | None = None  # only for an algorithm that `needs_each`
+
+    @property
+    def mean(self) -> Tree:
+        """The weighted mean of the messages."""
+        return trees.scale(1 / self.weight, self.sum)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Algorithm:
+    """A federated algorithm. Most are easier to write as a `Part` of federated averaging.
+
+    Attributes:
+        name: For messages and logs.
+        init_server: (initial model, context) -> server state. It may raise UsageError to refuse
+            the task or the training settings.
+        broadcast: (server state, client) -> the message to that client.
+        passes: The client's trips through its data.
+        end: (the last carry, client) -> Upload.
+        update: (server state, Uploads, context) -> (server state, scalar metrics by name).
+        global_model: (server state, context) -> the Model that is evaluated and saved.
+        client_model: (server state, client) -> the Model that a client is evaluated with, where
+            that is not the global one.
+        init_client: (initial model, context) -> the state of a client that has not taken part.
+        init_example: (context) -> the initial state of one example, for a `per_example` pass.
+        receive: (message, client) -> what the server adds up: the place to decode a message.
+        hparams: Numbers or schedules, which hooks read as traced arrays from their context.
+        needs: The task's capabilities that it uses.
+        needs_each: `update` reads `uploads.each`, so the cohort's messages are held at once.
+        sampler: How its cohorts are drawn, unless the simulation is given another sampler.
+        full_participation: Every client must take part in every round.
+        updates_when_empty: `update` runs even when nothing was delivered.
+        pooled: It trains on one client that holds all training data, and nothing is transmitted.
+    """
+
+    name: str
+    init_server: Callable[[Model, Context], Tree]
+    broadcast: Callable[[Tree, Client], Tree]
+    passes: tuple[Pass, ...]
+    end: Callable[[Tree, Client], Upload]
+    update: Callable[[Tree, Uploads, Context], tuple[Tree, Mapping[str, Scalar]]]
+    global_model: Callable[[Tree, Context], Model]
+    client_model: Callable[[Tree, Client], Model] | None = None
+    init_client: Callable[[Model, Context], Tree] = lambda model, context: None
+    init_example: Callable[[Context], Tree] = lambda context: None
+    receive: Callable[[Tree, Client], Tree] = lambda message, client: message
+    hparams: Mapping[str, float | Schedule] = field(default_factory=dict)
+    needs: frozenset[str] = frozenset()
+    needs_each: bool = False
+    sampler: Sampler = uniform
+    full_participation: bool = False
+    updates_when_empty: bool = False
+    pooled: bool = False
+
+    def __post_init__(self) -> None:
+        if sum(one.name == TRAIN for one in self.passes) != 1:
+            raise UsageError(f"{self.name} must have exactly one pass named {TRAIN!r}.")
+        if len({one.split for one in self.passes if one.per_example}) > 1:
+            raise UsageError(f"{self.name} keeps state for the examples of more than one split.")
+
+    def __add__(self, other: "Algorithm") -> "Algorithm":
+        raise UsageError(
+            f"{self.name} cannot be combined with {other.name}: {self.name} defines its own round "
+            "and is not a variant of federated averaging."
+        )

@@ -1,0 +1,41 @@
+"""Walking and editing traced programs, in the same way on every supported JAX."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
+
+
+def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """All equations of a program, those inside calls, loops and branches included."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations(inner)
+
+
+def edit(jaxpr: Any, change: Callable[[JaxprEqn], JaxprEqn]) -> Any:
+    """A program, open or closed, with `change` applied to each equation at every depth."""
+
+    def inside(value: Any) -> Any:
+        if isinstance(value, Jaxpr | ClosedJaxpr):
+            return edit(value, change)
+        return tuple(map(inside, value)) if type(value) is tuple else value
+
+    if not isinstance(jaxpr, Jaxpr):  # a ClosedJaxpr, where that is a class of its own
+        return jaxpr.replace(jaxpr=edit(jaxpr.jaxpr, change))
+    return jaxpr.replace(
+        eqns=[
+            change(one.replace(params={name: inside(v) for name, v in one.params.items()}))
+            for one in jaxpr.eqns
+        ]
+    )
+
+
+def abstract(variables: Any) -> list[jax.ShapeDtypeStruct]:
+    """Stand-ins with which to trace a function of these variables of a program."""
+    return [
+        jax.ShapeDtypeStruct(one.aval.shape, one.aval.dtype, weak_type=one.aval.weak_type)
+        for one in variables
+    ]

@@ -1,0 +1,149 @@
+"""A Task: a model with its purpose."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fedjax_sim.core.trees import Tree
+
+Params = dict[str, jax.Array]
+
+
+class Model(NamedTuple):
+    """A model's arrays, by names such as "conv1/kernel"."""
+
+    params: Params  # trained by gradients
+    buffers: Params  # set by the forward pass: BatchNorm's running statistics
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Examples:
+    """A few examples, as a model takes them.
+
+    Some rows may be padding. They repeat a real example, so any function of them stays finite,
+    and `sum` and `mean` leave them out.
+    """
+
+    fields: dict[str, jax.Array]  # "x", "y" and the data's other fields, [rows, ...]
+    key: jax.Array  # fresh for each step; for dropout and the like
+    mask: jax.Array | None = None  # [rows], true for real examples; None if all are real
+    state: Tree = None  # the algorithm's state for each example, in a `per_example` pass
+
+    @property
+    def x(self) -> jax.Array:
+        return self.fields["x"]
+
+    @property
+    def y(self) -> jax.Array:
+        return self.fields["y"]
+
+    def __getitem__(self, name: str) -> jax.Array:
+        return self.fields[name]
+
+    def replace(self, **fields: jax.Array) -> "Examples":
+        """The same examples with some fields changed."""
+        return replace(self, fields={**self.fields, **fields})
+
+    @property
+    def count(self) -> jax.Array | int:
+        """The number of real examples."""
+        return len(self.x) if self.mask is None else self.mask.sum()
+
+    def sum(self, values: jax.Array) -> jax.Array:
+        """The sum of `values`, [rows, ...], over the real examples."""
+        if self.mask is not None:
+            values = jnp.where(self.mask.reshape(-1, *[1] * (values.ndim - 1)), values, 0)
+        return values.sum(axis=0)
+
+    def mean(self, values: jax.Array) -> jax.Array:
+        """The mean of `values`, [rows, ...], over the real examples."""
+        return self.sum(values) / self.count
+
+
+class Forward(NamedTuple):
+    """The result of a forward pass."""
+
+    outputs: jax.Array  # [rows, ...]: logits, or predictions for regression
+    buffers: Params  # as this pass leaves them
+    extras: dict[str, Tree]  # one entry for each of the task's capabilities
+
+
+class Apply(Protocol):
+    def __call__(self, model: Model, examples: Examples, *, train: bool) -> Forward: ...
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A score that can be computed exactly for any union of batches or clients.
+
+    Attributes:
+        statistic: (outputs, examples) -> [rows, ...], on the device. Statistics merge by
+            concatenation, which also serves scores that are no average, such as AUROC.
+        value: (statistics [examples, ...], offsets [groups + 1]) -> [groups], in NumPy. NaN
+            stands for a group on which the score is undefined.
+        higher_is_better: The direction in which results are ranked.
+    """
+
+    statistic: Callable[[jax.Array, Examples], jax.Array]
+    value: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    higher_is_better: bool = True
+
+    @classmethod
+    def of_means(
+        cls,
+        statistic: Callable[[jax.Array, Examples], jax.Array],
+        finish: Callable[[np.ndarray], np.ndarray] = lambda means: means,
+        *,
+        higher_is_better: bool = True,
+    ) -> "Metric":
+        """The metric `finish(mean of statistic)`; `finish` maps [groups, ...] to [groups]."""
+
+        def value(statistics: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+            sizes = np.diff(offsets)
+            means = np.full((len(sizes), *statistics.shape[1:]), np.nan)
+            sums = np.add.reduceat(statistics, offsets[:-1][sizes > 0], dtype=np.float64)
+            means[sizes > 0] = (sums.T / sizes[sizes > 0]).T
+            with np.errstate(divide="ignore", invalid="ignore"):
+                return finish(means)
+
+        return cls(statistic, value, higher_is_better)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Task:
+    """A model with its purpose. `make_task` builds one from a Flax model or a function.
+
+    Attributes:
+        kind: "multiclass", "binary", "regression" or "next_token".
+        init: key -> the initial Model.
+        apply: (model, examples, train=...) -> Forward.
+        loss: (outputs, examples) -> each example's loss, [rows].
+        metrics: What evaluation reports, "loss" among them.
+        capabilities: The names in `Forward.extras`, such as "features".
+        summed_loss: Gradients are of a batch's summed loss, not its mean, as in some of LEAF's
+            models. Reported losses are means either way.
+        batch_statistics: "train" if an example's output depends on the rest of its batch in
+            training, "always" if in evaluation too, else "never".
+    """
+
+    kind: str
+    init: Callable[[jax.Array], Model]
+    apply: Apply
+    loss: Callable[[jax.Array, Examples], jax.Array]
+    metrics: Mapping[str, Metric] = field(default_factory=dict)
+    capabilities: frozenset[str] = frozenset()
+    summed_loss: bool = False
+    batch_statistics: str = "never"
+
+
+def flatten(tree: Any) -> Params:
+    """The leaves of a pytree by their paths, as "layers/0/kernel"."""
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="/") or "params": leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }

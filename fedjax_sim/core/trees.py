@@ -1,0 +1,55 @@
+"""Arithmetic on pytrees, treated as one long vector."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+Tree = Any
+Scalar = jax.Array | float
+
+
+def add(a: Tree, b: Tree) -> Tree:
+    """a + b."""
+    return jax.tree.map(jnp.add, a, b)
+
+
+def sub(a: Tree, b: Tree) -> Tree:
+    """a - b."""
+    return jax.tree.map(jnp.subtract, a, b)
+
+
+def scale(factor: Scalar, a: Tree) -> Tree:
+    """factor * a."""
+    return jax.tree.map(lambda leaf: factor * leaf, a)
+
+
+def zeros_like(a: Tree) -> Tree:
+    """Zeros in the shapes and types of `a`, whose leaves may be abstract."""
+    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), a)
+
+
+def dot(a: Tree, b: Tree) -> jax.Array:
+    """The dot product over all leaves together."""
+    return jnp.asarray(sum(jax.tree.leaves(jax.tree.map(lambda u, v: jnp.sum(u * v), a, b))))
+
+
+def norm(a: Tree) -> jax.Array:
+    """The Euclidean norm over all leaves together. Its gradient at zero is NaN; `dot`'s is not."""
+    return jnp.sqrt(dot(a, a))
+
+
+def where(condition: Any, a: Tree, b: Tree) -> Tree:
+    """`a` if the scalar `condition` holds, else `b`."""
+    return jax.tree.map(lambda u, v: u if u is v else jnp.where(condition, u, v), a, b)
+
+
+def size(a: Tree) -> int:
+    """The number of entries in all leaves."""
+    return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(a))
+
+
+def nbytes(a: Tree) -> int:
+    """The bytes in all leaves, which may be abstract."""
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(a))

@@ -1,0 +1,165 @@
+"""Scores models on every example of a split, and sums the scores up by client."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fedjax_sim.algos import descent
+from fedjax_sim.core import statistics
+from fedjax_sim.core.algorithm import Algorithm, Client, Pass, Upload
+from fedjax_sim.core.plan import Plan
+from fedjax_sim.core.task import Examples, Model, Task
+from fedjax_sim.core.training import Batches, Training
+from fedjax_sim.core.trees import Tree
+from fedjax_sim.data.federated import Column, Split
+from fedjax_sim.engine import columns
+from fedjax_sim.engine.devices import Devices
+from fedjax_sim.engine.kernels import accelerated
+from fedjax_sim.engine.program import Clock, Program
+from fedjax_sim.engine.runner import Runner
+from fedjax_sim.engine.state import Metrics
+from fedjax_sim.engine.store import ClientStore, ExampleStore
+from fedjax_sim.engine.walks import LARGEST_MICROBATCH
+
+Statistics = dict[str, np.ndarray]  # for each metric, [examples, ...]
+
+_SLICE_INPUTS = {"cpu": 2**16}  # input numbers scored at once; the CPU's caches like few
+_SLICE_INPUTS_ELSEWHERE = 2**20
+_SLICE_ROWS = 2**13
+_GROUP_BYTES = 2**28  # of client state read at once
+_GROUP_CLIENTS = 2**12
+_CLIENT_BATCH = 32
+
+
+def score(task: Task, model: Model, examples: Examples) -> dict[str, jax.Array]:
+    outputs = task.apply(model, examples, train=False).outputs
+    return {name: metric.statistic(outputs, examples) for name, metric in task.metrics.items()}
+
+
+class GlobalScorer:
+    """Scores one model on flat slices of the data, whoever owns them. Nothing pads a client."""
+
+    def __init__(self, program: Program, devices: Devices) -> None:
+        def run(model: Model, stored: dict[str, Any], count: Any, clock: Clock) -> Tree:
+            mask = jnp.arange(len(stored["x"])) < count
+            fields = columns.decode(stored, program.scaling)
+            return score(program.task, model, Examples(fields, program.context(clock).key, mask))
+
+        fast = devices.platform == "cpu" and not devices.debug
+        self._run = devices.compile(accelerated(run, devices.platform) if fast else run)
+        inputs = np.prod(program.splits["train"].fields["x"].shape[1:], dtype=int)
+        budget = _SLICE_INPUTS.get(devices.platform, _SLICE_INPUTS_ELSEWHERE)
+        self._rows = int(np.clip(budget // inputs, 16, _SLICE_ROWS))
+        if program.task.batch_statistics == "always":  # then the slice size affects the scores
+            self._rows = 256
+        elif not np.issubdtype(program.splits["train"].fields["x"].dtype, np.floating):
+            self._rows = min(self._rows, LARGEST_MICROBATCH)
+
+    def __call__(self, model: Model, fields: Mapping[str, Column], clock: Clock) -> Statistics:
+        total = len(fields["x"])
+        width, pieces = min(self._rows, total), []
+        for first in range(0, total, width):
+            rows = np.minimum(np.arange(first, first + width), total - 1)
+            stored = {name: column[rows] for name, column in fields.items()}
+            pieces.append(self._run(model, stored, np.int32(total - first), clock))
+            if len(pieces) > 2:  # keeps the device busy, but only a few slices in flight
+                pieces[-3] = jax.device_get(pieces[-3])
+        return jax.tree.map(lambda *parts: np.concatenate(parts)[:total], *pieces)
+
+
+class ClientScorer:
+    """Scores each client with its own model, fine-tuned on request, as one more kind of round."""
+
+    def __init__(
+        self,
+        program: Program,
+        split: str,
+        finetune: Training | None,
+        make_runner: Callable[[Program], Runner],
+        state_bytes: int,
+    ) -> None:
+        algorithm = _scoring(program, split, finetune is not None)
+        self.program = replace(program, algorithm=algorithm, training=finetune or program.training)
+        self._runner = make_runner(self.program)
+        self._split = program.splits[split]
+        self._group = int(np.clip(_GROUP_BYTES // max(state_bytes, 1), 1, _GROUP_CLIENTS))
+
+    def __call__(self, server: Tree, store: ClientStore, seed: int, round: int) -> Statistics:
+        program, clock = self.program, self.program.clock(seed, round)
+
+        def one_example(server: Tree) -> Tree:
+            context = program.context(clock)
+            model = program.algorithm.global_model(server, context)
+            return jax.tree.map(lambda a: a[0], score(program.task, model, context.sample))
+
+        shapes = jax.eval_shape(one_example, server)
+        blank = jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), shapes)
+        scores = ExampleStore(blank, self._split)
+        # The largest first, so that the first group sets the tables' sizes once and for all.
+        everyone = np.argsort(-self._split.sizes, kind="stable")
+        everyone = everyone[: np.count_nonzero(self._split.sizes)]
+        for first in range(0, len(everyone), self._group):
+            clients = everyone[first : first + self._group]
+            steps = program.routes[program.main].walk(clients).steps
+            plan = Plan(clients, steps, np.ones(len(clients), bool))
+            layout, outcome = self._runner.run(plan, clock, server, store, scores)
+            scores.write(layout, outcome.examples, plan.delivered)
+        return scores.table
+
+
+def _scoring(program: Program, split: str, finetune: bool) -> Algorithm:
+    """The algorithm's clients, with passes that score their models in place of training them."""
+    algorithm = program.algorithm
+
+    def own_model(client: Client) -> Model:
+        choose: Callable[[Tree, Any], Model] = algorithm.client_model or algorithm.global_model
+        return choose(client.down, client)
+
+    def step(model: Model, examples: Examples, client: Client) -> tuple[Model, Tree]:
+        return model, score(client.task, model, examples)
+
+    # A model that normalizes by the batch gets a client's whole set at once, as in LEAF.
+    size = LARGEST_MICROBATCH if program.task.batch_statistics == "always" else _CLIENT_BATCH
+    scoring = partial(
+        Pass, step=step, split=split, batches=Batches(size=size), per_example=True, diagnostic=True
+    )
+    passes: tuple[Pass, ...] = (scoring(begin=lambda _, client: own_model(client)),)
+    if finetune:
+        passes = (
+            Pass(begin=lambda _, c: descent.start(own_model(c), c), step=descent.step),
+            scoring(name="score", begin=lambda tuned, client: tuned.model),
+        )
+    return Algorithm(
+        name=algorithm.name,
+        hparams=algorithm.hparams,
+        init_server=algorithm.init_server,
+        broadcast=lambda server, client: server,
+        passes=passes,
+        end=lambda model, client: Upload(None, 0.0, client.state),
+        update=algorithm.update,
+        global_model=algorithm.global_model,
+    )
+
+
+def overall(task: Task, found: Statistics, prefix: str) -> dict[str, float]:
+    """Each metric on all the examples together."""
+    return {
+        f"{prefix}_{name}": float(metric.value(found[name], np.array([0, len(found[name])]))[0])
+        for name, metric in task.metrics.items()
+    }
+
+
+def by_client(task: Task, found: Statistics, split: Split, prefix: str) -> Metrics:
+    """Each metric on all the examples, for each client, and as a distribution over clients."""
+    clients = np.flatnonzero(split.sizes)
+    table = {"client": clients, "num_examples": split.sizes[clients]}
+    summary = overall(task, found, prefix)
+    for name, metric in task.metrics.items():
+        table[name] = metric.value(found[name], split.offsets)[clients]
+        summary |= statistics.describe(f"{prefix}_{name}", table[name], table["num_examples"])
+    return Metrics(summary, table)

@@ -1,0 +1,122 @@
+"""Everything about a round that is fixed before the first one."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fedjax_sim.core import keys
+from fedjax_sim.core.algorithm import TRAIN, Algorithm, Client, Context, Population
+from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.task import Examples, Task
+from fedjax_sim.core.training import Training, at_round
+from fedjax_sim.data.federated import Scaling, Split
+from fedjax_sim.engine import columns
+from fedjax_sim.engine.walks import Route
+from fedjax_sim.models.augment import augmentation
+
+
+class Clock(NamedTuple):
+    """The numbers that change between rounds or trials. As arguments, they compile nothing."""
+
+    counters: Any  # int32 [seed, round]
+    hparams: Any  # float [len(Program.hparams(0))]
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """An algorithm bound to a task, training settings and data."""
+
+    algorithm: Algorithm
+    task: Task
+    training: Training
+    splits: Mapping[str, Split]
+    scaling: Scaling | None
+
+    def __post_init__(self) -> None:
+        name = self.algorithm.name
+        if missing := self.algorithm.needs - self.task.capabilities:
+            raise UsageError(
+                f"{name} needs a model that offers {', '.join(sorted(missing))}, by returning a "
+                "dict with that entry beside 'outputs'. This one does not."
+            )
+        if taken := self.algorithm.hparams.keys() & vars(self.training).keys():
+            raise UsageError(f"{name} uses the names of training settings: {sorted(taken)}.")
+        for one in self.algorithm.passes:
+            if not len(self.splits.get(one.split, ())):
+                raise UsageError(f"{name} needs a {one.split!r} split, and the data has none.")
+
+    @cached_property
+    def routes(self) -> tuple[Route, ...]:
+        coupled = self.task.batch_statistics != "never"
+        return tuple(
+            Route(one, self.splits[one.split], one.batches or self.training.batches, coupled)
+            for one in self.algorithm.passes
+        )
+
+    @cached_property
+    def main(self) -> int:
+        """The position of the pass named "train"."""
+        return [one.name for one in self.algorithm.passes].index(TRAIN)
+
+    @cached_property
+    def example_split(self) -> Split | None:
+        """The split whose examples carry state, if any do."""
+        return next((route.split for route in self.routes if route.one.per_example), None)
+
+    @cached_property
+    def population(self) -> Population:
+        train = self.splits["train"]
+        return Population(len(train.sizes), int(np.count_nonzero(train.sizes)), len(train))
+
+    def hparams(self, round: int) -> dict[str, float]:
+        own = {name: at_round(value, round) for name, value in self.algorithm.hparams.items()}
+        return self.training.hparams(round) | own
+
+    def clock(self, seed: int, round: int) -> Clock:
+        values = np.array(list(self.hparams(round).values()), jnp.result_type(float))
+        return Clock(np.array([seed, round], np.int32), values)
+
+    def context(self, clock: Clock) -> Context:
+        seed, round = jnp.asarray(clock.counters)
+        key = keys.derive(jax.random.key(seed), "round", round)
+        stored = self.splits["train"].fields
+        blank = {name: np.zeros((1, *one.shape[1:]), one.dtype) for name, one in stored.items()}
+        return Context(
+            task=self.task,
+            training=self.training,
+            population=self.population,
+            round=round,
+            hparams=dict(zip(self._hparam_names, jnp.asarray(clock.hparams), strict=True)),
+            key=key,
+            sample=Examples(columns.decode(blank, self.scaling), key),
+        )
+
+    def examples(
+        self,
+        route: Route,
+        stored: Mapping[str, Any],
+        client: Client,
+        step: Any,
+        microbatch: Any,
+        **extra: Any,
+    ) -> Examples:
+        """One microbatch's stored rows, made ready for the model."""
+        key = keys.derive(client.key, "examples", route.one.name, step, microbatch)
+        fields = columns.decode(stored, self.scaling)
+        if self._augment and route.one.name == TRAIN and not route.one.diagnostic:
+            fields["x"] = self._augment(keys.derive(key, "augment"), fields["x"])
+        return Examples(fields, key, **extra)
+
+    @cached_property
+    def _hparam_names(self) -> list[str]:
+        return list(self.hparams(0))
+
+    @cached_property
+    def _augment(self) -> Callable[[jax.Array, jax.Array], jax.Array] | None:
+        chosen = self.training.augment
+        return augmentation(chosen, self.splits["train"].fields["x"].shape[1:]) if chosen else None

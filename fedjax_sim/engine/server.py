@@ -1,0 +1,59 @@
+"""The server's half of a round, and the states that a run starts from."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from fedjax_sim.core import keys
+from fedjax_sim.core.algorithm import Each, Upload, Uploads
+from fedjax_sim.core.trees import Tree
+from fedjax_sim.engine.program import Clock, Program
+
+
+class Initial(NamedTuple):
+    server: Tree
+    client: Tree
+    example: Tree
+
+
+class Arrivals(NamedTuple):
+    """The delivered clients, for an algorithm that needs each one's message."""
+
+    uploads: Upload  # of all slots
+    slots: jax.Array  # [delivered]
+    clients: jax.Array  # [delivered]
+
+
+def initialize(program: Program, clock: Clock) -> Initial:
+    algorithm, context = program.algorithm, program.context(clock)
+    model = program.task.init(keys.derive(context.key, "model"))
+    return _settled(
+        Initial(
+            algorithm.init_server(model, context),
+            algorithm.init_client(model, context),
+            algorithm.init_example(context),
+        )
+    )
+
+
+def update(
+    program: Program, server: Tree, uploads: Uploads, arrivals: Arrivals | None, clock: Clock
+) -> tuple[Tree, Mapping[str, jax.Array]]:
+    """The algorithm's update. With `arrivals`, it compiles once for each number of them."""
+    if arrivals is not None:
+        sent = (arrivals.uploads.message, arrivals.uploads.weight)
+        messages, weights = jax.tree.map(lambda leaf: leaf[arrivals.slots], sent)
+        uploads = uploads._replace(each=Each(messages, weights, arrivals.clients))
+    return _settled(program.algorithm.update(server, uploads, program.context(clock)))
+
+
+def is_finite(server: Tree) -> jax.Array:
+    leaves = [a for a in jax.tree.leaves(server) if jnp.issubdtype(a.dtype, jnp.inexact)]
+    return jnp.array([jnp.isfinite(leaf).all() for leaf in leaves], bool).all()
+
+
+def _settled(tree: Tree) -> Tree:
+    """Gives Python numbers a definite type; otherwise the second round would compile anew."""
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.asarray(leaf).dtype), tree)

@@ -1,0 +1,87 @@
+"""Which examples a client takes at each step of a pass."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fedjax_sim.core.algorithm import Pass
+from fedjax_sim.core.training import Batches
+from fedjax_sim.data.federated import Split
+
+LARGEST_MICROBATCH = 1024
+_WHOLE_SET_MICROBATCH = (8, 256)
+
+
+class Walk(NamedTuple):
+    """A client's way through one pass. The fields are integers, or arrays over clients."""
+
+    first: Any  # its first row in the split
+    size: Any  # its examples in the split, or 1 if it has none
+    drawn: Any  # examples in an epoch
+    batch: Any  # examples in a full batch
+    steps: Any
+    order: Any = 0  # where its shuffled epochs begin in the cohort's order table
+    state: Any = 0  # where its examples begin in the cohort's table of example state
+
+    @property
+    def steps_per_epoch(self) -> Any:
+        return (self.drawn + self.batch - 1) // self.batch
+
+    @property
+    def epochs(self) -> Any:
+        """The epochs that it begins."""
+        return (self.steps + self.steps_per_epoch - 1) // self.steps_per_epoch
+
+    @property
+    def examples(self) -> Any:
+        """The real examples in all its steps."""
+        whole, rest = divmod(self.steps, self.steps_per_epoch)
+        return whole * self.drawn + rest * self.batch
+
+
+@dataclass(frozen=True, eq=False)
+class Route:
+    """A pass with the data and the batch plan that it has in a simulation."""
+
+    one: Pass
+    split: Split
+    batches: Batches
+    couples_examples: bool  # the model takes statistics over a batch
+
+    @property
+    def shuffled(self) -> bool:
+        return bool(self.batches.size or self.batches.fraction)
+
+    def walk(self, clients: np.ndarray) -> Walk:
+        """The walks of these clients when no budget cuts them short."""
+        batches, offsets = self.batches, self.split.offsets
+        held = offsets[clients + 1] - offsets[clients]
+        drawn = size = np.maximum(held, 1)
+        if batches.fraction is not None:
+            drawn = np.maximum(np.floor(batches.fraction * size).astype(np.int64), 1)
+        batch = np.minimum(drawn, batches.size) if batches.size else drawn
+        walk = Walk(offsets[clients], size, drawn, batch, 0)
+        steps = batches.epochs * walk.steps_per_epoch if batches.steps is None else batches.steps
+        return walk._replace(steps=np.where(held > 0, steps, 0))
+
+    @cached_property
+    def everyone(self) -> Walk:
+        """The walks of all clients that have examples in the split."""
+        return self.walk(np.flatnonzero(self.split.sizes))
+
+    @cached_property
+    def largest_batch(self) -> int:
+        return int(self.everyone.batch.max())
+
+    @cached_property
+    def microbatch(self) -> int:
+        """The rows that the model sees at once. It depends on the data, and never on chunks."""
+        if self.one.per_example:
+            return self.largest_batch
+        if self.batches.size or self.couples_examples:
+            return min(self.largest_batch, LARGEST_MICROBATCH)
+        # Whole sets differ in size, and a microbatch near the typical one wastes the least.
+        typical = 2 ** int(np.ceil(np.log2(np.median(self.everyone.batch))))
+        return min(self.largest_batch, int(np.clip(typical, *_WHOLE_SET_MICROBATCH)))

@@ -1,0 +1,57 @@
+"""Random changes to training images, [rows, height, width, channels], made on the device."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from fedjax_sim.core import keys
+from fedjax_sim.core.errors import UsageError, check_choice
+
+Augmentation = Callable[[jax.Array, jax.Array], jax.Array]
+
+
+def crop(key: jax.Array, x: jax.Array, margin: int = 4) -> jax.Array:
+    """Pads each side with `margin` zeros and cuts out the original size at a random place."""
+    corners = jax.random.randint(key, (len(x), 2), 0, 2 * margin + 1)
+    padded = jnp.pad(x, ((0, 0), (margin, margin), (margin, margin), (0, 0)))
+    return jax.vmap(lambda image, at: jax.lax.dynamic_slice(image, (*at, 0), x.shape[1:]))(
+        padded, corners
+    )
+
+
+def flip(key: jax.Array, x: jax.Array) -> jax.Array:
+    """Mirrors half of the images left to right."""
+    return jnp.where(jax.random.bernoulli(key, shape=(len(x), 1, 1, 1)), x[:, :, ::-1], x)
+
+
+def cutout(key: jax.Array, x: jax.Array, side: int = 16) -> jax.Array:
+    """Zeroes a square around a random pixel, cut off at the borders."""
+    centres = jax.random.randint(key, (len(x), 2), 0, jnp.array(x.shape[1:3]))
+    gaps = (jnp.arange(x.shape[axis + 1]) - centres[:, axis, None] for axis in (0, 1))
+    rows, columns = ((gap >= -(side // 2)) & (gap < side // 2) for gap in gaps)
+    return jnp.where((rows[:, :, None] & columns[:, None, :])[..., None], 0, x)
+
+
+AUGMENTATIONS: dict[str, Augmentation] = {"crop": crop, "flip": flip, "cutout": cutout}
+
+
+def augmentation(chosen: str | Augmentation, input_shape: tuple[int, ...]) -> Augmentation:
+    """The function (key, x) -> x for names such as "crop,flip", applied in that order."""
+    if callable(chosen):
+        return chosen
+    names = [name.strip() for name in chosen.split(",")]
+    for name in names:
+        check_choice("augmentation", name, AUGMENTATIONS)
+    if len(input_shape) != 3:
+        raise UsageError(
+            "augment needs images, as (height, width, channels). The data's examples have the "
+            f"shape {input_shape}."
+        )
+
+    def augment(key: jax.Array, x: jax.Array) -> jax.Array:
+        for name in names:
+            x = AUGMENTATIONS[name](keys.derive(key, name), x)
+        return x
+
+    return augment

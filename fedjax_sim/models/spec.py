@@ -1,0 +1,29 @@
+"""What a model's builder is told about the data."""
+
+import math
+from dataclasses import dataclass
+
+from fedjax_sim.core.errors import UsageError
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    """The sizes that a model must fit. A builder is a function (spec, rngs) -> model."""
+
+    input_shape: tuple[int, ...]  # of one example
+    num_outputs: int  # one for each class or regression target; 1 for a binary task
+    vocab_size: int | None = None  # where the input is token ids
+
+    @property
+    def num_features(self) -> int:
+        return math.prod(self.input_shape)
+
+    def image_shape(self, model: str, least: int = 1) -> tuple[int, int, int]:
+        """(height, width, channels), or a refusal if examples are no images of side `least`."""
+        shape = (*self.input_shape, 1) if len(self.input_shape) == 2 else self.input_shape
+        if len(shape) != 3 or min(shape[:2]) < least:
+            raise UsageError(
+                f"{model} needs images of at least {least} x {least} pixels, as (height, width, "
+                f"channels). The data's examples have the shape {self.input_shape}."
+            )
+        return shape

@@ -1,0 +1,99 @@
+"""Joins a model and an objective into a Task."""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen, nnx
+
+from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.task import Examples, Forward, Metric, Model, Task
+from fedjax_sim.models import adapters
+from fedjax_sim.models.masking import padding
+from fedjax_sim.models.objectives import Objective
+from fedjax_sim.models.spec import ModelSpec
+
+_MODELS = (nnx.Module, linen.Module, adapters.Function)
+
+
+def build_task(
+    model: Any,
+    kind: str,
+    objective: Objective,
+    spec: ModelSpec,
+    x: jax.Array,
+    summed_loss: bool | None,
+) -> Task:
+    """A Task from a model or its builder. `x` is a batch of inputs as the model will get them."""
+    rebuild: Callable[[nnx.Rngs], Any] | None = None
+    if callable(model) and not isinstance(model, _MODELS):
+        rebuild = partial(model, spec)
+        model = rebuild(nnx.Rngs(0))
+    if isinstance(model, nnx.Module):
+        network = adapters.from_nnx(model, rebuild)
+    elif isinstance(model, linen.Module):
+        network = adapters.from_linen(model, x)
+    elif isinstance(model, adapters.Function):
+        network = adapters.from_function(model)
+    else:
+        raise UsageError(
+            "A model is an NNX module, a Linen module, a Function, or a builder (spec, rngs) that "
+            f"returns one. This is a {type(model).__name__}."
+        )
+
+    def apply(model: Model, examples: Examples, *, train: bool) -> Forward:
+        with padding(examples.mask):
+            returned, buffers = network.apply(model, examples.x, examples.key, train)
+        extras = _by_name(returned)
+        outputs = extras.pop("outputs").reshape(len(examples.x), *objective.output_shape)
+        return Forward(outputs, buffers, extras)
+
+    returned, in_training = _rehearse(network, x, train=True)
+    _, in_evaluation = _rehearse(network, x, train=False)
+    shape = returned.pop("outputs").shape
+    if shape[:1] != x.shape[:1] or math.prod(shape[1:]) != math.prod(objective.output_shape):
+        raise UsageError(
+            f"For {len(x)} examples the model gives outputs of shape {shape}, where this {kind} "
+            f"task needs {(len(x), *objective.output_shape)}."
+        )
+    return Task(
+        kind=kind,
+        init=network.init,
+        apply=apply,
+        loss=objective.loss,
+        metrics={"loss": Metric.of_means(objective.loss, higher_is_better=False)}
+        | objective.metrics,
+        capabilities=frozenset(returned),
+        summed_loss=getattr(model, "summed_loss", False) if summed_loss is None else summed_loss,
+        batch_statistics="always" if in_evaluation else "train" if in_training else "never",
+    )
+
+
+def _by_name(returned: Any) -> dict[str, Any]:
+    named = dict(returned) if isinstance(returned, Mapping) else {"outputs": returned}
+    if not hasattr(named.get("outputs"), "shape"):
+        raise UsageError("A model must return an array, or a dict with one under 'outputs'.")
+    return named
+
+
+def _rehearse(network: adapters.Network, x: jax.Array, train: bool) -> tuple[dict[str, Any], bool]:
+    """The shapes that the model returns, and whether it takes statistics over the batch."""
+    consulted = []
+
+    def run(key: jax.Array, x: jax.Array) -> Any:
+        model = network.init(key)
+        with padding(jnp.ones(len(x), bool)) as seen:
+            returned, _ = network.apply(model, x, key, train)
+        consulted.append(seen.consulted)
+        return returned
+
+    try:
+        returned = jax.eval_shape(run, jax.random.key(0), x)
+    except (TypeError, ValueError) as error:
+        raise UsageError(
+            f"The model fails on a batch of shape {x.shape} and type {x.dtype}: {error}"
+        ) from error
+    return _by_name(returned), consulted[0]

@@ -1,0 +1,142 @@
+"""Writes a run folder as the run goes on."""
+
+import csv
+import math
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from fedjax_sim.core.errors import UsageError
+from fedjax_sim.records import files
+
+TRAINING = "training"  # the phase of a row of costs; an evaluation's phase is its split
+
+_FLUSH_SECONDS = 10
+_FLUSH_ROWS = 500_000
+_COLUMNS = {
+    "round": pa.int64(),
+    "phase": pa.string(),
+    "client": pa.string(),
+    "group": pa.string(),
+    "num_examples": pa.int64(),
+    "delivered": pa.bool_(),
+    "local_steps": pa.int64(),
+    "examples_trained": pa.int64(),
+    "flops": pa.float64(),
+    "bytes_down": pa.int64(),
+    "bytes_up": pa.int64(),
+    "train_loss": pa.float64(),
+}
+
+
+def check_unused(folder: Path) -> None:
+    """Refuses a folder that a run would have to overwrite."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UsageError(f"{folder} already exists and is not an empty folder. Choose another out.")
+
+
+class RunWriter:
+    """Collects rows, and writes them every few seconds and on `flush`.
+
+    Args:
+        folder: Made if need be.
+        config: The content of config.json, but for the format version.
+        client_ids: The names that client indices stand for.
+        groups: Each client's group, if clients have groups.
+        scores: The names of the task's metrics.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        config: Mapping[str, Any],
+        client_ids: np.ndarray,
+        groups: np.ndarray | None,
+        scores: Iterable[str],
+    ) -> None:
+        check_unused(folder)
+        self.folder = folder
+        try:
+            (folder / files.CLIENTS).mkdir(parents=True)
+        except OSError as error:
+            raise UsageError(f"Cannot make the run folder {folder}: {error.strerror}.") from error
+        files.write_json(folder / files.CONFIG, {"format_version": files.FORMAT_VERSION, **config})
+        self._client_ids, self._groups = client_ids, groups
+        self._types = _COLUMNS | dict.fromkeys(scores, pa.float64())
+        self._header: list[str] = []
+        self._rounds: list[Mapping[str, Any]] = []
+        self._tables: list[tuple[int, str, Mapping[str, np.ndarray]]] = []
+        self._pending = 0
+        self._flushed = time.monotonic()
+
+    def add_clients(self, round: int, phase: str, table: Mapping[str, np.ndarray]) -> None:
+        """Adds rows by client to a round that `end_round` has yet to close."""
+        self._tables.append((round, phase, table))
+        self._pending += len(table["client"])
+
+    def end_round(self, row: Mapping[str, Any]) -> None:
+        self._rounds.append(row)
+        if self._pending > _FLUSH_ROWS or time.monotonic() > self._flushed + _FLUSH_SECONDS:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._tables:
+            self._write_clients()
+        if self._rounds:
+            self._write_rounds()
+        self._rounds, self._tables, self._pending = [], [], 0
+        self._flushed = time.monotonic()
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        files.write_json(self.folder / files.SUMMARY, summary)
+
+    def write_params(self, arrays: Mapping[str, Any]) -> None:
+        with files.replacing(self.folder / files.PARAMS) as draft:
+            np.savez(draft, allow_pickle=False, **arrays)
+
+    def _write_rounds(self) -> None:
+        path = self.folder / files.ROUNDS
+        header = list(dict.fromkeys([*self._header, *(key for r in self._rounds for key in r)]))
+        rows = [{name: _cell(value) for name, value in row.items()} for row in self._rounds]
+        if header == self._header:
+            with path.open("a", newline="", encoding="utf-8") as file:
+                csv.DictWriter(file, header).writerows(rows)
+            return
+        # New columns, as the first evaluation brings: the earlier rows need them too.
+        if self._header:
+            with path.open(newline="", encoding="utf-8") as file:
+                rows = [*csv.DictReader(file), *rows]
+        with files.replacing(path) as draft, draft.open("w", newline="", encoding="utf-8") as file:
+            writer = csv.DictWriter(file, header)
+            writer.writeheader()
+            writer.writerows(rows)
+        self._header = header
+
+    def _write_clients(self) -> None:
+        parts = []
+        for phase in dict.fromkeys(phase for _, phase, _ in self._tables):
+            rounds, tables = zip(*((r, t) for r, p, t in self._tables if p == phase), strict=True)
+            columns = {name: np.concatenate([t[name] for t in tables]) for name in tables[0]}
+            clients = columns["client"]
+            columns["round"] = np.repeat(rounds, [len(table["client"]) for table in tables])
+            columns["phase"] = np.full(len(clients), phase)
+            columns["client"] = self._client_ids[clients]
+            if self._groups is not None:
+                columns["group"] = self._groups[clients]
+            self._types |= {name: pa.float64() for name in columns if name not in self._types}
+            parts.append(pa.table({k: pa.array(v, from_pandas=True) for k, v in columns.items()}))
+        # Every file has every column, so that the folder reads as one table.
+        parts.insert(0, pa.schema(self._types).empty_table())
+        table = pa.concat_tables(parts, promote_options="permissive").sort_by("round")
+        name = f"rounds-{self._tables[0][0]:09}-{self._tables[-1][0]:09}.parquet"
+        with files.replacing(self.folder / files.CLIENTS / name) as draft:
+            pq.write_table(table, draft)
+
+
+def _cell(value: Any) -> Any:
+    return "" if isinstance(value, float) and math.isnan(value) else value

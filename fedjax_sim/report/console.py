@@ -1,0 +1,80 @@
+"""What a run shows in the terminal."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from rich import box
+from rich import progress as bars
+from rich.console import Console
+from rich.table import Table
+
+from fedjax_sim.core.statistics import PERCENTILES
+
+_WATCHED = ("train_loss", "test_accuracy", "test_rmse")
+
+
+def _console(*, stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def show_notes(notes: Iterable[str]) -> None:
+    for note in notes:
+        _console(stderr=True).print(note)
+
+
+@contextmanager
+def progress(rounds: int) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+    """A progress bar, and the function that is given each round's row.
+
+    Away from a terminal, as in a job's log, each evaluation prints a line as well.
+    """
+    console, latest = _console(stderr=True), {}
+    columns = (bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeRemainingColumn())
+    with bars.Progress(
+        "Round", *columns, "{task.description}", console=console, redirect_stdout=False
+    ) as bar:
+        task = bar.add_task("", total=rounds)
+
+        def advance(row: Mapping[str, Any]) -> None:
+            latest.update({name: row[name] for name in _WATCHED if name in row})
+            text = "  ".join(f"{name} {value:.4f}" for name, value in latest.items())
+            bar.update(task, completed=row["round"], description=text)
+            if not console.is_terminal and any(name.endswith("_p50") for name in row):
+                console.print(f"Round {row['round']}/{rounds}  {text}")
+
+        yield advance
+
+
+def show_summary(summary: Mapping[str, Any]) -> None:
+    console = _console()
+    table = Table("", "Weighted by", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in ("Mean", *(f"p{level}" for level in PERCENTILES)):
+        table.add_column(heading, justify="right")
+    for key in summary:
+        name = key.removesuffix("_client_mean")
+        if name != key and not name.startswith("val_"):
+            for label, mean, prefix in (("sample", name, "weighted_p"), ("client", key, "p")):
+                keys = (mean, *(f"{name}_{prefix}{level}" for level in PERCENTILES))
+                table.add_row(
+                    name * (label == "sample"), label, *(_score(summary[k]) for k in keys)
+                )
+    console.print(table)
+    lines = {key: _score(v) for key, v in summary.items() if key.startswith("global_test_")}
+    lines |= {
+        "Clients": f"{summary['num_clients']:,}, with {summary['num_examples']:,} examples",
+        "Client FLOPs": "unknown: the cost of a step depends on its data, or is hidden from XLA"
+        if summary["flops"] is None
+        else f"{summary['flops']:.4g} in {summary['local_steps']:,} local steps",
+        "Bytes": f"{summary['bytes_up']:,} up, {summary['bytes_down']:,} down",
+        "Seconds": ", ".join(
+            f"{summary[f'{name}_seconds']:.1f} {name}" for name in ("compile", "train", "eval")
+        ),
+        "Run folder": summary["out"],
+    }
+    for name, text in lines.items():
+        console.print(f"{name:{max(map(len, lines))}}  {text}")
+
+
+def _score(value: float | None) -> str:
+    return "-" if value is None else f"{value:.4f}" if abs(value) < 100 else f"{value:.4g}"

@@ -1,0 +1,168 @@
+"""The run loop: trains, evaluates and writes a run folder."""
+
+import math
+import platform
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import fedjax_sim
+from fedjax_sim.core import trees
+from fedjax_sim.core.errors import DivergedError
+from fedjax_sim.data.federated import FederatedData
+from fedjax_sim.engine.simulation import Simulation
+from fedjax_sim.engine.state import State
+from fedjax_sim.records.writer import TRAINING, RunWriter, check_unused
+from fedjax_sim.runs.config import RunConfig
+from fedjax_sim.runs.setup import make_simulation
+
+Callback = Callable[[Mapping[str, Any]], None]
+
+_TOTALS = ("flops", "bytes_up", "bytes_down", "local_steps", "examples_trained")
+_PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy")
+
+
+def train(*, callback: Callback | None = None, **settings: Any) -> dict[str, Any]:
+    """Does what `fedjax-sim train` does, and returns the content of its summary.json.
+
+    Args:
+        callback: Is called with each round's row of rounds.csv.
+        settings: The flags, by name. `data` may also be a FederatedData, `model` anything that
+            `make_task` takes, and `algorithm` an Algorithm.
+
+    Raises:
+        UsageError: A setting or the data is wrong. Nothing has been written.
+        DivergedError: The run folder holds the rounds before the one that diverged.
+    """
+    data = settings.pop("data") if isinstance(settings.get("data"), FederatedData) else None
+    if data is not None:
+        settings.setdefault("dataset", "custom")
+    return Run(RunConfig.from_settings(settings), data).execute(callback)
+
+
+class Run:
+    """One run, from checked settings to a finished folder."""
+
+    def __init__(self, config: RunConfig, data: FederatedData | None = None) -> None:
+        if config.out is not None:
+            check_unused(Path(config.out).expanduser())
+        self.config = config
+        self.simulation = simulation = make_simulation(config, data)
+        self.folder = _new_folder(config) if config.out is None else Path(config.out).expanduser()
+        data, pooled = simulation.data, simulation.algorithm.pooled
+        self._writer = RunWriter(
+            self.folder,
+            _description(config, simulation),
+            data.client_ids,
+            data.groups,
+            simulation.task.metrics,
+        )
+        self._logs_clients = not pooled  # its one client is none of the data's
+        self._totals: dict[str, Any] = dict.fromkeys(_TOTALS, 0)
+        self._seconds = {"train_seconds": 0.0, "eval_seconds": 0.0}
+
+    def execute(self, callback: Callback | None = None) -> dict[str, Any]:
+        config, simulation, writer = self.config, self.simulation, self._writer
+        state, status = simulation.init(), "stopped"
+        scores: dict[str, Any] = {}
+        try:
+            if config.rounds == 0:
+                scores = self._evaluate(state)
+                writer.end_round({"round": 0} | scores)
+            while state.round < config.rounds:
+                with self._timing("train_seconds"):
+                    state, metrics = simulation.step(state)
+                for name in _TOTALS:
+                    self._totals[name] += metrics[name]
+                if self._logs_clients:
+                    writer.add_clients(state.round, TRAINING, metrics.by_client)
+                due = config.eval_every and state.round % config.eval_every == 0
+                scores = self._evaluate(state) if due or state.round == config.rounds else {}
+                row = {**metrics, **scores}
+                writer.end_round(row)
+                if callback:
+                    callback(row)
+            status = "finished"
+        except DivergedError:
+            status = "diverged"
+            raise
+        finally:
+            writer.flush()
+            model = jax.device_get(simulation.model(state))
+            writer.write_params(model.params | model.buffers)
+            summary = self._summary(state, status, trees.size(model.params), scores)
+            writer.write_summary(summary)
+        return summary
+
+    def _evaluate(self, state: State) -> dict[str, Any]:
+        simulation, data = self.simulation, self.simulation.data
+        held_out = [split for split in ("val", "test") if len(data.splits.get(split, ()))]
+        scores: dict[str, Any] = {}
+        with self._timing("eval_seconds"):
+            for split in held_out or ["train"]:
+                metrics = simulation.evaluate(state, split)
+                self._writer.add_clients(state.round, split, metrics.by_client)
+                # "train_loss" is the loss during training, so these get a name of their own.
+                scores |= {k if held_out else f"eval_{k}": v for k, v in metrics.items()}
+            if data.server_test is not None:
+                scores |= simulation.evaluate_server(state)
+        return scores
+
+    @contextmanager
+    def _timing(self, name: str) -> Iterator[None]:
+        started = time.perf_counter() - self.simulation.compile_seconds
+        yield
+        self._seconds[name] += time.perf_counter() - self.simulation.compile_seconds - started
+
+    def _summary(
+        self, state: State, status: str, num_params: int, scores: dict[str, Any]
+    ) -> dict[str, Any]:
+        simulation = self.simulation
+        summary = {
+            "status": status,
+            "rounds": state.round,
+            "num_clients": simulation.data.num_clients,
+            "num_examples": simulation.data.num_examples,
+            "num_params": num_params,
+            **scores,
+            **self._totals,
+            **(simulation.costs() if status == "finished" else {}),
+            "compile_seconds": simulation.compile_seconds,
+            **self._seconds,
+            "out": str(self.folder),
+        }
+        unknown = [k for k, v in summary.items() if isinstance(v, float) and not math.isfinite(v)]
+        return summary | dict.fromkeys(unknown)
+
+
+def _new_folder(config: RunConfig) -> Path:
+    stem = f"{config.data.dataset.replace(':', '-')}-{time.strftime('%Y%m%d-%H%M%S')}"
+    taken = len(list(Path("runs").glob(f"{stem}*")))
+    return Path("runs", f"{stem}-{taken + 1}" if taken else stem)
+
+
+def _description(config: RunConfig, simulation: Simulation) -> dict[str, Any]:
+    """The content of config.json."""
+    hparams = simulation.algorithm.hparams
+    return {
+        "settings": config.settings(),
+        "resolved": {
+            "task": simulation.task.kind,
+            "algorithm": simulation.algorithm.name,
+            "hparams": {
+                k: None if callable(v) else np.asarray(v).item() for k, v in hparams.items()
+            },
+            "clients_per_round": simulation.clients_per_round,
+            "chunk_size": simulation.chunk_size,
+        },
+        "data_fingerprint": simulation.data.fingerprint,
+        "versions": {"fedjax_sim": fedjax_sim.__version__, "python": platform.python_version()}
+        | {package: version(package) for package in _PACKAGES},
+        "devices": [device.device_kind for device in jax.local_devices()],
+    }

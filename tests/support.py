@@ -1,0 +1,103 @@
+"""Small federations, and the NumPy pieces from which tests write their own reference loops."""
+
+from functools import cache
+
+import jax
+import numpy as np
+
+import fedjax_sim as fs
+from fedjax_sim.core import keys
+from fedjax_sim.data.federated import Split
+
+SIZES = (1, 3, 4, 7, 12, 13, 30)
+FEATURES, CLASSES = 6, 3
+
+
+@cache
+def federation(sizes=SIZES, shape=(FEATURES,), classes=CLASSES):
+    """Uneven clients with shifted features, and 3 to 5 validation and test examples each."""
+    rng = np.random.default_rng(0)
+    centres = rng.normal(size=(len(sizes), *shape))
+    rule = rng.normal(size=(np.prod(shape), classes))
+
+    def split(sizes):
+        x = (np.repeat(centres, sizes, 0) + rng.normal(size=(sum(sizes), *shape))).astype("float32")
+        y = (x.reshape(len(x), -1) @ rule).argmax(axis=1)
+        return Split({"x": x, "y": y}, np.cumsum([0, *sizes]))
+
+    few = [3 + i % 3 for i in range(len(sizes))]
+    return fs.FederatedData(
+        client_ids=np.array([f"c{i}" for i in range(len(sizes))]),
+        splits={"train": split(sizes), "val": split(few), "test": split(few)},
+        num_classes=classes,
+    )
+
+
+@cache
+def logreg(data):
+    return fs.make_task("logreg", data)
+
+
+def simulate(algorithm, data=None, task=None, *, training=None, **options):
+    """A simulation on one device, of logistic regression on `federation()` unless told."""
+    data = data or federation()
+    options = {
+        "clients_per_round": min(4, data.num_clients),
+        "devices": jax.devices()[:1],
+    } | options
+    training = training or fs.Training(client_lr=0.1, batch_size=4)
+    return fs.Simulation(task or logreg(data), data, algorithm, training, **options)
+
+
+def run(sim, rounds):
+    """The state after some rounds, and each round's metrics."""
+    state, history = sim.init(), []
+    for _ in range(rounds):
+        state, metrics = sim.step(state)
+        history.append(metrics)
+    return state, history
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    """Two pytrees agree, relative to the norm of the whole."""
+    a, b = (
+        np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)]).astype(float)
+        for tree in (actual, expected)
+    )
+    assert a.shape == b.shape
+    assert np.linalg.norm(a - b) <= tolerance * np.linalg.norm(b), np.abs(a - b).max()
+
+
+def matrix(params):
+    """A logreg model as one float64 array [features + 1, classes], with the bias last."""
+    return np.vstack([params["head/kernel"], params["head/bias"]]).astype(float)
+
+
+def softmax_loss_and_gradient(w, x, y):
+    """The mean cross-entropy of `matrix` w, and its gradient, by hand."""
+    x = np.column_stack([x, np.ones(len(x))])
+    logits = x @ w
+    p = np.exp(logits - logits.max(axis=1, keepdims=True))
+    p /= p.sum(axis=1, keepdims=True)
+    loss = -np.log(p[np.arange(len(y)), y]).mean()
+    return loss, x.T @ (p - np.eye(w.shape[1])[y]) / len(y)
+
+
+def gradient(w, x, y):
+    return softmax_loss_and_gradient(w, x, y)[1]
+
+
+def examples(data, client, split="train"):
+    own = data.splits[split].client(client)
+    return own["x"], own["y"]
+
+
+def batches(sim, round, client, name="train"):
+    """A client's (x, y) batches in a round. Only the shuffle is the engine's."""
+    x, y = examples(sim.data, client)
+    size, steps = sim.training.batch_size or len(y), sim.training.local_steps
+    found = []
+    for epoch in range(steps or sim.training.local_epochs or 1):
+        order = keys.shuffles(sim.seed, round, name, *np.array([[client], [epoch], [len(y)]]))
+        found += [(x[rows], y[rows]) for rows in np.split(order, range(size, len(y), size))]
+    return found[:steps]
