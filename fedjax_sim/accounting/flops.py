@@ -44,7 +44,8 @@ def measure_memory(function: Callable[..., Any], *args: Any) -> Memory:
     peak = held.argument_size_in_bytes + held.output_size_in_bytes + held.temp_size_in_bytes
     names = {one.primitive.name for one in jaxprs.equations(traced.jaxpr.jaxpr)}
     analysis: Any = compiled.cost_analysis()
-    return Memory(math.nan if names & {"scan", *_OPAQUE} else analysis["bytes accessed"], peak)
+    hidden = names & {"scan", *_OPAQUE}
+    return Memory(math.nan if hidden else analysis.get("bytes accessed", 0.0), peak)
 
 
 def _cpu() -> Any:

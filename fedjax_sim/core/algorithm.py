@@ -139,6 +139,8 @@ class Algorithm:
         global_model: (server state, context) -> the Model that is evaluated and saved.
         client_model: (server state, client) -> the Model that a client is evaluated with, where
             that is not the global one.
+        diagnose: (server state, context) -> scalars by name that are too dear for every round.
+            A run logs them at each evaluation, and they are not costed.
         init_client: (initial model, context) -> the state of a client that has not taken part.
         init_example: (context) -> the initial state of one example, for a `per_example` pass.
         receive: (message, client) -> what the server adds up: the place to decode a message.
@@ -159,6 +161,7 @@ class Algorithm:
     update: Callable[[Tree, Uploads, Context], tuple[Tree, Mapping[str, Scalar]]]
     global_model: Callable[[Tree, Context], Model]
     client_model: Callable[[Tree, Client], Model] | None = None
+    diagnose: Callable[[Tree, Context], Mapping[str, Scalar]] = lambda server, context: {}
     init_client: Callable[[Model, Context], Tree] = lambda model, context: None
     init_example: Callable[[Context], Tree] = lambda context: None
     receive: Callable[[Tree, Client], Tree] = lambda message, client: message

@@ -90,6 +90,9 @@ class Simulation:
         self._global_model = on.compile(
             lambda state, clock: algorithm.global_model(state, program.context(clock))
         )
+        self._diagnose = on.compile(
+            lambda state, clock: algorithm.diagnose(state, program.context(clock))
+        )
         self._global_scorer = evaluation.GlobalScorer(program, on)
         self._client_scorer = cache(self._make_client_scorer)
 
@@ -183,6 +186,11 @@ class Simulation:
         clock = self._program.clock(self.seed, state.round)
         found = self._global_scorer(self.model(state), self.data.server_test, clock)
         return Metrics(evaluation.overall(self.task, found, "global_test"), {})
+
+    def diagnose(self, state: State) -> Metrics:
+        """The algorithm's own measurements of its server state, if it has any."""
+        found = self._diagnose(state.server, self._program.clock(self.seed, state.round))
+        return Metrics({name: np.asarray(value).item() for name, value in found.items()}, {})
 
     def model(self, state: State, client: int | None = None) -> Model:
         """The global model, or the one that the client with this index is evaluated with."""

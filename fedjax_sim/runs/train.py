@@ -112,6 +112,7 @@ class Run:
                 scores |= {k if held_out else f"eval_{k}": v for k, v in metrics.items()}
             if data.server_test is not None:
                 scores |= simulation.evaluate_server(state)
+            scores |= simulation.diagnose(state)
         return scores
 
     @contextmanager

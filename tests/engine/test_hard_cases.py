@@ -59,6 +59,7 @@ def test_the_server_can_have_each_delivered_update_and_use_the_host(mode):
         median = jax.pure_callback(
             lambda v: np.median(np.float64(v)).astype("float32"), uploads.weight, each.messages
         )
+        server = jax.tree.map(lambda leaf: leaf + median, server)
         return server, {"median": median, "first": each.clients[0], "weights": each.weights.sum()}
 
     algorithm = sketch(
