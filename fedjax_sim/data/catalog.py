@@ -16,6 +16,7 @@ class Dataset:
             It is named rather than imported, so that `--help` loads no file format's library.
         settings: Its defaults for the fields of DataConfig.
         small: What `size="small"` changes in those: the recipes in LEAF's READMEs.
+        pooled: Whether it is normal for its files to name no clients.
         model, task, client_lr, batch_size, clients_per_round, rounds: Its defaults for training.
     """
 
@@ -28,6 +29,7 @@ class Dataset:
     rounds: int = 100
     settings: Mapping[str, Any] = field(default_factory=dict)
     small: Mapping[str, Any] | None = None
+    pooled: bool = False
 
 
 _PIXELS = {"pixel_scale": "unit"}
@@ -81,12 +83,18 @@ DATASETS = {
         client_lr=1.0,
         batch_size=5,
         settings={"split": "0.6,0.2,0.2", "split_by": "order", "sequence_length": 10},
-        small={"sample_fraction": 0.0005},
+        small={},  # its reader keeps as many users as LEAF's subsample has
     ),
-    "mnist": Dataset("sets.pictures:read_mnist", "mlp", settings=_PIXELS),
-    "fashion_mnist": Dataset("sets.pictures:read_fashion_mnist", "mlp", settings=_PIXELS),
-    "cifar10": Dataset("sets.pictures:read_cifar", "fedavg_cnn", batch_size=50, settings=_PIXELS),
-    "cifar100": Dataset("sets.pictures:read_cifar", "fedavg_cnn", batch_size=50, settings=_PIXELS),
+    "mnist": Dataset("sets.pictures:read_mnist", "mlp", settings=_PIXELS, pooled=True),
+    "fashion_mnist": Dataset(
+        "sets.pictures:read_fashion_mnist", "mlp", settings=_PIXELS, pooled=True
+    ),
+    "cifar10": Dataset(
+        "sets.pictures:read_cifar", "fedavg_cnn", batch_size=50, settings=_PIXELS, pooled=True
+    ),
+    "cifar100": Dataset(
+        "sets.pictures:read_cifar", "fedavg_cnn", batch_size=50, settings=_PIXELS, pooled=True
+    ),
     "adult": Dataset(
         "sets.adult:read",
         "logreg",
@@ -98,7 +106,7 @@ DATASETS = {
     ),
     "custom": Dataset("readers.formats:read_any", "logreg"),
 }
-_TFDS = Dataset("readers.tfds:read", "mlp", settings=_PIXELS)
+_TFDS = Dataset("readers.tfds:read", "mlp", settings=_PIXELS, pooled=True)
 
 
 def lookup(dataset: str) -> Dataset:

@@ -1,7 +1,7 @@
 """The checks that every FederatedData passes. Each message names the client at fault."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +15,14 @@ if TYPE_CHECKING:
     from fedjax_sim.data.federated import Column, FederatedData
 
 MAX_CLASSES = 1_000_000
+MAX_ID_LENGTH = 256  # an array of text gives every entry the room of the longest
+
+
+def as_ids(names: Sequence[str]) -> np.ndarray:
+    """The names of clients or of their groups as an array."""
+    if len(longest := max(names, key=len, default="")) > MAX_ID_LENGTH:
+        raise UsageError(f"The name {longest[:40]!r}... is over {MAX_ID_LENGTH} characters long.")
+    return np.array(names, dtype=str)
 
 
 def as_array(values: ArrayLike, name: str) -> np.ndarray:
@@ -41,7 +49,7 @@ def as_classes(labels: np.ndarray) -> np.ndarray:
     """Whole-numbered labels, which some sources write as 4.0, as int32."""
     if labels.dtype.kind == "f" and (broken := labels[labels != np.floor(labels)]).size:
         raise UsageError(
-            f"The label {broken[0]:g} is not a class. For real-valued targets use --task=regression."
+            f"The label {broken[0]:g} is not a class. For real targets use --task=regression."
         )
     if labels.size and (largest := np.abs(labels.astype(np.float64)).max()) >= MAX_CLASSES:
         raise UsageError(
@@ -95,7 +103,12 @@ def check_data(data: "FederatedData") -> None:
         what = f"The {name} split"
         rows = _check_lengths(split.fields, what)
         offsets = split.offsets
-        if len(offsets) != len(ids) + 1 or offsets[0] or len(split) != rows or min(split.sizes) < 0:
+        if (
+            len(offsets) != len(ids) + 1
+            or offsets[0]
+            or len(split) != rows
+            or split.sizes.min() < 0
+        ):
             raise UsageError(f"{what} needs {len(ids) + 1} offsets that rise from 0 to {rows}.")
         if (own := _shapes(split.fields)) != shapes:
             raise UsageError(f"{what} has examples of shape {own}, but training has {shapes}.")

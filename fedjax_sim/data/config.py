@@ -123,6 +123,10 @@ class DataConfig:
             raise UsageError(
                 f"--sample_fraction must be above 0 and at most 1, not {self.sample_fraction}."
             )
+        try:
+            "text".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise UsageError(f"--encoding={self.encoding} is not a text encoding.") from None
         if self.split is not None:
             parse_split(self.split)
         if self.partition is not None:

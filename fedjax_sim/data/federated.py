@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -41,6 +41,13 @@ class Windows:
 
     def __getitem__(self, rows: Any) -> np.ndarray:
         return self.tokens[self.starts[rows][..., None] + np.arange(self.length)]
+
+    @classmethod
+    def concatenate(cls, columns: Sequence["Windows"]) -> "Windows":
+        offsets = offsets_of([len(column.tokens) for column in columns])
+        starts = [column.starts + at for column, at in zip(columns, offsets, strict=False)]
+        tokens = np.concatenate([column.tokens for column in columns])
+        return cls(tokens, np.concatenate(starts), columns[0].length)
 
 
 Column = np.ndarray | Windows
@@ -154,7 +161,7 @@ class FederatedData:
         rows = np.argsort(owners.codes, kind="stable")
         offsets = offsets_of(np.bincount(owners.codes, minlength=len(owners.names)))
         return cls(
-            client_ids=np.array(owners.names, dtype=str),
+            client_ids=checks.as_ids(owners.names),
             splits={"train": Split({k: v[rows] for k, v in fields.items()}, offsets, rows)},
             num_classes=num_classes,
             label_names=label_names,

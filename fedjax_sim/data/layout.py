@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.data import partitions, splits
+from fedjax_sim.data import checks, partitions, splits
 from fedjax_sim.data.config import DataConfig, parse_partition, parse_split
-from fedjax_sim.data.pool import SERVER, TEST, TRAIN, Coded, Pool
+from fedjax_sim.data.pool import SERVER, TEST, TRAIN, VAL, Coded, Pool
 
 DEFAULT_SPLIT = "0.8,0.2"
 DEFAULT_NUM_CLIENTS = 100
@@ -50,7 +50,9 @@ def arrange(pool: Pool, labels: np.ndarray, config: DataConfig, given: DataConfi
     parts = np.zeros(len(pool), np.int8) if pool.parts is None else pool.parts
     official = np.flatnonzero(parts == SERVER)
     asked_for_split = given.split is not None or given.split_by is not None
-    deal_official = len(official) > 0 and not asked_for_split
+    comes_split = ((parts == VAL) | (parts == TEST)).any()
+    # An official test set gives the clients their test examples, unless they get others.
+    deal_official = len(official) and TEST not in parts and (comes_split or not asked_for_split)
     if deal_official:
         parts = np.where(parts == SERVER, TEST, parts).astype(np.int8)
     name, argument = parse_partition(config.partition or ("natural" if pool.clients else "iid"))
@@ -64,13 +66,13 @@ def arrange(pool: Pool, labels: np.ndarray, config: DataConfig, given: DataConfi
         rows = np.flatnonzero(parts != SERVER)
         layout = Layout(rows, np.zeros_like(rows), parts[rows], np.array(["all"]))
     else:
-        layout = _select(_natural(pool.clients, parts), config, sample_rng)
+        layout = _select(natural_layout(pool.clients, parts), config, sample_rng)
 
     if name != "natural":
         count = config.num_clients or (
             len(layout.client_ids) if pool.clients else DEFAULT_NUM_CLIENTS
         )
-        will_split = not (parts[layout.rows] != TRAIN).any() and config.split_by != "client"
+        will_split = not (comes_split or deal_official) and config.split_by != "client"
         least = len(parse_split(config.split or DEFAULT_SPLIT)) if will_split else 1
         if config.min_samples is None and name == "dirichlet_capped":
             least = _CAPPED_MIN_SIZE
@@ -88,16 +90,18 @@ def arrange(pool: Pool, labels: np.ndarray, config: DataConfig, given: DataConfi
 
     if not (layout.parts == TRAIN).any():
         raise UsageError("The data has no training examples.")
-    if not deal_official and not ((parts == TEST) | (parts == splits.VAL)).any():
+    if not deal_official and not comes_split:
         return _split(layout, pool, labels, config, split_rng)
     if asked_for_split:
         return layout.noting("The data comes split and is used as it is, whatever --split says.")
     return layout
 
 
-def _natural(clients: Coded, parts: np.ndarray) -> Layout:
+def natural_layout(clients: Coded, parts: np.ndarray) -> Layout:
     rows = np.flatnonzero((clients.codes >= 0) & (parts != SERVER))
-    ids = np.array(clients.names, dtype=str)
+    ids = checks.as_ids(clients.names)
+    if not (sizes := np.bincount(clients.codes + 1, minlength=len(ids) + 1)[1:]).all():
+        raise UsageError(f"Client {clients.names[sizes.argmin()]!r} has no examples.")
     layout = Layout(rows, clients.codes[rows].astype(np.int64), parts[rows], ids, natural=True)
     return layout.keep(np.ones(len(rows), bool))
 
@@ -174,8 +178,13 @@ def _split(
     overlap = getattr(pool.fields["x"], "length", 0)
     if overlap and (by == "example" or not layout.natural):
         layout = layout.noting("Test windows overlap training windows, which flatters the scores.")
+    rows = layout.rows
+    unit_of: np.ndarray | slice = slice(None)
+    if pool.units is not None and layout.natural and by in ("example", "order"):
+        _, first, unit_of = np.unique(pool.units[rows], return_index=True, return_inverse=True)
+        rows, clients = rows[first], clients[first]
     if by == "example":
-        strata = labels[layout.rows] if config.stratify else None
+        strata = labels[rows] if config.stratify else None
         parts = splits.by_example(clients, fractions, rng, strata)
     elif by == "order":
         gap = overlap if config.split_gap is None else config.split_gap
@@ -183,13 +192,13 @@ def _split(
     elif by == "client":
         parts = splits.by_client(clients, fractions, rng)
     else:
-        parts = splits.by_key(clients, _keys(pool, by)[layout.rows], fractions, rng)
-    if len(np.unique(parts[parts != splits.LEFT_OUT])) < len(fractions):
-        unit = {"example": "examples in any client", "order": "examples in any client"}
+        parts = splits.by_key(clients, _keys(pool, by)[rows], fractions, rng)
+    parts = parts[unit_of]
+    if np.count_nonzero(np.bincount(parts + 1)[1:]) < len(fractions):
+        lacking = "examples in every client" if by in ("example", "order") else f"values of {by}"
         raise UsageError(
             f"--split_by={by} cannot make {len(fractions)} parts: there are too few "
-            f"{unit.get(by, 'clients' if by == 'client' else f'values of {by!r}')}. Choose another "
-            "--split_by, or --split=1 for no split."
+            f"{lacking}. Choose another --split_by, or --split=1 for no split."
         )
     layout = replace(layout, parts=parts).keep(parts != splits.LEFT_OUT)
     if dropped := count - len(layout.client_ids):
@@ -202,7 +211,7 @@ def _split(
 
 def _keys(pool: Pool, by: str) -> np.ndarray:
     if pool.split_keys is not None:
-        return pool.split_keys
+        return pool.split_keys.codes
     if by == "group" and pool.groups and pool.clients:
         groups = Coded.of([pool.groups.get(name, "") for name in pool.clients.names])
         return groups.codes[pool.clients.codes]

@@ -1,16 +1,39 @@
-"""The way in: from settings to FederatedData."""
+"""The way in: from settings to FederatedData, through the cache of prepared stores."""
 
 import importlib
 import os
-from dataclasses import fields, replace
+import shutil
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fedjax_sim.core.errors import UsageError, check_choice
 from fedjax_sim.data import catalog
+from fedjax_sim.data.archives import unpacked
 from fedjax_sim.data.assembly import assemble
-from fedjax_sim.data.config import DataConfig
+from fedjax_sim.data.config import DataConfig, parse_partition
+from fedjax_sim.data.disk import cache_folder, key_of
 from fedjax_sim.data.federated import FederatedData
+from fedjax_sim.data.pool import SERVER, SPLIT_NAMES, Coded, Pool, join
+from fedjax_sim.data.store import is_store, open_store, save_store
+
+# The settings that still mean something once data has been read.
+_ARRANGING = {
+    *("sample_fraction", "min_samples", "partition", "num_clients", "data_seed"),
+    *("split", "split_by", "stratify", "split_gap", "standardize", "pixel_scale"),
+}
+_ONLY_FOR = {
+    "variant": ("synthetic", "adult"),
+    "vocabulary": ("sent140", "reddit"),
+    "vocab_size": ("sent140", "reddit"),
+    "sequence_length": ("shakespeare", "sent140", "reddit"),
+    "num_features": ("synthetic",),
+    "num_clusters": ("synthetic",),
+    "latent_size": ("synthetic",),
+    "generator_seed": ("synthetic",),
+}
 
 
 def load_data(
@@ -22,27 +45,60 @@ def load_data(
     >>> data.num_clients, sorted(data.splits)
     (20, ['test', 'train'])
     """
-    return load(_config(dataset=dataset, data=data, **settings))
+    return load(make_config(dataset=dataset, data=data, **settings))
 
 
 def load(config: DataConfig) -> FederatedData:
     """Generates, downloads or reads the data that `config` describes, and arranges it."""
-    settled = _with_defaults(config)
-    path = None if config.data is None else Path(config.data).expanduser()
-    if path is not None and not path.exists():
-        raise UsageError(f"--data: there is no file or folder {config.data}.")
-    module, function = catalog.lookup(config.dataset).reader.split(":")
-    read = getattr(importlib.import_module(f"fedjax_sim.data.{module}"), function)
-    return assemble(read(path, settled), settled, config)
+    settled = with_defaults(config)
+    if config.data is not None and is_store(Path(config.data).expanduser()):
+        return _from_store(config)
+    generated = config.dataset == "synthetic" and config.data is None
+    if generated or not config.cache:
+        return assemble(read_pool(settled), settled, config)
+    folder = _store_folder(config)
+    if folder.exists():
+        try:
+            return open_store(folder)
+        except UsageError:
+            shutil.rmtree(folder, ignore_errors=True)  # it is only a copy, and is made again
+    data = assemble(read_pool(settled), settled, config)
+    try:
+        save_store(data, folder)
+    except UsageError as error:
+        if not is_store(folder):  # else another process has just written the same one
+            return replace(data, notes=(*data.notes, f"The data was not cached. {error}"))
+    return open_store(folder)
 
 
-def _config(**settings: Any) -> DataConfig:
+def rearrange(data: FederatedData, **settings: Any) -> FederatedData:
+    """Samples, partitions, splits or scales data that is in hand, by the settings of `load_data`.
+
+    Data with only a train split is split 80/20 unless `split` says otherwise. Data that has been
+    split keeps its splits.
+    """
+    for name in settings:
+        check_choice("setting of rearrange", name, sorted(_ARRANGING))
+    labels = data.splits["train"].fields["y"]
+    task = "multiclass" if len(labels.shape) == 1 else "next_token"
+    given = DataConfig("custom", **settings)
+    settled = replace(given, task="regression" if data.num_classes is None else task)
+    result = assemble(_as_pool(data), settled, given)
+    rescaled = given.standardize or given.pixel_scale or data.scaling is None
+    return result if rescaled else replace(result, scaling=data.scaling)
+
+
+def make_config(**settings: Any) -> DataConfig:
     for name in settings:
         check_choice("data setting", name, [setting.name for setting in fields(DataConfig)])
     return DataConfig(**settings)
 
 
-def _with_defaults(config: DataConfig) -> DataConfig:
+def with_defaults(config: DataConfig) -> DataConfig:
+    """`config` with its data set's defaults in place of None."""
+    for name, datasets in _ONLY_FOR.items():
+        if getattr(config, name) is not None and config.dataset not in datasets:
+            raise UsageError(f"--{name} is for {' and '.join(datasets)}, not {config.dataset}.")
     entry = catalog.lookup(config.dataset)
     defaults = {"task": entry.task, **entry.settings}
     if config.size == "small":
@@ -52,3 +108,60 @@ def _with_defaults(config: DataConfig) -> DataConfig:
             )
         defaults.update(entry.small)
     return replace(config, **{k: v for k, v in defaults.items() if getattr(config, k) is None})
+
+
+def read_pool(config: DataConfig) -> Pool:
+    """Finds, unpacks and reads the source. `config` has its defaults filled in."""
+    path = None
+    if config.data is not None:
+        path = Path(config.data).expanduser()
+        if not path.exists():
+            raise UsageError(f"--data: there is no file or folder {config.data}.")
+    elif config.dataset == "custom":
+        raise UsageError("--dataset=custom needs --data, a file or a folder.")
+    elif config.dataset != "synthetic" and config.dataset in catalog.DATASETS:
+        from fedjax_sim.data.download import fetch
+
+        path = fetch(config.dataset)
+    module, function = catalog.lookup(config.dataset).reader.split(":")
+    read = getattr(importlib.import_module(f"fedjax_sim.data.{module}"), function)
+    return read(path and unpacked(path), config)
+
+
+def _store_folder(config: DataConfig) -> Path:
+    """Named by all that the result depends on: the settings, the files, and this code."""
+    name, argument = parse_partition(config.partition or "natural")
+    files = [config.data, config.vocabulary, argument if name == "file" else None]
+    paths = [file and Path(file).expanduser() for file in files]
+    key = key_of(asdict(config) | {"data": None}, *paths, Path(__file__).parent)
+    return cache_folder() / "stores" / f"{config.dataset.split(':')[0]}-{key}"
+
+
+def _from_store(config: DataConfig) -> FederatedData:
+    assert config.data is not None
+    data = open_store(config.data)
+    unset = asdict(DataConfig(config.dataset, config.data, task=config.task, cache=config.cache))
+    given = {name: value for name, value in asdict(config).items() if value != unset[name]}
+    if fixed := sorted(set(given) - _ARRANGING):
+        raise UsageError(f"{config.data} is prepared data, on which --{fixed[0]} has no effect.")
+    if config.task is not None and (config.task == "regression") != (data.num_classes is None):
+        raise UsageError(f"{config.data} was not prepared for --task={config.task}.")
+    return rearrange(data, **given) if set(given) - {"data_seed"} else data
+
+
+def _as_pool(data: FederatedData) -> Pool:
+    ids = data.client_ids.tolist()
+    pools = {
+        name: Pool(split.fields, Coded.runs(ids, split.sizes)).in_part(SPLIT_NAMES.index(name))
+        for name, split in data.splits.items()
+    }
+    if data.server_test is not None:
+        pools["server_test"] = Pool(data.server_test).in_part(SERVER)
+    return replace(
+        join(pools.items()),
+        groups=None
+        if data.groups is None
+        else dict(zip(ids, np.asarray(data.groups), strict=True)),
+        num_classes=data.num_classes,
+        preprocessing=replace(data.preprocessing, label_names=data.label_names),
+    )

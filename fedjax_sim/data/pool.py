@@ -1,5 +1,6 @@
 """Pool: examples as a reader found them, before they are sampled, partitioned and split."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,6 +14,7 @@ from fedjax_sim.data.preprocessing import Preprocessing
 SPLIT_NAMES = ("train", "val", "test")
 TRAIN, VAL, TEST = range(3)
 SERVER = 3  # the part that is an official test set
+NO_FIELDS = {"x": np.empty(0), "y": np.empty(0)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,8 +34,8 @@ class Coded:
             array = array.astype(str)
         distinct, first, codes = np.unique(array, return_index=True, return_inverse=True)
         order = np.argsort(first)
-        names = np.strings.decode(distinct) if array.dtype.kind == "S" else distinct.astype(str)
-        return cls(np.argsort(order).astype(np.int32)[codes], tuple(names[order].tolist()))
+        names = [v.decode() if isinstance(v, bytes) else str(v) for v in distinct[order].tolist()]
+        return cls(np.argsort(order).astype(np.int32)[codes], tuple(names))
 
     @classmethod
     def runs(cls, names: Sequence[str], sizes: ArrayLike) -> "Coded":
@@ -51,6 +53,9 @@ class Coded:
     def __len__(self) -> int:
         return len(self.codes)
 
+    def __bool__(self) -> bool:
+        return True  # also without rows, so that `if pool.clients` asks whether there are any
+
     def lookup(self, index: Mapping[str, int], other: int = -1, empty: int = -1) -> np.ndarray:
         """Each value's number in `index`, `other` if it is not there, `empty` for no value."""
         table = [index.get(name, other) for name in self.names]
@@ -67,12 +72,14 @@ class Pool:
     """Examples in the order of their source.
 
     Attributes:
-        fields: "x", "y" and any others. Each is an array, or is still raw: `Coded` text, an Arrow
-            table of features, `Windows`, or images that are decoded when they are indexed.
+        fields: "x", "y" and any others. Each is an array, or is still raw: `Coded` text, the
+            `Columns` of a table, `Windows`, or `Images` that are decoded when they are indexed.
         clients: Each example's client, where the source has clients.
         parts: Each example's part (TRAIN, VAL, TEST or SERVER), where the source comes split.
         groups: The group of each client, by its id.
-        split_keys: The values of the column that `split_by` names, as integers.
+        split_keys: The values of the column that `split_by` names.
+        units: Numbers that mark the pieces of one thing (a comment), which no split may part.
+        shards: The number of examples in each file, where there were several.
         num_classes: The number of classes, where the source fixes it without naming them.
         preprocessing: What the source fixes, such as an alphabet or the names of classes.
         notes: What the user should be told about the reading.
@@ -82,7 +89,9 @@ class Pool:
     clients: Coded | None = None
     parts: np.ndarray | None = None
     groups: Mapping[str, str] | None = None
-    split_keys: np.ndarray | None = None
+    split_keys: Coded | None = None
+    units: np.ndarray | None = None
+    shards: tuple[int, ...] | None = None
     num_classes: int | None = None
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     notes: tuple[str, ...] = ()
@@ -93,48 +102,104 @@ class Pool:
     def with_fields(self, **fields: Any) -> "Pool":
         return replace(self, fields={**self.fields, **fields})
 
+    def with_preprocessing(self, **known: Any) -> "Pool":
+        return replace(self, preprocessing=replace(self.preprocessing, **known))
+
     def in_part(self, part: int | None) -> "Pool":
         return self if part is None else replace(self, parts=np.full(len(self), part, np.int8))
 
+    def noting(self, *notes: str) -> "Pool":
+        return replace(self, notes=(*self.notes, *notes))
+
 
 def join(named_pools: Iterable[tuple[Any, Pool]]) -> Pool:
-    """One pool from those of several files, each given with its file for the messages."""
-    files, pools = zip(*named_pools, strict=True)
-    first = pools[0]
-    if len(pools) == 1:
-        return first
-    for file, pool in zip(files, pools, strict=True):
-        if _describe(pool) != _describe(first):
-            raise UsageError(f"{file} holds {_describe(pool)}, but {files[0]} {_describe(first)}.")
-    owners = [pool.clients or Coded(np.full(len(pool), -1, np.int32), ()) for pool in pools]
+    """One pool from those of several files, each given with its origin for the messages.
+
+    It takes them one at a time, so that memory holds the examples once and not twice.
+    """
+    stacks: dict[str, _Stack] = defaultdict(_Stack)
+    origins, rests, sizes = [], [], []
+    model: tuple[Any, str] | None = None
+    for origin, pool in named_pools:
+        origins.append(origin)
+        sizes.append(len(pool))
+        rests.append(replace(pool, fields={}))
+        if not len(pool):
+            continue
+        model = model or (origin, _describe(pool))
+        if _describe(pool) != model[1]:
+            raise UsageError(f"{origin} has {_describe(pool)}, but {model[0]} has {model[1]}.")
+        for name, column in pool.fields.items():
+            stacks[name].append(column)
+    owners = [
+        rest.clients or Coded(np.full(size, -1, np.int32), ())
+        for rest, size in zip(rests, sizes, strict=True)
+    ]
     clients = Coded.concatenate(owners)
-    for file, pool in zip(files, pools, strict=True):
-        official = pool.parts is not None and (pool.parts == SERVER).all()
-        if clients.names and pool.clients is None and not official:
-            raise UsageError(f"{file} names no clients, but the files beside it do.")
+    for origin, rest in zip(origins, rests, strict=True):
+        official = rest.parts is not None and (rest.parts == SERVER).all()
+        if clients.names and rest.clients is None and not official:
+            raise UsageError(f"{origin} names no clients, but the files beside it do.")
+    filled = [rest for rest, size in zip(rests, sizes, strict=True) if size] or rests[:1]
+    parts = [rest.parts for rest in filled if rest.parts is not None]
+    keys = [rest.split_keys for rest in filled if rest.split_keys is not None]
     return replace(
-        first,
-        fields={name: _concatenate([pool.fields[name] for pool in pools]) for name in first.fields},
+        filled[0],
+        fields={name: stack.result() for name, stack in stacks.items()} or dict(NO_FIELDS),
         clients=clients if clients.names else None,
-        parts=None if first.parts is None else _concatenate([pool.parts for pool in pools]),
-        groups={k: v for pool in pools for k, v in (pool.groups or {}).items()} or None,
-        notes=tuple(note for pool in pools for note in pool.notes),
+        parts=np.concatenate(parts) if parts else None,
+        groups={k: v for rest in rests for k, v in (rest.groups or {}).items()} or None,
+        split_keys=Coded.concatenate(keys) if keys else None,
+        shards=tuple(sizes),
+        notes=tuple(dict.fromkeys(note for rest in rests for note in rest.notes)),
     )
 
 
 def _describe(pool: Pool) -> str:
+    """What must be the same in two pools for them to be joined."""
+
     def kind(column: Any) -> str:
-        if isinstance(column, np.ndarray):
-            return f"{'bytes' if column.dtype == np.uint8 and column.ndim > 1 else 'numbers'} " + (
-                f"of shape {column.shape[1:]}"
-            )
-        return "text"
+        if isinstance(column, Coded):
+            return "text"
+        if not hasattr(column, "shape"):
+            return "a table"
+        pixels = column.dtype == np.uint8 and len(column.shape) > 1
+        return f"{'bytes' if pixels else 'numbers'} of shape {column.shape[1:]}"
 
     fields = ", ".join(f"{name} as {kind(pool.fields[name])}" for name in sorted(pool.fields))
-    return fields + ("" if pool.parts is None else ", split")
+    return fields + ("" if pool.parts is None else ", and a split")
 
 
-def _concatenate(columns: Sequence[Any]) -> Any:
-    if isinstance(columns[0], np.ndarray):
-        return np.concatenate(columns)
-    return type(columns[0]).concatenate(columns)
+class _Stack:
+    """A growing column. Arrays go into one buffer, which the allocator extends in place."""
+
+    def __init__(self) -> None:
+        self.pieces: list[Any] = []
+        self.buffer = bytearray()
+        self.rows = 0
+        self.like: np.ndarray | None = None  # no rows, but the buffer's type and shape
+
+    def append(self, column: Any) -> None:
+        if isinstance(column, np.ndarray) and self.pieces:
+            for array in (*([] if self.rows else self.pieces), column):
+                self._extend(array)
+            self.pieces = [None]
+        else:
+            self.pieces.append(column)
+
+    def result(self) -> Any:
+        if self.like is not None:
+            shape = (self.rows, *self.like.shape[1:])
+            return np.frombuffer(self.buffer, self.like.dtype).reshape(shape)
+        first = self.pieces[0]
+        return first if len(self.pieces) == 1 else type(first).concatenate(self.pieces)
+
+    def _extend(self, array: np.ndarray) -> None:
+        dtype = array.dtype if self.like is None else np.result_type(self.like, array)
+        if dtype.kind == "f" and array.ndim > 1:
+            dtype = np.dtype(np.float32)
+        if self.like is not None and dtype != self.like.dtype:
+            self.buffer = bytearray(self.result().astype(dtype).data)
+        self.like = np.empty((0, *array.shape[1:]), dtype)
+        self.buffer += np.ascontiguousarray(array, dtype).data
+        self.rows += len(array)

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import numpy as np
+
 from fedjax_sim.core.errors import UsageError
 
 FORMAT_VERSION = 1
-PADDING, UNKNOWN = 0, 1  # token ids in every vocabulary of words
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Preprocessing:
         group_names: The name of each value of the field "group".
         sensitive_names: The name of each value of the field "sensitive".
         features: The columns of a table that make up `x`, in order.
-        decimal: The decimal mark of that table's numbers.
+        fill: What replaces a missing value in each column of `x`, where that was an array.
         tokenizer: How text is cut up: "characters", "tweet" or "comment".
         vocabulary: The token of each id.
         sequence_length: The number of tokens in an example.
@@ -47,7 +48,7 @@ class Preprocessing:
     group_names: tuple[str, ...] | None = None
     sensitive_names: tuple[str, ...] | None = None
     features: tuple[Feature, ...] | None = None
-    decimal: str = "."
+    fill: tuple[float, ...] | None = None
     tokenizer: str | None = None
     vocabulary: tuple[str, ...] | None = None
     sequence_length: int | None = None
@@ -70,6 +71,17 @@ class Preprocessing:
         if values.get("features") is not None:
             values["features"] = tuple(Feature(**_with_tuples(one)) for one in values["features"])
         return cls(**values)
+
+    def apply(self, raw: Any) -> np.ndarray:
+        """The model's inputs for further raw rows, scaled and ready.
+
+        Args:
+            raw: For a table, a CSV or Parquet file or `{column: values}`. For text, a list of
+                strings. Otherwise an array shaped like the `x` that was read.
+        """
+        from fedjax_sim.data.applying import apply
+
+        return apply(self, raw)
 
     @property
     def feature_names(self) -> tuple[str, ...]:

@@ -2,20 +2,34 @@
 
 import bz2
 import gzip
+import io
 import lzma
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.data.pool import TEST, TRAIN, VAL
+from fedjax_sim.data.disk import MAX_FOLDER_DEPTH
+from fedjax_sim.data.pool import SERVER, TEST, TRAIN, VAL
 
 _DECOMPRESSORS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-_PARTS = {"train": TRAIN, "val": VAL, "valid": VAL, "validation": VAL, "test": TEST}
+PART_NAMES = {
+    **dict.fromkeys(("train", "training", "mytrain"), TRAIN),
+    **dict.fromkeys(("val", "valid", "validation", "heldout"), VAL),
+    **dict.fromkeys(("test", "testing", "mytest"), TEST),
+    "servertest": SERVER,
+}
+# The folders that LEAF's scripts fill before they split, latest stage first.
+_LEAF_FOLDERS = ("rem_user_data", "sampled_data", "all_data", "data")
+
+
+class Source(NamedTuple):
+    file: Path
+    part: int | None  # the split that its name or its folder's tells
 
 
 def suffix(file: Path) -> str:
@@ -29,57 +43,93 @@ def stem(file: Path) -> str:
     return Path(file.stem).stem if file.suffix.lower() in _DECOMPRESSORS else file.stem
 
 
-def files_in(path: Path, recursive: bool = False) -> list[Path]:
-    """`path` itself, or the files in it in natural order, less those that systems leave behind."""
+def entries(folder: Path) -> list[Path]:
+    """What is in `folder`, with 2 before 10, less what systems and editors leave behind."""
+
+    def natural_order(path: Path) -> list[Any]:
+        pieces = re.split(r"([0-9]+)", path.name)
+        return [(int(piece), piece) if index % 2 else piece for index, piece in enumerate(pieces)]
+
+    with reading(folder):
+        found = [path for path in folder.iterdir() if not path.name.startswith((".", "~$", "__"))]
+    return sorted(found, key=natural_order)
+
+
+def locate(path: Path, wanted: Callable[[Path], bool], depth: int = 0) -> list[Source]:
+    """The wanted files at `path`, training files first.
+
+    They are those in its folders train, val and test, or else its own, or else those in LEAF's
+    folders, or else those of the one subfolder that has any.
+    """
     if not path.is_dir():
-        return [path]
-    found = [
-        file
-        for file in (path.rglob("*") if recursive else path.iterdir())
-        if not any(
-            part.startswith((".", "~$", "__MACOSX")) for part in file.relative_to(path).parts
-        )
-        and not file.is_dir()
+        return [Source(path, None)] if wanted(path) else []
+    folders = [entry for entry in entries(path) if entry.is_dir()]
+    split = [
+        Source(file, part)
+        for folder in folders
+        if (part := PART_NAMES.get(folder.name.lower().replace("_", ""))) is not None
+        for file in _files(folder, wanted)
     ]
-    return sorted(found, key=_natural_order)
+    if not any(part == TRAIN for _, part in split):
+        split = _split_by_name(_files(path, wanted))
+    if len({part for _, part in split}) == 1:
+        return [Source(file, None) for file, _ in split]
+    if split or depth == MAX_FOLDER_DEPTH:
+        return sorted(split, key=lambda source: source.part or 0)
+    for name in _LEAF_FOLDERS:
+        if (path / name).is_dir() and (found := locate(path / name, wanted, depth + 1)):
+            return found
+    inner = {folder: found for folder in folders if (found := locate(folder, wanted, depth + 1))}
+    if len(inner) > 1:
+        names = ", ".join(folder.name for folder in list(inner)[:5])
+        raise UsageError(f"{path} has data in several folders ({names}). Give one with --data.")
+    return next(iter(inner.values()), [])
 
 
-def _natural_order(file: Path) -> list[Any]:
-    pieces = re.split(r"([0-9]+)", str(file))
-    return [(int(piece), piece) if index % 2 else piece for index, piece in enumerate(pieces)]
+def _files(folder: Path, wanted: Callable[[Path], bool]) -> list[Path]:
+    files = [entry for entry in entries(folder) if not entry.is_dir() and wanted(entry)]
+    # A file that was unpacked beside its compressed copy must not count twice.
+    plain = set(files)
+    return [f for f in files if f.suffix not in _DECOMPRESSORS or f.with_suffix("") not in plain]
 
 
-def part_of(name: str) -> int | None:
-    """The split that a folder's or a file's name tells, as in "val" or "train-00001"."""
-    words = re.split(r"[^a-z]+", name.lower().replace("held_out", "val"))
-    parts = {_PARTS[word] for word in words if word in _PARTS}
-    return parts.pop() if len(parts) == 1 else None
-
-
-def parts_by_name(files: Sequence[Path]) -> list[int | None]:
-    """The split of each file, if their names tell several, and otherwise None for each."""
-    parts = [part_of(stem(file)) for file in files]
+def _split_by_name(files: Sequence[Path]) -> list[Source]:
+    """Files such as train-00001.parquet and a_test.h5 with their splits, if there are several."""
+    parts = []
+    for file in files:
+        name = (
+            stem(file).lower().replace("held_out", "heldout").replace("server_test", "servertest")
+        )
+        told = {PART_NAMES[word] for word in re.split("[^a-z]+", name) if word in PART_NAMES}
+        parts.append(told.pop() if len(told) == 1 else None)
     if TRAIN not in parts or len(set(parts) - {None}) < 2:
-        return [None] * len(files)
+        return [Source(file, None) for file in files]
     if None in parts:
         raise UsageError(
             f"{files[parts.index(None)]} lies beside files named train and test, and its name "
             "tells no split. Move it away, or name it train, val or test."
         )
-    return parts
+    return [Source(file, part) for file, part in zip(files, parts, strict=True)]
 
 
 @contextmanager
-def reading(file: Path, *format_errors: type[Exception]) -> Iterator[None]:
+def reading(file: Path | str, *format_errors: type[Exception]) -> Iterator[None]:
     """Reports a damaged or unreadable file by name, given the errors of its format's library."""
+    damage = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, *format_errors)
     try:
         yield
     except UsageError:
         raise
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, *format_errors) as e:
+    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+        raise UsageError(f"Cannot read {file}: {error.strerror}.") from error
+    except damage as e:
         cause = str(e).strip().splitlines()[0][:300] if str(e).strip() else type(e).__name__
         raise UsageError(f"Cannot read {file}, which may be cut short or damaged: {cause}") from e
 
 
 def open_bytes(file: Path) -> IO[bytes]:
     return _DECOMPRESSORS.get(file.suffix.lower(), open)(file, "rb")
+
+
+def open_text(file: Path, encoding: str = "utf-8-sig") -> IO[str]:
+    return io.TextIOWrapper(open_bytes(file), encoding)

@@ -1,20 +1,153 @@
 """Tells a source's format from its files' names, and hands it to that format's reader."""
 
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.data.config import DataConfig
-from fedjax_sim.data.pool import Pool, join
-from fedjax_sim.data.readers import idx, npz
-from fedjax_sim.data.readers.files import files_in, suffix
+from fedjax_sim.data import catalog
+from fedjax_sim.data.config import DataConfig, parse_names
+from fedjax_sim.data.pool import SERVER, TEST, Coded, Pool, join
+from fedjax_sim.data.readers import csv, hdf5, idx, leaf_json, npz, parquet, roles
+from fedjax_sim.data.readers.files import Source, entries, locate, stem, suffix
+from fedjax_sim.data.readers.table import Table
+
+_TABLES = (*csv.SUFFIXES, *parquet.SUFFIXES, *npz.SUFFIXES)
+_FORMATS: dict[str, Callable[[Path], bool]] = {
+    "idx": idx.is_idx,
+    "hdf5": lambda file: suffix(file) in hdf5.SUFFIXES,
+    "table": lambda file: suffix(file) in _TABLES,
+    "json": lambda file: suffix(file) in leaf_json.SUFFIXES,
+}
+_ADVICE = {
+    **dict.fromkeys((".xlsx", ".xls", ".ods"), "Save the sheet as CSV."),
+    **dict.fromkeys((".pkl", ".pck", ".pickle", ".pt"), "Pickles are never opened: save .npz."),
+}
+_TABLE_SETTINGS = (
+    *("client_column", "label_column", "group_column", "sensitive_column"),
+    *("columns", "drop_columns", "categorical_columns", "decimal"),
+)
 
 
-def read_any(path: Path | None, config: DataConfig) -> Pool:
-    if path is None:
-        raise UsageError(f"--dataset={config.dataset} needs --data.")
-    files = files_in(path)
-    if found := [file for file in files if idx.is_idx(file)]:
-        return idx.read(found)
-    if found := [file for file in files if suffix(file) == ".npz"]:
-        return join((file, npz.read_file(file, config)) for file in found)
-    raise UsageError(f"{path} holds no data in a known format.")
+@dataclass(frozen=True)
+class Found:
+    """The files of a source, their format, and a note on any that lie beside them unread."""
+
+    format: str
+    sources: list[Source]
+    notes: tuple[str, ...] = ()
+
+
+def find(path: Path, **own_formats: Callable[[Path], bool]) -> Found:
+    """Looks for a data set's `own_formats` first, and then for the general ones."""
+    formats = {**own_formats, **_FORMATS}
+    sources = locate(path, lambda file: any(is_one(file) for is_one in formats.values()))
+    for name, is_one in formats.items():
+        if chosen := [source for source in sources if is_one(source.file)]:
+            return Found(name, chosen, _unread(chosen) if path.is_dir() else ())
+    if not path.is_dir() and suffix(path) in (".txt", ".data", ".dat", ""):
+        return Found("table", [Source(path, None)])
+    files = entries(path) if path.is_dir() else [path]
+    advice = next((_ADVICE[suffix(file)] for file in files if suffix(file) in _ADVICE), "")
+    raise UsageError(
+        f"Found no data at {path}. The formats are CSV, Parquet, .npz, LEAF's JSON, TFF's HDF5 and "
+        f"IDX. {advice}".strip()
+    )
+
+
+def _unread(chosen: Sequence[Source]) -> tuple[str, ...]:
+    read = {(file.parent, stem(file), suffix(file)) for file, _ in chosen}
+    unread = [
+        file.name
+        for folder in dict.fromkeys(file.parent for file, _ in chosen)
+        for file in entries(folder)
+        if (folder, stem(file), suffix(file)) not in read
+        and (suffix(file) in _ADVICE or any(is_one(file) for is_one in _FORMATS.values()))
+    ]
+    return (f"Not read, being of another format: {', '.join(unread[:10])}.",) if unread else ()
+
+
+def read_any(
+    path: Path,
+    config: DataConfig,
+    usual: roles.Usual = roles.Usual(),  # noqa: B008 (it is frozen)
+    adapt: Callable[[Pool], Pool] = lambda pool: pool,
+) -> Pool:
+    """Reads numeric examples in any general format. `adapt` sees each piece as it is read."""
+    found = find(path)
+    if found.format in ("idx", "json"):
+        refuse_table_settings(config, path)
+    if found.format == "idx":
+        pool = adapt(idx.read([file for file, _ in found.sources]))
+    elif found.format == "json":
+        imputing = config.impute is not None
+        pool = leaf_json.read(
+            found.sources, lambda batch: adapt(leaf_json.numeric(batch, imputing))
+        )
+    else:
+        pool = join(_table_pools(found, config, usual, adapt))
+    return pool.noting(*found.notes)
+
+
+def refuse_table_settings(config: DataConfig, path: Path, *allowed: str) -> None:
+    for name in _TABLE_SETTINGS:
+        if name not in allowed and getattr(config, name) is not None:
+            raise UsageError(f"--{name} has no effect on {path}, whose columns are fixed.")
+
+
+def tables_in(
+    file: Path, config: DataConfig, wanted: Sequence[str], **options: Any
+) -> Iterator[Table]:
+    """The file's rows as one or more tables. `wanted` and `options` are for a text file."""
+    if suffix(file) in hdf5.SUFFIXES:
+        yield from hdf5.read_tables(file)
+    elif suffix(file) in parquet.SUFFIXES:
+        yield parquet.read_table(file, parse_names(config.drop_columns))
+    elif suffix(file) in npz.SUFFIXES:
+        yield npz.read_table(file)
+    else:
+        yield csv.read_table(file, wanted, config.encoding, **options)
+
+
+def _table_pools(
+    found: Found, config: DataConfig, usual: roles.Usual, adapt: Callable[[Pool], Pool]
+) -> Iterator[tuple[Path, Pool]]:
+    if found.format == "hdf5":
+        usual = replace(usual, label=(*usual.label, "label"))
+    client_names = usual.given(config).client
+    undropped = dict.fromkeys(parse_names(config.drop_columns))
+    by_file = _has_a_file_for_each_client(found.sources)
+    files_of_clients: dict[tuple[str, int | None], Path] = {}
+    for file, part in found.sources:
+        for table in tables_in(file, config, roles.header_names(config, usual)):
+            undropped = {name: None for name in undropped if not table.find(name)}
+            if table.clients is None and not table.find(*client_names) and part != SERVER:
+                if by_file and config.client_column is None:
+                    if (other := files_of_clients.setdefault((stem(file), part), file)) != file:
+                        raise UsageError(f"Both {other} and {file} are client {stem(file)!r}.")
+                    if not len(table):
+                        raise UsageError(f"{file}: client {stem(file)!r} has no examples.")
+                    table = replace(table, clients=Coded.runs([stem(file)], [len(table)]))
+                elif config.client_column or not _can_do_without_clients(config):
+                    table.require(*client_names, flag="client_column, or choose a --partition")
+            pool = roles.to_pool(table, config, usual)
+            # TFF's CIFAR-100 reuses the ids of training clients for others in its test file.
+            if part == TEST and (pool.clients is None or "coarse_label" in table.columns):
+                pool = replace(pool, clients=None).in_part(SERVER)
+            else:
+                pool = pool.in_part(part)
+            yield file, adapt(pool) if len(pool) else pool
+    for name in undropped:
+        table.require(name, flag="drop_columns")
+
+
+def _has_a_file_for_each_client(sources: Sequence[Source]) -> bool:
+    """Whether files without a client column are clients, and not splits or shards of one table."""
+    names = [stem(file) for file, part in sources if not part]
+    return len(names) > 1 and not any(re.search(r"\d-of-\d|^part-\d", name) for name in names)
+
+
+def _can_do_without_clients(config: DataConfig) -> bool:
+    return config.partition is not None or catalog.lookup(config.dataset).pooled

@@ -1,15 +1,32 @@
-""".npz files with one row an example."""
+""".npz files: one array for each column, one row an example."""
 
+import zipfile
 from pathlib import Path
 
 import numpy as np
 
-from fedjax_sim.data.config import DataConfig
-from fedjax_sim.data.pool import Coded, Pool
+from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data.readers.files import reading
+from fedjax_sim.data.readers.table import Table
+
+SUFFIXES = (".npz",)
 
 
-def read_file(file: Path, config: DataConfig) -> Pool:
-    with reading(file, ValueError, KeyError), np.load(file, allow_pickle=False) as arrays:
-        fields = {"x": arrays["x"], "y": arrays[config.label_column or "y"]}
-        return Pool(fields, Coded.of(arrays[config.client_column or "client"]))
+def read_table(file: Path) -> Table:
+    columns = {}
+    with reading(file, ValueError, MemoryError), zipfile.ZipFile(file) as archive:
+        for member in archive.namelist():
+            name = member.removesuffix(".npy")
+            try:
+                with archive.open(member) as stream:
+                    array = np.lib.format.read_array(stream, allow_pickle=False)
+            except ValueError as error:
+                if "allow_pickle" not in str(error):
+                    raise
+                raise UsageError(
+                    f"The array {name!r} in {file} holds pickled objects, which can run code and "
+                    "are never opened. Save text with .astype(str), and rows of equal length."
+                ) from None
+            if array.ndim:  # a lone value is a remark, not a column
+                columns[name] = array.astype(array.dtype.newbyteorder("="), copy=False)
+    return Table(str(file), columns)

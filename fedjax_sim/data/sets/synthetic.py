@@ -91,6 +91,7 @@ def fedprox(
 def read(path: Path | None, config: DataConfig) -> Pool:
     """Generates the variant that `config` names, or reads one that was written to files."""
     if path is not None:
+        # Imported here, so that generating loads no file format's library.
         from fedjax_sim.data.readers.formats import read_any
 
         return read_any(path, config)
@@ -103,8 +104,8 @@ def read(path: Path | None, config: DataConfig) -> Pool:
     if argument and variant != "fedprox":
         raise UsageError(f"--variant={variant} takes no argument.")
     names = ("num_clients", "num_features", "num_clusters", "latent_size")
-    settings = {name: getattr(config, name) for name in names} | {"seed": config.generator_seed}
-    settings = {name: value for name, value in settings.items() if value is not None}
+    given = {name: getattr(config, name) for name in names} | {"seed": config.generator_seed}
+    settings = {name: int(value) for name, value in given.items() if value is not None}
     classes = config.num_classes or (10 if variant == "fedprox" else 5)
     depth = config.latent_size or config.num_clusters or 10
     _check_size(classes * max(1000, (config.num_features or 60) * depth))

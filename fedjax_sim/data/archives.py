@@ -1,0 +1,67 @@
+"""Unpacks zip and tar archives into the cache: plain files only, and only inside their folder."""
+
+import shutil
+import tarfile
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path, PureWindowsPath
+from typing import IO
+
+from fedjax_sim.core.errors import UsageError
+from fedjax_sim.data.disk import cache_folder, key_of, staged
+from fedjax_sim.data.readers.files import reading
+
+MAX_BYTES = 100 * 10**9
+MAX_FILES = 2_000_000
+_SUFFIXES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
+
+
+def unpacked(path: Path) -> Path:
+    """The folder with the contents of `path` if that is an archive, and otherwise `path`."""
+    if path.is_dir() or not path.name.lower().endswith(_SUFFIXES):
+        return path
+    folder = cache_folder() / "unpacked" / f"{path.name}-{key_of(path)}"
+    if folder.exists():
+        return folder
+    try:
+        with staged(folder) as draft:
+            draft.mkdir()
+            _unpack(path, draft)
+    except UsageError:
+        if not folder.exists():  # else another process has just unpacked it
+            raise
+    return folder
+
+
+def _unpack(archive: Path, folder: Path) -> None:
+    total = 0
+    with reading(archive, tarfile.TarError, RuntimeError, NotImplementedError):
+        for count, (name, size, source) in enumerate(_members(archive), 1):
+            inside = PureWindowsPath(name)  # it knows both kinds of slash, and drives
+            if inside.anchor or ".." in inside.parts:
+                raise UsageError(f"{archive} would write {name!r}, outside its own folder.")
+            total += size
+            if total > MAX_BYTES or count > MAX_FILES:
+                raise UsageError(
+                    f"{archive} is past the limit of {MAX_BYTES:,} bytes or {MAX_FILES:,} files."
+                )
+            target = folder.joinpath(*inside.parts)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with open(target, "wb") as file:
+                shutil.copyfileobj(source, file)
+
+
+def _members(archive: Path) -> Iterator[tuple[str, int, IO[bytes]]]:
+    if zipfile.is_zipfile(archive):
+        with zipfile.ZipFile(archive) as zipped:
+            for entry in zipped.infolist():
+                if not entry.is_dir():
+                    with zipped.open(entry) as source:
+                        yield entry.filename, entry.file_size, source
+        return
+    with tarfile.open(archive) as tarred:
+        for member in tarred:
+            if member.isfile() and (content := tarred.extractfile(member)):
+                yield member.name, member.size, content
+            elif not member.isdir():
+                raise UsageError(f"{archive} holds {member.name!r}, which is not a plain file.")

@@ -1,0 +1,68 @@
+"""The cache folder, the identity of a source's files, and writing that is all or nothing."""
+
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from fedjax_sim.core.errors import UsageError
+
+MAX_FOLDER_DEPTH = 6
+
+
+def cache_folder() -> Path:
+    """FEDJAX_SIM_CACHE, or else the system's usual place for a user's caches."""
+    if chosen := os.environ.get("FEDJAX_SIM_CACHE"):
+        return Path(chosen).expanduser()
+    import pooch
+
+    return Path(pooch.os_cache("fedjax_sim"))
+
+
+def key_of(*parts: Any) -> str:
+    """A name that changes with any of `parts`. A Path stands for its files as they are now."""
+    cache = cache_folder().resolve()
+    states = [
+        [str(part.resolve()), *_states(part.resolve(), cache)] if isinstance(part, Path) else part
+        for part in parts
+    ]
+    return hashlib.sha256(json.dumps(states, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def _states(path: Path | os.DirEntry[str], cache: Path, depth: int = 0) -> Iterator[Any]:
+    try:
+        if not path.is_dir():
+            # The change time catches an edit that keeps the size and restores the modified time.
+            status = path.stat()
+            yield os.fspath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        elif depth <= MAX_FOLDER_DEPTH and os.fspath(path) != str(cache):
+            for entry in sorted(os.scandir(path), key=lambda entry: entry.name):
+                if not entry.name.startswith((".", "__")):
+                    yield from _states(entry, cache, depth + 1)
+    except OSError as error:  # a reader that needs this file will say what is wrong with it
+        yield os.fspath(path), error.errno
+
+
+@contextmanager
+def staged(target: Path) -> Iterator[Path]:
+    """Yields a path to make a file or a folder at, which becomes `target` if all goes well.
+
+    It never replaces a file, or a folder with something in it.
+    """
+    target = target.expanduser()
+    try:
+        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+            raise UsageError(f"{target} exists already. Remove it, or choose another place.")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent) as scratch:
+            draft = Path(scratch) / "draft"
+            yield draft
+            if target.is_dir():
+                target.rmdir()
+            draft.rename(target)
+    except OSError as error:
+        raise UsageError(f"Cannot write {target}: {error.strerror or error}.") from error

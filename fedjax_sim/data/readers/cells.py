@@ -1,0 +1,188 @@
+"""What a table's cells mean: numbers, categories or missing values. It never guesses in silence."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fedjax_sim.core.errors import UsageError
+from fedjax_sim.data.pool import Coded
+from fedjax_sim.data.readers.table import Table
+
+# Any of these may be a real category, as NA is for North America. So they are missing unless the
+# column is declared categorical.
+_MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "?")
+_MISSING_NUMBER = (*_MISSING, "none", "-", ".")
+_NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
+_LIKE_A_NUMBER = r"(?i)^([-+(<>~$€£¥ ]*[.,]?\d|[-+]?inf(inity)?$)"  # also 12%, 70 kg, 2024-01-31
+_MARKS = {"point": ".", "comma": ","}
+_SPACERS = " \u00a0\u202f'\u2019"
+
+
+def is_scalar(column: Any) -> bool:
+    """Whether each cell is one value, and not a list or an image."""
+    if isinstance(column, pa.Array | pa.ChunkedArray):
+        return not pa.types.is_nested(column.type)
+    return len(column.shape) == 1
+
+
+def text(table: Table, name: str, trim: bool = True) -> pa.Array:
+    """A column's cells as text, with "" for none."""
+    try:
+        column = _arrow(table, name).cast(pa.large_string())
+    except pa.ArrowException:
+        raise UsageError(f"The column {name!r} of {table.origin} is not text or numbers.") from None
+    return (pc.utf8_trim_whitespace(column) if trim else column).fill_null("")
+
+
+def categories(table: Table, name: str, missing: Sequence[str] = ("",)) -> Coded:
+    """A column as text, so that 007 and 7 stay apart."""
+    cells = text(table, name)
+    coded = pc.if_else(_is_in(cells, missing), None, cells).dictionary_encode()
+    codes = coded.indices.fill_null(-1).to_numpy().astype(np.int32)
+    return Coded(codes, tuple(coded.dictionary.to_pylist()))
+
+
+def numbers(table: Table, name: str) -> np.ndarray:
+    """A column as float64, with NaN where a value is missing."""
+    values, odd = _parse(table, name)
+    if odd.any():
+        raise _not_a_number(table, name, int(odd.argmax()))
+    return values
+
+
+def numbers_or_categories(table: Table, name: str) -> np.ndarray | Coded:
+    """Categories if no cell is a number and most are nothing like one, and otherwise numbers."""
+    values, odd = _parse(table, name)
+    if not odd.any():
+        return values
+    near_misses = _mask(_matches(text(table, name), _LIKE_A_NUMBER))
+    if not np.isnan(values).all() or near_misses.sum() > odd.sum() / 2:
+        raise _not_a_number(table, name, int(odd.argmax()))
+    return categories(table, name, _MISSING)
+
+
+def require_values(table: Table, name: str, column: np.ndarray | Coded, remedy: str) -> None:
+    """Refuses a column in which a value is missing."""
+    missing = column.codes < 0 if isinstance(column, Coded) else np.isnan(column)
+    if missing.any():
+        row = int(np.argwhere(missing)[0, 0])
+        if isinstance(column, Coded) and (cell := text(table, name)[row].as_py()):
+            remedy += f" If {cell!r} is a category, list the column in --categorical_columns."
+        raise UsageError(f"{table.where(row)}: a value of {name!r} is missing. {remedy}")
+
+
+def with_plain_numbers(table: Table, names: Sequence[str], decimal: str | None) -> Table:
+    """Rewrites numbers such as 1.234,5 and 1,234.5 in these columns as 1234.5.
+
+    Without `decimal`, the mark is the one that the file's numbers prove. 1,234 proves nothing.
+    """
+    cells = {
+        name: pc.replace_substring(text(table, name), "\u2212", "-")
+        for name in names
+        if _is_text(_arrow(table, name))
+    }
+    mark = _MARKS[decimal] if decimal else _proven_mark(table, cells)
+    for name, column in cells.items():
+        if pc.any(_matches(column, rf"[,{_SPACERS}]" if mark == "." else r"\d")).as_py():
+            plain = pc.replace_substring_regex(column, f"[{_other(mark)}{_SPACERS}]", "")
+            plain = pc.replace_substring(plain, mark, ".")
+            valid = _matches(column, _written_with(mark))
+            if (odd := _mask(pc.and_not(_matches(column, _NUMBER), valid))).any():
+                raise _not_a_number(table, name, int(odd.argmax()))
+            cells[name] = pc.if_else(valid, plain, column)
+    return replace(table, columns={**table.columns, **cells})
+
+
+def _proven_mark(table: Table, cells: dict[str, pa.Array]) -> str:
+    first: dict[str, str] = {}  # for each reading, the first cell that allows only that one
+    for name, column in cells.items():
+        if "." in first and not pc.any(pc.match_substring(column, ",")).as_py():
+            continue
+        point, comma = (_mask(_matches(column, _written_with(mark))) for mark in ".,")
+        # Where commas part the cells, 1.234 is what it seems to be.
+        doubt = _mask(_matches(column, "[.,]" if table.semicolons else ","))
+        kinds = {".": point & ~comma, ",": comma & ~point, "?": point & comma & doubt}
+        for kind, found in kinds.items():
+            if kind not in first and found.any():
+                row = int(found.argmax())
+                first[kind] = f"{table.where(row)} has {column[row].as_py()!r} in {name!r}"
+    if "." in first and "," in first:
+        raise UsageError(f"The decimal mark is not the same: {first['.']}, and {first[',']}.")
+    if set(first) == {"?"}:
+        raise UsageError(
+            f"{first['?']}, whose mark could be for decimals or for thousands. Say what the "
+            "decimal mark is with --decimal=point or --decimal=comma."
+        )
+    return "," if "," in first else "."
+
+
+def _written_with(mark: str) -> str:
+    grouped = rf"[1-9]\d{{0,2}}([{_other(mark)}{_SPACERS}]\d{{3}})+"
+    return rf"^[-+]?((\d+|{grouped})([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?$"
+
+
+def _other(mark: str) -> str:
+    return "," if mark == "." else "."
+
+
+def _parse(table: Table, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """The numbers in a column, NaN elsewhere, and where a cell is neither a number nor missing."""
+    column = _arrow(table, name)
+    kind = column.type
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
+        odd = np.zeros(len(column), bool)
+    else:
+        cells = text(table, name)
+        valid = _matches(cells, _NUMBER)
+        odd = ~_mask(valid)
+        if odd.any():
+            odd &= ~_mask(_is_in(cells, _MISSING_NUMBER))
+            if (truth := _mask(_is_in(cells, ("true", "false")))).any() and (truth == odd).all():
+                cells = pc.replace_substring(pc.utf8_lower(cells), "true", "1")
+                cells = pc.replace_substring(cells, "false", "0")
+                valid, odd = _matches(cells, _NUMBER), odd & ~truth
+        column = pc.if_else(valid, cells, None)
+    values = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    if (huge := np.abs(values) > np.finfo(np.float32).max).any():
+        raise UsageError(
+            f"{table.where(int(huge.argmax()))}: {name!r} is infinite, or too large for float32."
+        )
+    return values, odd
+
+
+def _not_a_number(table: Table, name: str, row: int) -> UsageError:
+    return UsageError(
+        f"{table.where(row)}: {text(table, name)[row].as_py()[:80]!r} in {name!r} is not a plain "
+        "number. Correct it, list the column in --categorical_columns if its values are "
+        "categories, or leave it out with --drop_columns."
+    )
+
+
+def _arrow(table: Table, name: str) -> pa.Array:
+    column = table.columns[name]
+    if not is_scalar(column):
+        raise UsageError(f"The column {name!r} of {table.origin} must have one value in each row.")
+    if isinstance(column, np.ndarray):
+        column = pa.array(column)
+    column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+
+
+def _is_text(column: pa.Array) -> bool:
+    return pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
+
+
+def _matches(cells: pa.Array, pattern: str) -> pa.Array:
+    return pc.match_substring_regex(cells, pattern)
+
+
+def _is_in(cells: pa.Array, words: Sequence[str]) -> pa.Array:
+    return pc.is_in(pc.utf8_lower(cells), pa.array(words, pa.large_string()))
+
+
+def _mask(flags: pa.Array) -> np.ndarray:
+    return flags.to_numpy(zero_copy_only=False)

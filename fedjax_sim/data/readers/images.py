@@ -1,0 +1,92 @@
+"""Images: a column of encoded pictures. Only those that a run keeps are ever decoded."""
+
+import io
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from fedjax_sim.core.errors import UsageError
+from fedjax_sim.data.readers.files import reading
+
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP")
+_ERRORS = (SyntaxError, ValueError, Image.DecompressionBombError)
+_LARGE = 64 * 64  # below this, decoding is Python's overhead and threads only slow it down
+
+
+@dataclass(frozen=True, eq=False)
+class Images:
+    """Indexing it gives uint8 [rows, height, width, channels].
+
+    Attributes:
+        sources: Each picture's path or its file's bytes, as an array of objects.
+        picture: The height, width and channels (1 or 3) of each.
+        origin: Where the bytes came from, for messages.
+        resize: Whether a picture of another size is scaled to fit, or refused.
+    """
+
+    sources: np.ndarray
+    picture: tuple[int, int, int]
+    origin: str
+    resize: bool = False
+    dtype = np.dtype(np.uint8)
+
+    @classmethod
+    def like_first(cls, sources: np.ndarray, origin: str) -> "Images":
+        """Pictures that all have the size and colours of the first."""
+        if not len(sources):
+            return cls(sources, (0, 0, 1), origin)
+        with reading(f"the first image in {origin}", *_ERRORS), _open(sources[0]) as first:
+            channels = 1 if first.mode in ("1", "L", "LA") else 3
+            return cls(sources, (first.height, first.width, channels), origin)
+
+    @classmethod
+    def concatenate(cls, columns: Sequence["Images"]) -> "Images":
+        sources = np.concatenate([column.sources for column in columns])
+        return replace(columns[0], sources=sources, origin=f"{columns[0].origin} and its like")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.sources), *self.picture
+
+    def __len__(self) -> int:
+        return len(self.sources)
+
+    def __getitem__(self, rows: Any) -> np.ndarray:
+        indices = np.arange(len(self))[rows]
+        pixels = np.empty((len(indices), *self.picture), np.uint8)
+
+        def fill(places: np.ndarray) -> None:
+            for place in places.tolist():
+                pixels[place] = self._decode(indices[place])
+
+        workers = (os.cpu_count() or 1) if self.picture[0] * self.picture[1] >= _LARGE else 1
+        with ThreadPoolExecutor(workers) as threads:
+            blocks = np.array_split(np.arange(len(indices)), 1 + len(indices) // 256)
+            list(threads.map(fill, blocks))
+        return pixels
+
+    def _decode(self, index: int) -> np.ndarray:
+        source = self.sources[index]
+        name = source if isinstance(source, Path) else f"image {index + 1} in {self.origin}"
+        height, width, channels = self.picture
+        with reading(name, *_ERRORS), _open(source) as opened:
+            if opened.mode.startswith(("I", "F")):
+                raise UsageError(f"{name} has more than 8 bits a channel. Give it as an array.")
+            if channels == 1 and opened.mode in ("RGB", "RGBA") and not self.resize:
+                raise UsageError(f"{name} is in colour, and the first image is grey.")
+            image = opened.convert("L" if channels == 1 else "RGB")
+        if self.resize:
+            image = image.resize((width, height), Image.Resampling.BICUBIC)
+        elif image.size != (width, height):
+            raise UsageError(f"{name} has the size {image.size}, not {(width, height)}.")
+        return np.asarray(image).reshape(self.picture)
+
+
+def _open(source: Path | bytes) -> Image.Image:
+    return Image.open(source if isinstance(source, Path) else io.BytesIO(source), formats=_FORMATS)

@@ -1,0 +1,220 @@
+"""LEAF's JSON, read one client at a time. `num_samples` is often wrong, and is never looked at."""
+
+import codecs
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, Any
+
+import ijson
+import numpy as np
+
+from fedjax_sim.core.errors import UsageError
+from fedjax_sim.data.pool import NO_FIELDS, SERVER, Coded, Pool, join
+from fedjax_sim.data.readers.files import Source, open_bytes, reading
+
+SUFFIXES = (".json",)
+MAX_DEPTH = 32
+MAX_CLIENT_BYTES = 2**28
+_BATCH_BYTES = 2**21
+
+# Clients by id, each with its lists "x" and "y". A converter makes a Pool of such a batch, and
+# raises ValueError, TypeError or LookupError if it cannot.
+Batch = dict[str, dict[str, Any]]
+Converter = Callable[[Batch], Pool]
+
+
+def read(sources: Sequence[Source], convert: Converter) -> Pool:
+    """Reads shards. A client may be in one file of each split."""
+    homes: dict[tuple[int | None, str], Path] = {}
+
+    def pools() -> Iterator[tuple[Path, Pool]]:
+        for file, part in sources:
+            pool = _read_file(file, convert).in_part(part)
+            for client in pool.clients.names if pool.clients else ():
+                if (home := homes.setdefault((part, client), file)) != file:
+                    raise UsageError(f"Client {client!r} is in both {home} and {file}.")
+            yield file, replace(pool, clients=None) if part == SERVER else pool
+
+    pool = join(pools())
+    if pool.clients is not None:
+        sizes = np.bincount(pool.clients.codes + 1, minlength=len(pool.clients.names) + 1)[1:]
+        if not sizes.all():
+            empty = pool.clients.names[sizes.argmin()]
+            home = next(file for (_, client), file in homes.items() if client == empty)
+            raise UsageError(f"{home}: client {empty!r} has no examples.")
+    return pool
+
+
+def values(batch: Batch, key: str) -> list[Any]:
+    """All the batch's entries under `key`, client after client."""
+    return [value for own in batch.values() for value in own[key]]
+
+
+def owners(batch: Batch) -> Coded:
+    return Coded.runs(list(batch), [len(own["y"]) for own in batch.values()])
+
+
+def numeric(batch: Batch, allow_missing: bool = False) -> Pool:
+    """The converter for inputs that are numbers, with labels that are numbers or text."""
+    x = _array(values(batch, "x"), "x", allow_missing)
+    if x.dtype.kind == "U":
+        raise ValueError("x holds text. Choose the --dataset that it belongs to")
+    fits = x.dtype.kind == "i" and np.abs(x).max(initial=0) < 2**31
+    with np.errstate(over="ignore"):
+        x = x.astype(np.int32 if fits else np.float32)
+    if np.isinf(x).any():
+        raise ValueError("a value of x is too large for float32")
+    y = _array(labels := values(batch, "y"), "y", False)
+    if y.dtype.kind == "U" and not all(isinstance(label, str) for label in labels):
+        raise ValueError("y mixes numbers and text")
+    fields = {"x": x, "y": Coded.of(y) if y.dtype.kind == "U" else y}
+    for name in ("group", "sensitive"):
+        if any(name in own for own in batch.values()):
+            fields[name] = Coded.of(values(batch, name))
+            if len(fields[name]) != len(y):
+                raise ValueError(f"{name} and y differ in length")
+    return Pool(fields, owners(batch))
+
+
+def _array(rows: list[Any], name: str, allow_missing: bool) -> np.ndarray:
+    try:
+        array = np.array(rows)
+    except ValueError:
+        raise ValueError(f"the rows of {name} differ in length") from None
+    if array.dtype.kind == "O":
+        if not any(value is None for value in array.flat):
+            raise ValueError(f"{name} holds objects. Choose the --dataset that it belongs to")
+        if not allow_missing:
+            raise ValueError(f"a value of {name} is missing" + ", see --impute" * (name == "x"))
+        return array.astype(np.float32)
+    return array
+
+
+def _read_file(file: Path, convert: Converter) -> Pool:
+    seen: dict[str, None] = {}
+    with reading(file), open_bytes(file) as raw:
+        stream = _Guarded(raw, file)
+        pool = join(_batches(stream, seen, convert))
+    users = _top_level(file, "users")
+    if users is None and not seen:
+        raise UsageError(f"{file} is not LEAF's JSON: it has no 'users' and no 'user_data'.")
+    users = [str(user) for user in users or ()]
+    if absent := [user for user in users if user not in seen]:
+        raise UsageError(f"{file} lists the client {absent[0]!r}, but has no 'user_data' for it.")
+    groups = None
+    if stream.has_hierarchies and (hierarchies := _top_level(file, "hierarchies")):
+        if len(hierarchies) != len(users):
+            raise UsageError(f"{file} has {len(hierarchies)} hierarchies for {len(users)} users.")
+        groups = {user: str(group) for user, group in zip(users, hierarchies, strict=True)}
+    index = {name: code for code, name in enumerate(dict.fromkeys([*users, *seen]))}
+    codes = pool.clients.lookup(index) if pool.clients else np.empty(0, np.int32)
+    return replace(pool, clients=Coded(codes, tuple(index)), groups=groups)
+
+
+def _batches(
+    stream: "_Guarded", seen: dict[str, None], convert: Converter
+) -> Iterator[tuple[str, Pool]]:
+    file = stream.file
+    batch: Batch = {}
+    flushed_at = 0
+    yield str(file), Pool(NO_FIELDS, Coded.runs([], []))  # LEAF's filters can empty a shard
+    for client, own in _clients(stream):
+        if client in seen:
+            raise UsageError(f"{file} has the client {client!r} twice.")
+        seen[client] = None
+        if not (isinstance(own, dict) and all(isinstance(own.get(k), list) for k in "xy")):
+            raise UsageError(f"{file}, client {client!r}: expected the lists 'x' and 'y'.")
+        if len(own["x"]) != len(own["y"]):
+            raise UsageError(
+                f"{file}, client {client!r}: {len(own['x'])} inputs for {len(own['y'])} labels."
+            )
+        if own["y"]:
+            batch[client] = own
+        if batch and stream.position - flushed_at > _BATCH_BYTES:
+            yield _convert(file, batch, convert)
+            batch, flushed_at = {}, stream.position
+    if batch:
+        yield _convert(file, batch, convert)
+
+
+def _clients(stream: "_Guarded") -> Iterator[tuple[str, Any]]:
+    place = str(stream.file)
+    try:
+        for client, own in ijson.kvitems(stream, "user_data", use_float=True):
+            stream.client_began = stream.position
+            place = f"{stream.file} after client {client!r}"
+            yield client, own
+    except (ijson.JSONError, UnicodeError, EOFError, OSError) as error:
+        with reading(place, ijson.JSONError, UnicodeError):
+            raise error
+
+
+def _convert(file: Path, batch: Batch, convert: Converter) -> tuple[str, Pool]:
+    errors = ValueError, TypeError, LookupError, AttributeError
+    first = next(iter(batch))
+    try:
+        return f"{file}, client {first!r},", convert(batch)
+    except errors:
+        # Beside one example of the first client, so that a client unlike the others fails too.
+        model = {k: v[:1] for k, v in batch[first].items() if isinstance(v, list)}
+        for client, own in batch.items():
+            try:
+                convert({first: model, client: own})
+            except errors as error:
+                plain = isinstance(error, ValueError)
+                cause = (
+                    str(error).rstrip(".") if plain else "these are not this data set's examples"
+                )
+                raise UsageError(f"{file}, client {client!r}: {cause}.") from error
+        raise
+
+
+def _top_level(file: Path, key: str) -> list[Any] | None:
+    """One of the short lists. The search ends where it is found, which is before `user_data`."""
+    with reading(file, ijson.JSONError), open_bytes(file) as raw:
+        found = next(ijson.items(_Guarded(raw, file, limited=False), key), None)
+    if not isinstance(found, list | None):
+        raise UsageError(f"{file}: {key!r} must be a list.")
+    return found
+
+
+class _Guarded:
+    """Hands a file to the parser, and stops at nesting or at a client that would exhaust memory."""
+
+    _STEPS = np.zeros(256, np.int8)
+    _STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
+    _OTHER_BYTES = bytes(set(range(256)) - set(b'[]{}"\\'))
+
+    def __init__(self, raw: IO[bytes], file: Path, limited: bool = True) -> None:
+        self.raw, self.file, self.limited = raw, file, limited
+        self.position = self.client_began = self.depth = self.quotes = 0
+        self.has_hierarchies = False
+        self.tail = self.escape = b""
+
+    def read(self, size: int) -> bytes:
+        chunk = self.raw.read(size)
+        if not self.position:
+            chunk = chunk.removeprefix(codecs.BOM_UTF8)
+        self.position += len(chunk)
+        if self.limited and self.position - self.client_began > MAX_CLIENT_BYTES:
+            raise UsageError(
+                f"{self.file} has a client past the limit of {MAX_CLIENT_BYTES:,} bytes of JSON. "
+                "Give such data as .npz or Parquet."
+            )
+        self.has_hierarchies |= b'"hierarchies"' in self.tail + chunk
+        self.tail = chunk[-16:]
+        self._follow_depth(chunk)
+        return chunk
+
+    def _follow_depth(self, chunk: bytes) -> None:
+        unescaped = re.sub(rb"(?s)\\.", b"", self.escape + chunk)
+        self.escape = b"\\" if unescaped.endswith(b"\\") else b""
+        marks = np.frombuffer(unescaped.translate(None, self._OTHER_BYTES), np.uint8)
+        if len(marks):
+            quotes = self.quotes + np.cumsum(marks == ord('"'))
+            depths = self.depth + np.cumsum(self._STEPS[marks] * (quotes % 2 == 0))
+            if depths.max() > MAX_DEPTH:
+                raise UsageError(f"{self.file} is nested deeper than the limit of {MAX_DEPTH}.")
+            self.quotes, self.depth = int(quotes[-1]), int(depths[-1])

@@ -1,0 +1,178 @@
+"""From a Table to a Pool: which column is the client, which the label, and which are features."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from fedjax_sim.core.errors import UsageError
+from fedjax_sim.data import checks
+from fedjax_sim.data.config import DataConfig, parse_names
+from fedjax_sim.data.features import Columns
+from fedjax_sim.data.pool import Coded, Pool
+from fedjax_sim.data.preprocessing import Preprocessing
+from fedjax_sim.data.readers import cells
+from fedjax_sim.data.readers.files import PART_NAMES
+from fedjax_sim.data.readers.table import Table
+
+_IMPUTE = "Fill it in, or pass --impute=mean, median or zero."
+_FILL_IN = "Fill it in, or remove the row."
+_FEW_CATEGORIES = 20
+
+
+@dataclass(frozen=True)
+class Usual:
+    """The names that a data set's columns go by where no setting gives them."""
+
+    client: tuple[str, ...] = ("client",)
+    label: tuple[str, ...] = ("y",)
+
+    def given(self, config: DataConfig) -> "Usual":
+        return Usual(
+            (config.client_column,) if config.client_column else self.client,
+            (config.label_column,) if config.label_column else self.label,
+        )
+
+
+def header_names(config: DataConfig, usual: Usual) -> list[str]:
+    """The names by which to know a text file's header, the client's first."""
+    usual = usual.given(config)
+    others = parse_names(config.columns) + parse_names(config.categorical_columns)
+    return [*usual.client, *usual.label, *others]
+
+
+def with_clients(table: Table, name: str) -> Table:
+    clients = cells.categories(table, name)
+    cells.require_values(table, name, clients, _FILL_IN)
+    return replace(table, clients=clients)
+
+
+def to_pool(table: Table, config: DataConfig, usual: Usual) -> Pool:
+    """The table's examples. Without a client column they have the table's own `clients`."""
+    usual = usual.given(config)
+    if client := table.find(*usual.client):
+        table = with_clients(table, client)
+    label = table.require(*usual.label, flag="label_column")
+    dropped = {table.find(name) for name in parse_names(config.drop_columns)}
+    split = _split_column(table, config)
+    rest = [name for name in table.columns if name not in {client, label, split, *dropped}]
+    tensors = [name for name in rest if not cells.is_scalar(table.columns[name])]
+    extras = {}
+    for role in ("group", "sensitive"):
+        if name := getattr(config, f"{role}_column"):
+            extras[role] = table.require(name, flag=f"{role}_column")
+        elif tensors and role in rest:  # beside an array `x` it cannot be a feature
+            extras[role] = role
+    rest = [name for name in rest if name not in extras.values()]
+    notes = list(table.notes)
+    chosen = [table.require(name, flag="columns") for name in parse_names(config.columns)]
+    if label in chosen:
+        raise UsageError(f"--columns has the label {label!r}, which would give the answer away.")
+    if not chosen and tensors:
+        chosen = [table.find("x", "image", "pixels") or ""]
+        chosen = chosen if chosen[0] in tensors else tensors
+        if unused := [name for name in rest if name not in chosen]:
+            notes.append(f"The input is {chosen[0]!r}. Not used: {', '.join(unused[:10])}.")
+    chosen = [name for name in dict.fromkeys(chosen) if name not in dropped] or rest
+    if not chosen:
+        raise UsageError(f"{table.origin} has no column left to be a feature.")
+
+    declared = {
+        table.require(name, flag="categorical_columns")
+        for name in parse_names(config.categorical_columns)
+    }
+    undeclared = [
+        name
+        for name in (*chosen, label)
+        if name not in declared and cells.is_scalar(table.columns[name])
+    ]
+    table = cells.with_plain_numbers(table, undeclared, config.decimal)
+    fields = {
+        "x": _inputs(table, chosen, declared, config),
+        "y": _labels(table, label, label in declared, config),
+        **{role: _complete(table, name) for role, name in extras.items()},
+    }
+    for name, column in {label: fields["y"], **getattr(fields["x"], "columns", {})}.items():
+        if isinstance(column, Coded) and len({v.lower() for v in column.names}) < len(column.names):
+            notes.append(f"Some values of {name!r} differ only in letter case, and are kept apart.")
+    pool = Pool(
+        fields,
+        table.clients,
+        preprocessing=Preprocessing(label_names=table.class_names.get(label)),
+        notes=tuple(notes),
+    )
+    return pool if split is None else _with_split(pool, _complete(table, split))
+
+
+def _split_column(table: Table, config: DataConfig) -> str | None:
+    if config.split_by == "group" and config.group_column:
+        return table.require(config.group_column, flag="group_column")
+    if config.split_by not in (None, "example", "client", "order"):
+        return table.require(str(config.split_by), flag="split_by")
+    name = table.find("split")
+    if name and cells.is_scalar(table.columns[name]) and _parts(cells.categories(table, name)):
+        return name
+    return None
+
+
+def _parts(values: Coded) -> dict[str, int] | None:
+    """The part that each value names, if all are words such as train and test."""
+    parts = {name: PART_NAMES.get(name.lower(), -1) for name in values.names}
+    return None if -1 in parts.values() else parts
+
+
+def _with_split(pool: Pool, values: Coded) -> Pool:
+    if parts := _parts(values):
+        return replace(pool, parts=values.lookup(parts).astype(np.int8))
+    return replace(pool, split_keys=values)
+
+
+def _complete(table: Table, name: str) -> Coded:
+    column = cells.categories(table, name)
+    cells.require_values(table, name, column, _FILL_IN)
+    return column
+
+
+def _labels(table: Table, name: str, declared: bool, config: DataConfig) -> np.ndarray | Coded:
+    labels: np.ndarray | Coded
+    if declared:
+        return _complete(table, name)
+    if not cells.is_scalar(table.columns[name]):
+        labels = checks.as_numbers(table.columns[name][:], name)
+    elif config.task == "regression":
+        labels = cells.numbers(table, name)
+    else:
+        labels = cells.numbers_or_categories(table, name)
+    cells.require_values(table, name, labels, _FILL_IN)
+    return labels
+
+
+def _inputs(table: Table, names: Sequence[str], declared: set[str], config: DataConfig) -> Any:
+    tensors = [name for name in names if not cells.is_scalar(table.columns[name])]
+    if tensors and len(names) > 1:
+        raise UsageError(
+            f"The column {tensors[0]!r} of {table.origin} holds lists or images, so it must be the "
+            f"only input. Choose among {', '.join(names[:10])} with --columns."
+        )
+    if tensors:
+        x = table.columns[tensors[0]]
+        if isinstance(x, np.ndarray):
+            x = checks.as_numbers(x, tensors[0])
+            if config.impute is None and x.dtype.kind == "f":
+                cells.require_values(table, tensors[0], x, _IMPUTE)
+        return x
+    columns: dict[str, np.ndarray | Coded] = {}
+    for name in names:
+        read = cells.categories if name in declared else cells.numbers_or_categories
+        column = columns[name] = read(table, name)
+        if config.impute is None:
+            cells.require_values(table, name, column, _IMPUTE)
+        distinct = len(column.names) if isinstance(column, Coded) and name not in declared else 0
+        if distinct > max(_FEW_CATEGORIES, len(table) // 2):
+            raise UsageError(
+                f"The column {name!r} of {table.origin} has {distinct:,} different texts in "
+                f"{len(table):,} rows, like an id or free text. Leave it out with --drop_columns, "
+                "or list it in --categorical_columns."
+            )
+    return Columns(columns, table.origin)

@@ -1,0 +1,68 @@
+"""UCI Adult. Its clients are FCFL's (Cui et al. 2021): those with a doctorate, and the rest."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow.compute as pc
+
+from fedjax_sim.core.errors import UsageError, check_choice
+from fedjax_sim.data.config import DataConfig, parse_names
+from fedjax_sim.data.pool import SERVER, TRAIN, Coded, Pool, join
+from fedjax_sim.data.readers import cells, csv, formats, roles
+from fedjax_sim.data.readers.files import suffix
+
+_COLUMNS = (
+    *("age", "workclass", "fnlwgt", "education", "education-num", "marital-status", "occupation"),
+    *("relationship", "race", "sex", "capital-gain", "capital-loss", "hours-per-week"),
+    *("native-country", "income"),
+)
+_CATEGORICAL = (
+    *("workclass", "education", "marital-status", "occupation"),
+    *("relationship", "race", "sex", "native-country"),
+)
+_PROTECTED = {"race": "White", "sex": "Female"}  # the value that FCFL numbers 1
+
+
+def read(path: Path, config: DataConfig) -> Pool:
+    """Reads adult.data, and adult.test as the official test set if it is there."""
+    check_choice("--variant of adult", config.variant or "full", ("full", "fcfl"))
+    found = formats.find(path, uci=lambda file: bool(re.match(r"adult\.(data|test)", file.name)))
+    if found.format != "uci" and suffix(found.sources[0].file) not in (*csv.SUFFIXES, ".txt"):
+        return formats.read_any(path, config)
+    files = [file for file, _ in found.sources]
+    tests = [len(files) > 1 and "test" in file.name for file in files]
+    pool = join(
+        (file, _read_file(file, config).in_part(SERVER if test else TRAIN))
+        for file, test in zip(files, tests, strict=True)
+    )
+    sensitive = pool.fields.get("sensitive")
+    if sensitive and (value := _PROTECTED.get(str(config.sensitive_column).lower())):
+        pool = pool.with_fields(sensitive=sensitive.lookup({value: 1}, other=0))
+        return pool.with_preprocessing(sensitive_names=(f"not {value}", value))
+    return pool
+
+
+def _read_file(file: Path, config: DataConfig) -> Pool:
+    table = csv.read_table(file, ("client", *_COLUMNS), config.encoding, headerless=_COLUMNS)
+    income = table.require("income", "class", "salary")
+    columns = dict(table.columns)
+    columns[income] = pc.utf8_rtrim(cells.text(table, income), ".")  # as the test file has them
+    table = replace(table, columns=columns)
+    if (odd := ~np.isin(columns[income].to_pylist(), ("<=50K", ">50K"))).any():
+        raise UsageError(f"{table.where(int(odd.argmax()))}: the income must be <=50K or >50K.")
+    if config.client_column:
+        table.require(config.client_column, flag="client_column")
+    education = cells.categories(table, table.require("education"))
+    clients = Coded(education.lookup({"Doctorate": 0}, 1, 1), ("doctorate", "other"))
+    for name in parse_names(config.drop_columns):
+        table.require(name, flag="drop_columns")
+    if config.variant == "fcfl" and config.columns is None:
+        hidden = table.find(config.sensitive_column), table.find(config.label_column)
+        chosen = [name for name in _CATEGORICAL if table.find(name) not in hidden]
+        config = replace(config, columns=",".join(chosen))
+    # Only categories are missing, as "?". With imputing on, those become all zeros.
+    declared = [*parse_names(config.categorical_columns), income]
+    config = replace(config, impute="zero", categorical_columns=",".join(declared))
+    return roles.to_pool(replace(table, clients=clients), config, roles.Usual(label=(income,)))

@@ -1,0 +1,161 @@
+"""Reddit: each author is a client, and an example is ten tokens of a comment with the next ones."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from fedjax_sim.core.errors import UsageError
+from fedjax_sim.data import text
+from fedjax_sim.data.config import DataConfig
+from fedjax_sim.data.pool import Coded, Pool, join
+from fedjax_sim.data.readers import cells, formats, leaf_json, roles
+from fedjax_sim.data.readers.files import open_bytes, open_text, reading, suffix
+from fedjax_sim.data.readers.table import Table
+
+MAX_LINE_LENGTH = 2**24
+SMALL_USERS = 819  # as in the experiment in LEAF's paper
+_LEAST_WORDS, _LEAST_COMMENTS, _MOST_COMMENTS = 5, 5, 1000
+_AUTOMATED_NAME = re.compile(
+    r"\[deleted]|\[removed]|auto|bot|mod|mentioned|transcriber|^askreddit$|^imagesofnetwork$"
+)
+# LEAF drops any comment with the letters "bot", and with them every "both" and "bottle".
+_AUTOMATED_TEXT = re.compile(
+    r"\[ (deleted|removed) ]|\bbots?\b|thank you for participating"
+    r"|thank(s| you) for your submission|your (submission|comment|post) has been removed"
+    r"|downvote this comment if this is"
+)
+
+
+class _Comment(NamedTuple):
+    author: str
+    subreddit: str
+    chunks: list[tuple[list[str], list[str]]]  # inputs and targets
+
+
+def read(path: Path, config: DataConfig) -> Pool:
+    """Reads Pushshift's JSON lines, LEAF's JSON, or an export."""
+    formats.refuse_table_settings(config, path)
+    length = config.sequence_length
+    assert length is not None
+    found = formats.find(path, lines=_is_json_lines)
+    if found.format == "lines":
+        pool = _to_pool(_from_lines([file for file, _ in found.sources], length), length)
+    elif found.format == "json":
+        pool = leaf_json.read(found.sources, lambda batch: _to_pool(_from_json(batch), length))
+    else:
+        pool = join(
+            (file, _to_pool(_from_table(table), length).in_part(part))
+            for file, part in found.sources
+            for table in formats.tables_in(file, config, ("client", "x", "y"))
+        )
+    if not len(pool):
+        raise UsageError(
+            f"No author in {path} has {_LEAST_COMMENTS} to {_MOST_COMMENTS:,} comments of at least "
+            f"{_LEAST_WORDS} tokens that pass LEAF's filters."
+        )
+    # Each comment opens with <bos>, and all its chunks belong in one split.
+    opens = pool.fields["x"].lookup({text.BOS: 1}, other=0, empty=0)[:, 0]
+    pool = replace(pool, units=np.cumsum(opens)).with_preprocessing(tokenizer="comment")
+    if config.data is None:
+        pool = pool.noting("This is LEAF's subsample of Reddit. Give the full set with --data.")
+    return (_small(pool, config) if config.size == "small" else pool).noting(*found.notes)
+
+
+def _small(pool: Pool, config: DataConfig) -> Pool:
+    assert pool.clients is not None
+    names = pool.clients.names
+    kept = np.sort(np.random.default_rng(config.data_seed).permutation(len(names))[:SMALL_USERS])
+    index = {names[old]: new for new, old in enumerate(kept)}
+    return replace(pool, clients=Coded(pool.clients.lookup(index), tuple(index)))
+
+
+def _is_json_lines(file: Path) -> bool:
+    if suffix(file) == ".json":
+        with reading(file), open_bytes(file) as stream:
+            start = stream.read(2**16).lstrip().split(b"\n")[0]
+        return b'"author":' in start.replace(b" ", b"") and b'"user_data"' not in start
+    return suffix(file) in (".jsonl", ".ndjson") or file.name.startswith("RC_")
+
+
+def _from_lines(files: Sequence[Path], length: int) -> Iterator[_Comment]:
+    """The comments that pass LEAF's filters, by author and then by time."""
+    by_author: dict[str, list[tuple[float, str, str]]] = defaultdict(list)
+    for file in files:
+        for author, subreddit, time, body in _records(file):
+            if _AUTOMATED_NAME.search(author.lower()) or _AUTOMATED_NAME.search(subreddit.lower()):
+                continue
+            words = text.comment_words(body)
+            if len(words) >= _LEAST_WORDS and not _AUTOMATED_TEXT.search(clean := " ".join(words)):
+                by_author[author].append((time, subreddit, clean))
+    for author, own in by_author.items():
+        if _LEAST_COMMENTS <= len(own) <= _MOST_COMMENTS:
+            for _, subreddit, clean in sorted(own):
+                yield _Comment(author, subreddit, text.comment_chunks(clean.split(), length))
+
+
+def _records(file: Path) -> Iterator[tuple[str, str, float, str]]:
+    if file.suffix == ".zst":
+        raise UsageError(f"Unpack {file} first, with `zstd -d --long=31`.")
+    with reading(file, UnicodeError), open_text(file) as stream:
+        for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE_LENGTH), ""), 1):
+            if not line.strip():
+                continue
+            try:
+                record = json.loads(line)
+                author, subreddit, body = (record[key] for key in ("author", "subreddit", "body"))
+                time = float(record["created_utc"])
+                if not all(isinstance(value, str) for value in (author, subreddit, body)):
+                    raise TypeError
+            except (ValueError, TypeError, KeyError, RecursionError):
+                named = re.search(r'"author"\s*:\s*"([^"]{1,80})"', line)
+                raise UsageError(
+                    f"{file}, line {number}{f', client {named[1]!r}' if named else ''}: expected a "
+                    "whole JSON object with author, subreddit, body and created_utc."
+                ) from None
+            yield author, subreddit, time, body
+
+
+def _from_json(batch: leaf_json.Batch) -> Iterator[_Comment]:
+    for author, own in batch.items():
+        for inputs, label in zip(own["x"], own["y"], strict=True):
+            chunks = []
+            for x, y in zip(inputs, label["target_tokens"], strict=True):
+                # LEAF also gives <EOS> as an input, with nothing to predict after it.
+                if targets := [word.lower() for word in y if word.lower() != text.PAD]:
+                    chunks.append(([word.lower() for word in x[: len(targets)]], targets))
+            yield _Comment(author, label["subreddit"], chunks)
+
+
+def _from_table(table: Table) -> Iterator[_Comment]:
+    roles.with_clients(table, table.require("client"))
+    columns = (cells.text(table, table.require(name)) for name in ("client", "group", "x", "y"))
+    for author, subreddit, x, y in zip(*(column.to_pylist() for column in columns), strict=True):
+        yield _Comment(author, subreddit, [(x.split(), y.split())])
+
+
+def _to_pool(comments: Iterable[_Comment], length: int) -> Pool:
+    authors, subreddits, sizes = [], [], []
+
+    def inputs_and_targets() -> Iterator[list[str]]:
+        for comment in comments:
+            authors.append(comment.author)
+            subreddits.append(comment.subreddit)
+            sizes.append(len(comment.chunks))
+            for chunk in comment.chunks:
+                if len(chunk[0]) > length:
+                    raise UsageError(f"A chunk is longer than --sequence_length={length}.")
+                yield from chunk
+
+    words = text.code_words(inputs_and_targets(), length)
+    fields = {
+        "x": Coded(words.codes[0::2], words.names),
+        "y": Coded(words.codes[1::2], words.names),
+        "group": Coded.runs(subreddits, sizes),
+    }
+    return Pool(fields, Coded.runs(authors, sizes))

@@ -1,0 +1,71 @@
+"""Sent140: each Twitter user is a client, and the label says whether a tweet is positive."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from fedjax_sim.core.errors import UsageError
+from fedjax_sim.data import text
+from fedjax_sim.data.config import DataConfig
+from fedjax_sim.data.pool import Coded, Pool, join
+from fedjax_sim.data.readers import cells, formats, leaf_json, roles
+from fedjax_sim.data.readers.table import Table
+
+_PUBLISHED_COLUMNS = ("polarity", "id", "date", "query", "user", "text")
+_USUAL = roles.Usual(("user", "client"), ("polarity", "target", "sentiment", "label", "y"))
+TEXT_INDEX = 4  # among the six strings of an `x` in LEAF's JSON
+
+
+def read(path: Path, config: DataConfig) -> Pool:
+    """Reads Sentiment140's CSV with or without a header, a Parquet copy, or LEAF's JSON."""
+    length = config.sequence_length
+    assert length is not None
+    found = formats.find(path)
+    if found.format == "json":
+        formats.refuse_table_settings(config, path)
+        pool = leaf_json.read(found.sources, lambda batch: _from_json(batch, length))
+    else:
+        formats.refuse_table_settings(config, path, "client_column", "label_column", "columns")
+        config = replace(config, encoding=config.encoding or "latin-1")
+        wanted = [*roles.header_names(config, _USUAL), "text"]
+        pool = join(
+            (file, _from_table(table, config, length).in_part(part))
+            for file, part in found.sources
+            for table in formats.tables_in(file, config, wanted, headerless=_PUBLISHED_COLUMNS)
+        )
+    pool = pool.with_preprocessing(tokenizer="tweet", label_names=("negative", "positive"))
+    return pool.noting(*found.notes)
+
+
+def _words(tweets: Iterable[str], length: int) -> Coded:
+    return text.code_words(map(text.tweet_words, tweets), length)
+
+
+def _from_json(batch: leaf_json.Batch, length: int) -> Pool:
+    tweets = [x if isinstance(x, str) else x[TEXT_INDEX] for x in leaf_json.values(batch, "x")]
+    labels = leaf_json.values(batch, "y")
+    if not set(labels) <= {0, 1}:
+        raise ValueError("each y must be 0 or 1")
+    fields = {"x": _words(tweets, length), "y": np.array(labels, np.int32)}
+    return Pool(fields, leaf_json.owners(batch))
+
+
+def _from_table(table: Table, config: DataConfig, length: int) -> Pool:
+    usual = _USUAL.given(config)
+    table = roles.with_clients(table, table.require(*usual.client, flag="client_column"))
+    polarity = cells.numbers(table, table.require(*usual.label, flag="label_column"))
+    positive = 4 if (polarity > 1).any() else 1
+    if (odd := ~np.isin(polarity, (0, 2, positive))).any():
+        raise UsageError(
+            f"{table.where(int(odd.argmax()))}: the polarity must be 0, 2 or 4, or else 0 or 1 "
+            "throughout."
+        )
+    names = (config.columns,) if config.columns else ("text", "x")
+    tweets = cells.text(table, table.require(*names, flag="columns"))
+    fields = {"x": _words(tweets.to_pylist(), length), "y": (polarity == positive).astype(np.int32)}
+    pool = Pool(fields, table.clients)
+    if neutral := np.count_nonzero(polarity == 2):
+        return pool.noting(f"{neutral:,} neutral tweets count as negative, as they do in LEAF.")
+    return pool

@@ -1,0 +1,115 @@
+"""Shakespeare: each role is a client, and an example is 80 characters and the one after them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow.compute as pc
+
+from fedjax_sim.core.errors import UsageError
+from fedjax_sim.data.config import DataConfig
+from fedjax_sim.data.federated import Column, Windows, offsets_of
+from fedjax_sim.data.pool import Coded, Pool, join
+from fedjax_sim.data.readers import cells, formats, leaf_json, roles
+from fedjax_sim.data.readers.files import Source, suffix
+from fedjax_sim.data.readers.table import Table
+from fedjax_sim.data.sets import plays
+from fedjax_sim.data.text import ALPHABET, character_ids
+
+_CLIENT = ("client", "character_id")
+_BLOCK_ROWS = 2**16
+
+
+def read(path: Path, config: DataConfig) -> Pool:
+    """Reads Gutenberg's text, LEAF's JSON, Hugging Face's table of windows or TFF's speeches."""
+    formats.refuse_table_settings(config, path)
+    length = config.sequence_length
+    assert length is not None
+    found = formats.find(path, book=_is_book)
+    if found.format == "book":
+        if len(found.sources) > 1:
+            raise UsageError(f"{path} has several text files. Give the book with --data.")
+        pool = _from_book(found.sources[0].file, length)
+    elif found.format == "json":
+        pool = leaf_json.read(found.sources, lambda batch: _from_json(batch, length))
+    else:
+        pool = join(_from_tables(found.sources, config, length))
+    return pool.noting(*found.notes).with_preprocessing(
+        tokenizer="characters",
+        vocabulary=tuple(ALPHABET),
+        label_names=tuple(ALPHABET),
+        sequence_length=length,
+    )
+
+
+def _is_book(file: Path) -> bool:
+    return suffix(file) == ".txt" and not file.name.lower().startswith(("readme", "licen"))
+
+
+def _from_book(file: Path, length: int) -> Pool:
+    long_enough = [role for role in plays.read_roles(file) if len(role.text) > length]
+    pool = _from_texts([(role.id, role.text) for role in long_enough], length)
+    return replace(pool, groups={role.id: role.play for role in long_enough})
+
+
+def _from_texts(texts: Sequence[tuple[str, str]], length: int) -> Pool:
+    """Every window of each client's text, which is longer than `length`."""
+    sizes = np.array([len(text) - length for _, text in texts], np.int64)
+    tokens = character_ids("".join(text for _, text in texts))
+    starts = np.arange(sizes.sum()) + length * np.repeat(np.arange(len(texts)), sizes)
+    fields = {"x": Windows(tokens, starts, length), "y": tokens[starts + length]}
+    return Pool(fields, Coded.runs([client for client, _ in texts], sizes))
+
+
+def _from_json(batch: leaf_json.Batch, length: int) -> Pool:
+    x, y = leaf_json.values(batch, "x"), leaf_json.values(batch, "y")
+    return Pool(_from_windows(x, y, length), leaf_json.owners(batch))
+
+
+def _from_windows(x: Sequence[str], y: Sequence[str], length: int) -> dict[str, Column]:
+    """Stores windows that were written out in full, but each run of overlapping ones once."""
+    if set(map(len, x)) != {length} or set(map(len, y)) != {1}:
+        raise ValueError(
+            f"each x must have {length} characters (--sequence_length), and each y one"
+        )
+    windows = character_ids("".join(x)).reshape(-1, length)
+    new = np.ones(windows.shape, bool)
+    new[1:, :-1] = (windows[1:, :-1] != windows[:-1, 1:]).any(axis=1, keepdims=True)
+    starts = offsets_of(new.sum(axis=1))[1:] - length
+    return {"x": Windows(windows[new], starts, length), "y": character_ids("".join(y))}
+
+
+def _from_tables(
+    sources: Sequence[Source], config: DataConfig, length: int
+) -> Iterator[tuple[Path, Pool]]:
+    for file, part in sources:
+        for table in formats.tables_in(file, config, (*_CLIENT, "x", "y"), keep_spaces=True):
+            if table.clients is None:
+                table = roles.with_clients(table, table.require(*_CLIENT))
+            read_table = _from_speeches if table.find("snippets") else _from_window_table
+            yield file, read_table(table, length).in_part(part)
+
+
+def _from_speeches(table: Table, length: int) -> Pool:
+    assert table.clients is not None
+    speeches: dict[str, list[str]] = {name: [] for name in table.clients.names}
+    for code, speech in zip(table.clients.codes, cells.text(table, "snippets"), strict=True):
+        speeches[table.clients.names[code]] += speech.as_py().split()
+    texts = [(client, " ".join(words)) for client, words in speeches.items()]
+    return _from_texts([one for one in texts if len(one[1]) > length], length)
+
+
+def _from_window_table(table: Table, length: int) -> Pool:
+    x, y = (cells.text(table, table.require(name), trim=False) for name in "xy")
+    odd = (pc.utf8_length(x).to_numpy() != length) | (pc.utf8_length(y).to_numpy() != 1)
+    if odd.any():
+        raise UsageError(
+            f"{table.where(int(odd.argmax()))}: x must have {length} characters "
+            "(--sequence_length), and y one."
+        )
+    if not len(table):
+        raise UsageError(f"{table.origin} holds no examples.")
+    blocks = (slice(start, start + _BLOCK_ROWS) for start in range(0, len(table), _BLOCK_ROWS))
+    pools = (Pool(_from_windows(x[b].to_pylist(), y[b].to_pylist(), length)) for b in blocks)
+    return replace(join((table.origin, pool) for pool in pools), clients=table.clients)

@@ -1,0 +1,124 @@
+"""The prepared store: FederatedData as a folder of .npy files, which opens without being read."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedjax_sim.core.errors import UsageError
+from fedjax_sim.data.disk import staged
+from fedjax_sim.data.federated import Column, FederatedData, Scaling, Split, Windows
+from fedjax_sim.data.preprocessing import Preprocessing
+from fedjax_sim.data.readers.files import reading
+
+FORMAT, FORMAT_VERSION = "fedjax-sim store", 1
+_MANIFEST = "store.json"
+
+
+def is_store(path: Path) -> bool:
+    return (path / _MANIFEST).is_file()
+
+
+def save_store(data: FederatedData, folder: str | os.PathLike[str]) -> None:
+    """Writes `data` to a new or empty folder, which appears whole or not at all."""
+    with staged(Path(folder)) as draft:
+        draft.mkdir()
+
+        def write(name: str, array: np.ndarray | None) -> str | None:
+            if array is None:
+                return None
+            with open(draft / f"{name}.npy", "wb") as file:
+                np.save(file, array, allow_pickle=False)
+                file.flush()
+                os.fsync(file.fileno())  # or a power cut could leave a whole store of zeros
+            return f"{name}.npy"
+
+        def write_fields(part: str, fields: Mapping[str, Column]) -> dict[str, Any]:
+            # Files are numbered, because a field's name may not be fit for a file's.
+            return {
+                name: {
+                    "tokens": write(f"{part}.{index}.tokens", column.tokens),
+                    "starts": write(f"{part}.{index}.starts", column.starts),
+                    "length": column.length,
+                }
+                if isinstance(column, Windows)
+                else write(f"{part}.{index}", column)
+                for index, (name, column) in enumerate(fields.items())
+            }
+
+        scaling = data.scaling
+        manifest = {
+            "format": FORMAT,
+            "version": FORMAT_VERSION,
+            "fingerprint": data.fingerprint,
+            "client_ids": write("client_ids", data.client_ids),
+            "groups": write("groups", data.groups),
+            "splits": {
+                name: {
+                    "fields": write_fields(name, split.fields),
+                    "offsets": write(f"{name}.offsets", split.offsets),
+                    "source_rows": write(f"{name}.source_rows", split.source_rows),
+                }
+                for name, split in data.splits.items()
+            },
+            "server_test": data.server_test and write_fields("server_test", data.server_test),
+            "num_classes": data.num_classes and int(data.num_classes),
+            "label_names": data.label_names,
+            "scaling": scaling and [np.asarray(v).tolist() for v in (scaling.scale, scaling.shift)],
+            "preprocessing": data.preprocessing.to_dict(),
+            "notes": data.notes,
+        }
+        (draft / _MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
+
+
+def open_store(folder: str | os.PathLike[str]) -> FederatedData:
+    """Opens what `save_store` wrote. The examples stay on disk until they are used."""
+    root = Path(folder).expanduser()
+
+    def mapped(name: str) -> np.ndarray:
+        file = root / Path(name).name
+        with reading(file, ValueError):
+            return np.load(file, mmap_mode="r", allow_pickle=False)
+
+    def fields(saved: Mapping[str, Any]) -> dict[str, Column]:
+        return {
+            name: mapped(entry)
+            if isinstance(entry, str)
+            else Windows(mapped(entry["tokens"]), mapped(entry["starts"]), entry["length"])
+            for name, entry in saved.items()
+        }
+
+    with reading(root / _MANIFEST, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        saved = json.loads((root / _MANIFEST).read_text(encoding="utf-8"))
+        if (saved.get("format"), saved.get("version")) != (FORMAT, FORMAT_VERSION):
+            raise UsageError(
+                f"{root} has store version {saved.get('version')}, and this release reads version "
+                f"{FORMAT_VERSION}. Prepare the data again."
+            )
+        scaling = [
+            np.array(value, np.float32) if isinstance(value, list) else value
+            for value in saved["scaling"] or ()
+        ]
+        data = FederatedData(
+            client_ids=np.array(mapped(saved["client_ids"])),
+            splits={
+                name: Split(
+                    fields(split["fields"]),
+                    np.array(mapped(split["offsets"])),
+                    split["source_rows"] and mapped(split["source_rows"]),
+                )
+                for name, split in saved["splits"].items()
+            },
+            server_test=saved["server_test"] and fields(saved["server_test"]),
+            num_classes=saved["num_classes"],
+            label_names=saved["label_names"] and tuple(saved["label_names"]),
+            scaling=Scaling(*scaling) if scaling else None,
+            groups=saved["groups"] and np.array(mapped(saved["groups"])),
+            preprocessing=Preprocessing.from_dict(saved["preprocessing"]),
+            notes=tuple(saved["notes"]),
+        )
+        vars(data)["fingerprint"] = saved["fingerprint"]  # where the cached property looks
+    return data
