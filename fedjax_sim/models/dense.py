@@ -1,11 +1,18 @@
 """Reference models of dense layers."""
 
+from typing import Any
+
 import jax
 from flax import nnx
 
 from fedjax_sim.models.spec import ModelSpec
 
 GLOROT = nnx.initializers.glorot_uniform()  # TensorFlow's default, and so LEAF's
+# PyTorch's default for weights: uniform within 1 / sqrt(fan_in).
+TORCH = nnx.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+
+Named = dict[str, Any]
+"""A model's "outputs", and one entry for each capability that it offers."""
 
 
 class LogReg(nnx.Module):
@@ -35,6 +42,7 @@ class Mlp(nnx.Module):
         self.dense2 = nnx.Linear(200, 200, kernel_init=GLOROT, rngs=rngs)
         self.head = nnx.Linear(200, spec.num_outputs, kernel_init=GLOROT, rngs=rngs)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array) -> Named:
         x = nnx.relu(self.dense1(x.reshape(len(x), -1)))
-        return self.head(nnx.relu(self.dense2(x)))
+        features = nnx.relu(self.dense2(x))
+        return {"outputs": self.head(features), "features": features}
