@@ -1,0 +1,148 @@
+"""Residual networks that keep no running statistics, so that averaging them is well defined.
+
+Beside its features, each offers "last_stage": that stage's input and output maps, and then the
+same pair from a run at a quarter of its width, on slices of its own weights.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+from flax import nnx
+
+from fedjax_sim.models.dense import TORCH, Named
+from fedjax_sim.models.norms import BatchStatisticsNorm
+from fedjax_sim.models.spec import ModelSpec
+
+_NARROW = 0.25  # FedAlign's width fraction
+_KAIMING = nnx.initializers.variance_scaling(2.0, "fan_out", "normal")  # as in torchvision
+
+
+class Unit(nnx.Module):
+    """A convolution without bias, and its normalization."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        side: int,
+        stride: int,
+        *,
+        norm: Callable[..., nnx.Module],
+        initializer: nnx.Initializer,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.conv = nnx.Conv(
+            inputs,
+            outputs,
+            (side, side),
+            stride,
+            padding=side // 2,  # "SAME" would pad one side only where the stride is 2
+            use_bias=False,
+            kernel_init=initializer,
+            rngs=rngs,
+        )
+        self.norm = norm(outputs, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.norm(self.conv(x))
+
+
+class Stage(nnx.Module):
+    """Basic residual blocks of one width. Only the first may change the shape of its input."""
+
+    def __init__(
+        self, inputs: int, outputs: int, stride: int, depth: int, unit: Callable[..., Unit]
+    ) -> None:
+        self.blocks = nnx.List(
+            [Block(inputs, outputs, stride, unit)]
+            + [Block(outputs, outputs, 1, unit) for _ in range(depth - 1)]
+        )
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        for block in self.blocks:
+            x = block(x)
+        return x
+
+
+class Block(nnx.Module):
+    """Two 3 x 3 convolutions, added to a shortcut."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int, unit: Callable[..., Unit]) -> None:
+        self.first = unit(inputs, outputs, 3, stride)
+        self.second = unit(outputs, outputs, 3, 1)
+        same_shape = stride == 1 and inputs == outputs
+        self.shortcut = None if same_shape else unit(inputs, outputs, 1, stride)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        shortcut = x if self.shortcut is None else self.shortcut(x)
+        return nnx.relu(shortcut + self.second(nnx.relu(self.first(x))))
+
+
+class ResNet(nnx.Module):
+    """A stem, four stages of 64 to 512 channels, a global average and a dense layer."""
+
+    depth: int  # blocks in a stage
+    downsamples_early: bool  # a 7 x 7 stem of stride 2 with max-pooling, in place of a 3 x 3 one
+    norm: Callable[..., nnx.Module]
+    initializer: nnx.Initializer
+
+    def __init__(self, spec: ModelSpec, rngs: nnx.Rngs) -> None:
+        self.image_shape = spec.image_shape("A ResNet")
+        colours = self.image_shape[-1]
+        self.stem = self._unit(rngs)(colours, 64, *((7, 2) if self.downsamples_early else (3, 1)))
+        self.stage1 = Stage(64, 64, 1, self.depth, self._unit(rngs))
+        self.stage2 = Stage(64, 128, 2, self.depth, self._unit(rngs))
+        self.stage3 = Stage(128, 256, 2, self.depth, self._unit(rngs))
+        self.stage4 = self._last_stage(1, rngs)
+        self.head = nnx.Linear(512, spec.num_outputs, kernel_init=TORCH, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> Named:
+        x = nnx.relu(self.stem(x.reshape(-1, *self.image_shape)))
+        if self.downsamples_early:
+            x = nnx.max_pool(x, (3, 3), strides=(2, 2), padding=((1, 1), (1, 1)))
+        before = self.stage3(self.stage2(self.stage1(x)))
+        after = self.stage4(before)
+        features = after.mean(axis=(1, 2))
+        # Compilation drops this pair unless an algorithm reads it.
+        narrow = jax.lax.stop_gradient(before[..., : int(_NARROW * before.shape[-1])])
+        return {
+            "outputs": self.head(features),
+            "features": features,
+            "last_stage": (before, after, narrow, self._narrow_stage()(narrow)),
+        }
+
+    def _unit(self, rngs: nnx.Rngs) -> Callable[..., Unit]:
+        return partial(Unit, norm=type(self).norm, initializer=type(self).initializer, rngs=rngs)
+
+    def _last_stage(self, width: float, rngs: nnx.Rngs) -> Stage:
+        return Stage(int(256 * width), int(512 * width), 2, self.depth, self._unit(rngs))
+
+    def _narrow_stage(self) -> Stage:
+        """A narrow twin of the last stage, whose every array is the leading corner of its own."""
+        graph, shapes = nnx.split(nnx.eval_shape(lambda: self._last_stage(_NARROW, nnx.Rngs(0))))
+        corners = jax.tree.map(
+            lambda shape, whole: whole[tuple(map(slice, shape.shape))],
+            nnx.to_pure_dict(shapes),
+            nnx.to_pure_dict(nnx.state(self.stage4)),
+        )
+        nnx.replace_by_pure_dict(shapes, corners)
+        return nnx.merge(graph, shapes)
+
+
+class ResNet10(ResNet):
+    """FedNTD's ResNet-10. It normalizes by the batch's statistics, in evaluation too."""
+
+    depth = 1
+    downsamples_early = False
+    norm = BatchStatisticsNorm
+    initializer = TORCH
+
+
+class ResNet18(ResNet):
+    """FedInit's ResNet-18: the ImageNet layout, normalized in two groups of channels."""
+
+    depth = 2
+    downsamples_early = True
+    norm = staticmethod(partial(nnx.GroupNorm, num_groups=2, epsilon=1e-5))
+    initializer = _KAIMING
