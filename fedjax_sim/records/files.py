@@ -15,6 +15,9 @@ SUMMARY = "summary.json"
 ROUNDS = "rounds.csv"
 CLIENTS = "clients"
 PARAMS = "params.npz"
+PREPROCESSING = "preprocessing.json"
+CLIENT_PARAMS = "client_params"  # holds <index>.npz, laid out like PARAMS, and CLIENT_IDS
+CLIENT_IDS = "client_ids.json"
 
 
 @contextmanager

@@ -96,8 +96,21 @@ class RunWriter:
         files.write_json(self.folder / files.SUMMARY, summary)
 
     def write_params(self, arrays: Mapping[str, Any]) -> None:
-        with files.replacing(self.folder / files.PARAMS) as draft:
-            np.savez(draft, allow_pickle=False, **arrays)
+        _write_arrays(self.folder / files.PARAMS, arrays)
+
+    def write_client_params(self, models: Iterable[Mapping[str, Any]]) -> None:
+        """Writes one file for each client's arrays, and the ids that the files' names stand for."""
+        folder = self.folder / files.CLIENT_PARAMS
+        folder.mkdir(exist_ok=True)
+        for index, arrays in enumerate(models):
+            _write_arrays(folder / f"{index}.npz", arrays)
+        files.write_json(
+            folder / files.CLIENT_IDS,
+            {"format_version": files.FORMAT_VERSION, "client_ids": self._client_ids.tolist()},
+        )
+
+    def write_preprocessing(self, fitted: dict[str, Any]) -> None:
+        files.write_json(self.folder / files.PREPROCESSING, fitted)
 
     def _write_rounds(self) -> None:
         path = self.folder / files.ROUNDS
@@ -136,6 +149,11 @@ class RunWriter:
         name = f"rounds-{self._tables[0][0]:09}-{self._tables[-1][0]:09}.parquet"
         with files.replacing(self.folder / files.CLIENTS / name) as draft:
             pq.write_table(table, draft)
+
+
+def _write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
+    with files.replacing(path) as draft:
+        np.savez(draft, allow_pickle=False, **arrays)
 
 
 def _cell(value: Any) -> Any:

@@ -5,6 +5,7 @@ import platform
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,9 @@ import numpy as np
 import fedjax_sim
 from fedjax_sim.core import trees
 from fedjax_sim.core.errors import DivergedError
+from fedjax_sim.core.task import Model
 from fedjax_sim.data.federated import FederatedData
+from fedjax_sim.data.preprocessing import Preprocessing
 from fedjax_sim.engine.simulation import Simulation
 from fedjax_sim.engine.state import State
 from fedjax_sim.records.writer import TRAINING, RunWriter, check_unused
@@ -63,6 +66,7 @@ class Run:
             data.groups,
             simulation.task.metrics,
         )
+        self._writer.write_preprocessing(_preprocessing(data).to_dict())
         self._logs_clients = not pooled  # its one client is none of the data's
         self._totals: dict[str, Any] = dict.fromkeys(_TOTALS, 0)
         self._seconds = {"train_seconds": 0.0, "eval_seconds": 0.0}
@@ -94,9 +98,8 @@ class Run:
             raise
         finally:
             writer.flush()
-            model = jax.device_get(simulation.model(state))
-            writer.write_params(model.params | model.buffers)
-            summary = self._summary(state, status, trees.size(model.params), scores)
+            num_params = self._save_models(state)
+            summary = self._summary(state, status, num_params, scores)
             writer.write_summary(summary)
         return summary
 
@@ -114,6 +117,18 @@ class Run:
                 scores |= simulation.evaluate_server(state)
             scores |= simulation.diagnose(state)
         return scores
+
+    def _save_models(self, state: State) -> int:
+        """Saves the models that the server holds, and returns the number of parameters in one."""
+        simulation = self.simulation
+        model = simulation.model(state)
+        self._writer.write_params(_arrays(model))
+        # A model that is made from a client's own state never reaches the server.
+        personal = simulation.algorithm.client_model is not None
+        if personal and not jax.tree.leaves(simulation.client_state(state, 0)):
+            clients = range(simulation.data.num_clients)
+            self._writer.write_client_params(_arrays(simulation.model(state, i)) for i in clients)
+        return trees.size(model.params)
 
     @contextmanager
     def _timing(self, name: str) -> Iterator[None]:
@@ -140,6 +155,19 @@ class Run:
         }
         unknown = [k for k, v in summary.items() if isinstance(v, float) and not math.isfinite(v)]
         return summary | dict.fromkeys(unknown)
+
+
+def _arrays(model: Model) -> dict[str, np.ndarray]:
+    return jax.device_get(model.params | model.buffers)
+
+
+def _preprocessing(data: FederatedData) -> Preprocessing:
+    """With the label names and scaling in force, which data built in Python may have set apart."""
+    scale = shift = None
+    if data.scaling is not None:
+        terms = np.broadcast_arrays(*np.atleast_1d(data.scaling.scale, data.scaling.shift))
+        scale, shift = (tuple(term.astype(float).tolist()) for term in terms)
+    return replace(data.preprocessing, label_names=data.label_names, scale=scale, shift=shift)
 
 
 def _new_folder(config: RunConfig) -> Path:
