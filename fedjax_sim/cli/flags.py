@@ -36,9 +36,14 @@ def wants_help(arguments: Sequence[str]) -> bool:
     return bool({"-h", "--help", "-help", "--helpfull"} & set(arguments))
 
 
-def describe(title: str, settings: Iterable[Field[Any]], unstated: Iterable[str] = ()) -> str:
+def describe(
+    title: str,
+    settings: Iterable[Field[Any]],
+    unstated: Iterable[str] = (),
+    about: str | None = None,
+) -> str:
     """A section of --help. The defaults of the `unstated` settings come from the data set."""
-    lines = [f"{title}:"]
+    lines = [f"{title}: {about}" if about else f"{title}:"]
     for one in settings:
         default = "" if one.default is None else f" [{one.default}]"
         text = one.metadata["help"] + (" [by data set]" if one.name in unstated else default)

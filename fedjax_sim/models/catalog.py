@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from flax import nnx
 
-from fedjax_sim.models import cnn, dense
+from fedjax_sim.models import cnn, dense, faces, resnet, text
 from fedjax_sim.models.spec import ModelSpec
 
 MODELS: dict[str, Callable[[ModelSpec, nnx.Rngs], nnx.Module]] = {
@@ -12,4 +12,14 @@ MODELS: dict[str, Callable[[ModelSpec, nnx.Rngs], nnx.Module]] = {
     "leaf_logreg": dense.LeafLogReg,
     "mlp": dense.Mlp,
     "leaf_cnn": cnn.LeafCnn,
+    "leaf_lstm": text.LeafLstm,
+    "bag_logreg": text.BagLogReg,
+    "sent140_lstm": text.Sent140Lstm,
+    "celeba_cnn": faces.CelebaCnn,
+    "reddit_lstm": text.RedditLstm,
+    "fedavg_cnn": cnn.FedAvgCnn,
+    "small_cnn": cnn.SmallCnn,
+    "moon_cnn": cnn.MoonCnn,
+    "resnet10": resnet.ResNet10,
+    "resnet18": resnet.ResNet18,
 }

@@ -1,4 +1,4 @@
-"""The standard metrics of classification and regression."""
+"""The standard metrics of classification, regression and next-token prediction."""
 
 from collections.abc import Callable
 
@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedjax_sim.core.task import Examples, Metric
+from fedjax_sim.models.spec import PADDING
 
 Statistic = Callable[[jax.Array, Examples], jax.Array]
 
@@ -46,6 +47,23 @@ def _auroc(pairs: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     wins = np.bincount(group, rank * positive, len(sizes)) - positives * (positives + 1) / 2
     with np.errstate(divide="ignore", invalid="ignore"):
         return wins / (positives * (sizes - positives))
+
+
+def sum_over_tokens(values: jax.Array, examples: Examples) -> jax.Array:
+    """Each example's sum of `values`, [rows, length], where its target is not padding."""
+    return jnp.where(examples.y != PADDING, values, 0).sum(axis=1)
+
+
+def per_token(values: Statistic, *, higher_is_better: bool = True) -> Metric:
+    """The mean of `values`, [rows, length], in which each target but padding counts once."""
+
+    def sums(outputs: jax.Array, examples: Examples) -> jax.Array:
+        terms = (values(outputs, examples), jnp.ones(examples.y.shape))
+        return jnp.stack([sum_over_tokens(term, examples) for term in terms], axis=1)
+
+    return Metric.of_means(
+        sums, lambda means: means[:, 0] / means[:, 1], higher_is_better=higher_is_better
+    )
 
 
 def _errors(outputs: jax.Array, examples: Examples) -> jax.Array:

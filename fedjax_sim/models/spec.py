@@ -5,13 +5,15 @@ from dataclasses import dataclass
 
 from fedjax_sim.core.errors import UsageError
 
+PADDING, UNKNOWN = 0, 1  # the ids that open every vocabulary of words
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     """The sizes that a model must fit. A builder is a function (spec, rngs) -> model."""
 
     input_shape: tuple[int, ...]  # of one example
-    num_outputs: int  # one for each class or regression target; 1 for a binary task
+    num_outputs: int  # one for each class, regression target or possible next token; 1 if binary
     vocab_size: int | None = None  # where the input is token ids
 
     @property
@@ -27,3 +29,14 @@ class ModelSpec:
                 f"channels). The data's examples have the shape {self.input_shape}."
             )
         return shape
+
+    def num_tokens(self, model: str, least: int = 2) -> int:
+        """`vocab_size`, or a refusal if examples are no sequences of `least` different tokens."""
+        if self.vocab_size is None or len(self.input_shape) != 1:
+            raise UsageError(
+                f"{model} needs text, as in shakespeare, sent140 and reddit, or token ids with the "
+                f"task next_token. The data's examples are numbers of shape {self.input_shape}."
+            )
+        if self.vocab_size < least:
+            raise UsageError(f"{model} needs words, and the vocabulary of this data has none.")
+        return self.vocab_size

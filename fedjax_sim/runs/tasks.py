@@ -34,26 +34,38 @@ def make_task(
             (spec, rngs) of one of those, which may be named as "module:function". An NNX module
             starts from the weights it has; all the others are drawn from the simulation's seed.
         data: Tells the shapes of inputs and outputs.
-        kind: "multiclass", "binary" or "regression". By default multiclass if the data has
-            classes, else regression.
+        kind: "multiclass", "binary", "regression" or "next_token". By default regression if the
+            data has no classes, next_token if each label is a sequence of them, else multiclass.
         loss: (outputs, examples) -> [rows], in place of that kind's loss.
         metrics: More metrics by name.
         summed_loss: Train on a batch's summed loss. By default the model's own attribute of that
             name, or False.
     """
     fields = data.splits["train"].fields
-    kind = kind or ("regression" if data.num_classes is None else "multiclass")
+    label_shape = fields["y"].shape[1:]
+    if kind is None:
+        of_classes = "next_token" if label_shape else "multiclass"
+        kind = "regression" if data.num_classes is None else of_classes
     check_choice("task", kind, OBJECTIVES)
-    objective = OBJECTIVES[kind](data.num_classes, fields["y"].shape[1:])
-    objective = objective._replace(
-        loss=loss or objective.loss, metrics={**objective.metrics, **(metrics or {})}
-    )
+    objective = OBJECTIVES[kind](data.num_classes, label_shape)
+    # A kind's own way to report its loss does not hold for the user's loss.
+    kept = {name: one for name, one in objective.metrics.items() if not loss or name != "loss"}
+    objective = objective._replace(loss=loss or objective.loss, metrics={**kept, **(metrics or {})})
     spec = ModelSpec(
         input_shape=fields["x"].shape[1:],
-        num_outputs=math.prod(objective.output_shape),
-        vocab_size=data.vocab_size,
+        num_outputs=math.prod(objective.output_shape) // objective.positions,
+        vocab_size=data.vocab_size or (_count_ids(data) if kind == "next_token" else None),
     )
     if isinstance(model, str):
         model = resolve("model", model, MODELS)
     x = decode({"x": np.zeros((2, *spec.input_shape), fields["x"].dtype)}, data.scaling)["x"]
     return build_task(model, kind, objective, spec, x, summed_loss)
+
+
+def _count_ids(data: FederatedData) -> int | None:
+    """The size of the vocabulary of a user's own token ids, or None if `x` holds no ids."""
+    tables = [split.fields for split in data.splits.values()] + [data.server_test or {}]
+    stored = [getattr(table["x"], "tokens", table["x"]) for table in tables if table]
+    if data.scaling or any(x.dtype.kind not in "iu" or x.min(initial=0) < 0 for x in stored):
+        return None
+    return max(data.num_classes or 0, *(int(x.max(initial=0)) + 1 for x in stored))

@@ -1,0 +1,117 @@
+"""An LSTM layer whose time loops hold only what must be done in order.
+
+Left to autodiff, the backward loop adds a thin outer product into the whole weight gradient at
+every time step. Here that gradient, like the projection of the inputs, is one large matrix product
+outside the loop. The arithmetic is the same, and so are the FLOPs.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from fedjax_sim.models.dense import GLOROT
+
+
+class Lstm(nnx.Module):
+    """Maps [time, rows, inputs] to [time, rows, units], starting from a zero state.
+
+    As in TensorFlow's BasicLSTMCell, there is one bias, the gates are in the order input, cell,
+    forget, output, and `forget_bias` is a constant. Only reverse-mode derivatives are defined.
+    """
+
+    def __init__(
+        self,
+        inputs: int,
+        units: int,
+        rngs: nnx.Rngs,
+        *,
+        forget_bias: float = 1.0,
+        kernel_init: nnx.Initializer = GLOROT,
+    ) -> None:
+        self.forget_bias = forget_bias
+        # Drawn as one matrix, as TensorFlow does: Glorot's scale depends on the shape.
+        kernel = kernel_init(rngs.params(), (inputs + units, 4 * units))
+        self.input_kernel = nnx.Param(kernel[:inputs])
+        self.recurrent_kernel = nnx.Param(kernel[inputs:])
+        self.bias = nnx.Param(jnp.zeros(4 * units))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        offset = jnp.repeat(jnp.array([0, 0, self.forget_bias, 0]), len(self.recurrent_kernel[...]))
+        projected = x.reshape(-1, x.shape[-1]) @ self.input_kernel[...] + (self.bias[...] + offset)
+        return _recur(projected.reshape(*x.shape[:2], -1), self.recurrent_kernel[...])
+
+
+class _Step(NamedTuple):
+    """What the backward pass needs of a time step. Each is [rows, units]."""
+
+    i: jax.Array
+    g: jax.Array
+    f: jax.Array
+    o: jax.Array
+    cell_before: jax.Array
+    squashed: jax.Array  # tanh of the new cell
+
+
+def _unroll(projected: jax.Array, kernel: jax.Array) -> tuple[jax.Array, _Step]:
+    # On a CPU, a product for each gate takes less work than one for all four.
+    kernels = jnp.split(kernel, 4, axis=1)
+
+    def advance(
+        state: tuple[jax.Array, jax.Array], inputs: jax.Array
+    ) -> tuple[tuple[jax.Array, jax.Array], tuple[jax.Array, _Step]]:
+        before, hidden = state
+        i, g, f, o = (x + hidden @ w for x, w in zip(jnp.split(inputs, 4, 1), kernels, strict=True))
+        i, g, f, o = nnx.sigmoid(i), jnp.tanh(g), nnx.sigmoid(f), nnx.sigmoid(o)
+        cell = f * before + i * g
+        squashed = jnp.tanh(cell)
+        hidden = o * squashed
+        return (cell, hidden), (hidden, _Step(i, g, f, o, before, squashed))
+
+    zeros = jnp.zeros_like(projected[0, :, : len(kernel)])
+    return jax.lax.scan(advance, (zeros, zeros), projected)[1]
+
+
+@jax.custom_vjp
+def _recur(projected: jax.Array, kernel: jax.Array) -> jax.Array:
+    """The hidden states, given the inputs' share of the gates, [time, rows, 4 * units]."""
+    return _unroll(projected, kernel)[0]
+
+
+_Saved = tuple[jax.Array, jax.Array, _Step]
+
+
+def _forward(projected: jax.Array, kernel: jax.Array) -> tuple[jax.Array, _Saved]:
+    hidden, steps = _unroll(projected, kernel)
+    return hidden, (kernel, hidden, steps)
+
+
+def _backward(saved: _Saved, d_outputs: jax.Array) -> tuple[jax.Array, jax.Array]:
+    kernel, hidden, steps = saved
+    transposed = kernel.T
+
+    def retreat(
+        later: tuple[jax.Array, jax.Array], now: tuple[jax.Array, _Step]
+    ) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
+        d_output, (i, g, f, o, before, squashed) = now
+        d_hidden = later[1] + d_output
+        d_cell = later[0] + d_hidden * o * (1 - squashed**2)
+        d_gates = jnp.concatenate(
+            [
+                d_cell * g * i * (1 - i),
+                d_cell * i * (1 - g**2),
+                d_cell * before * f * (1 - f),
+                d_hidden * squashed * o * (1 - o),
+            ],
+            axis=-1,
+        )
+        return (d_cell * f, d_gates @ transposed), d_gates
+
+    zeros = jnp.zeros_like(hidden[0])
+    _, d_gates = jax.lax.scan(retreat, (zeros, zeros), (d_outputs, steps), reverse=True)
+    # The state before the first step is zero, so that step adds nothing.
+    return d_gates, jnp.tensordot(hidden[:-1], d_gates[1:], axes=((0, 1), (0, 1)))
+
+
+_recur.defvjp(_forward, _backward)
