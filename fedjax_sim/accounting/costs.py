@@ -13,9 +13,10 @@ import numpy as np
 
 from fedjax_sim.accounting.flops import Memory, count_flops, measure_memory
 from fedjax_sim.core import trees
-from fedjax_sim.core.algorithm import TRAIN, Algorithm, Client, Pass
+from fedjax_sim.core.algorithm import TRAIN, Algorithm, Aside, Client, Pass
 from fedjax_sim.core.batch import Batch
 from fedjax_sim.core.task import Examples
+from fedjax_sim.core.training import Batches
 from fedjax_sim.core.trees import Tree
 
 _FITTED_SIZES = (8, 16)
@@ -54,7 +55,7 @@ class ClientCosts:
 
     @cached_property
     def bytes_up(self) -> int:
-        return 0 if self.algorithm.pooled else trees.nbytes(self.message)
+        return 0 if self.algorithm.pooled else trees.nbytes(_sent(self.message))
 
     def flops(self, steps: Sequence[np.ndarray], examples: Sequence[np.ndarray]) -> np.ndarray:
         """Each client's FLOPs, from the steps and the real examples it took in each pass."""
@@ -88,7 +89,7 @@ class ClientCosts:
     def _fixed_flops(self) -> float:
         def end(carry: Tree, client: Client) -> Tree:
             upload = self.algorithm.end(carry, client)
-            return upload.message, upload.state  # and not the diagnostics
+            return _sent(upload.message), upload.state  # and not the diagnostics
 
         return count_flops(end, self.carries[-1], self.client) + sum(
             count_flops(one.begin, carry, self.client)
@@ -104,12 +105,20 @@ class ClientCosts:
     def _fit(self, position: int, one: Pass) -> tuple[float, float]:
         if one.diagnostic:
             return 0.0, 0.0
-        if one.batches and one.batches.size == 1:  # such a step may be written for one example
+        # Such a step may be written for one example.
+        if isinstance(one.batches, Batches) and one.batches.size == 1:
             return count_flops(*self._step(position, 1)), 0.0
         small, large = _FITTED_SIZES
         cheap, dear = (count_flops(*self._step(position, rows)) for rows in _FITTED_SIZES)
         slope = (dear - cheap) / (large - small)
         return cheap - slope * small, slope
+
+
+def _sent(message: Tree) -> Tree:
+    def aside(node: Tree) -> bool:
+        return isinstance(node, Aside)
+
+    return jax.tree.map(lambda node: None if aside(node) else node, message, is_leaf=aside)
 
 
 def _take_step(one: Pass, carry: Tree, examples: Examples, client: Client) -> Tree:

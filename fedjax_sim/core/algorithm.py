@@ -17,10 +17,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from fedjax_sim.core import keys, trees
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.core.plan import Sampler, uniform
+from fedjax_sim.core.plan import Plan, Sampler, uniform
 from fedjax_sim.core.task import Examples, Model, Task
 from fedjax_sim.core.training import Batches, Schedule, Training
 from fedjax_sim.core.trees import Scalar, Tree
@@ -77,7 +78,7 @@ class Pass:
         name: Passes of one name draw the same batches in every algorithm. The one named "train"
             has the plan's step budget and the augmentation, and counts as local steps.
         split: The split it reads.
-        batches: Its batch plan. None is the one in the run's Training.
+        batches: Its batch plan, or a function from the run's Training to one. None is the run's.
         per_example: `step` is (carry, examples, client) -> (carry, the examples' new state), and
             finds their present state in `examples.state`. It needs a fixed batch size.
         diagnostic: It only measures, and its FLOPs are not charged to the client.
@@ -87,7 +88,7 @@ class Pass:
     step: Callable[..., Tree]
     name: str = TRAIN
     split: str = "train"
-    batches: Batches | None = None
+    batches: Batches | Callable[[Training], Batches] | None = None
     per_example: bool = False
     diagnostic: bool = False
 
@@ -99,6 +100,12 @@ class Upload(NamedTuple):
     weight: Scalar  # its weight in the server's sum
     state: Tree = None  # kept until the client's next round
     metrics: Mapping[str, Scalar] = {}  # logged for each client, such as "train_loss"
+
+
+class Aside(NamedTuple):
+    """A piece of a message that only the simulation needs, such as a diagnostic. It is free."""
+
+    value: Tree
 
 
 class Each(NamedTuple):
@@ -116,6 +123,7 @@ class Uploads(NamedTuple):
     weight: jax.Array  # the sum of the weights
     delivered: jax.Array  # the number of delivered clients
     metrics: Mapping[str, jax.Array]  # the clients' metrics, each summed with the same weights
+    measured: Mapping[str, jax.Array]  # their plain sums, undelivered clients too; for diagnostics
     each: Each | None = None  # only for an algorithm that `needs_each`
 
     @property
@@ -148,7 +156,12 @@ class Algorithm:
         needs: The task's capabilities that it uses.
         needs_each: `update` reads `uploads.each`, so the cohort's messages are held at once.
         sampler: How its cohorts are drawn, unless the simulation is given another sampler.
+        revise_plan: (a round's plan, generator) -> the plan with the method's own step budgets
+            or dropped clients.
+        check_client: (a client's name, its training examples as stored) -> None. It may raise
+            UsageError to refuse the data.
         full_participation: Every client must take part in every round.
+        everyone_by_default: Its default cohort is every client, though a smaller one is allowed.
         updates_when_empty: `update` runs even when nothing was delivered.
         pooled: It trains on one client that holds all training data, and nothing is transmitted.
     """
@@ -169,7 +182,10 @@ class Algorithm:
     needs: frozenset[str] = frozenset()
     needs_each: bool = False
     sampler: Sampler = uniform
+    revise_plan: Callable[[Plan, np.random.Generator], Plan] | None = None
+    check_client: Callable[[str, Mapping[str, np.ndarray]], None] | None = None
     full_participation: bool = False
+    everyone_by_default: bool = False
     updates_when_empty: bool = False
     pooled: bool = False
 

@@ -59,12 +59,13 @@ def conclude(program: Program, carry: Tree, client: Client) -> Upload:
     return Upload(message, jnp.asarray(upload.weight, float), upload.state, metrics)
 
 
-def contribution(upload: Upload, delivered: Any) -> Uploads:
+def contribution(upload: Upload, delivered: Any, occupied: Any) -> Uploads:
     """One client's term in the running sums."""
     message, metrics = trees.scale(upload.weight, (upload.message, upload.metrics))
-    term = Uploads(message, jnp.asarray(upload.weight), jnp.ones((), int), metrics)
+    term = Uploads(message, jnp.asarray(upload.weight), jnp.ones((), int), metrics, {})
     # Selected and not multiplied by zero, so that a NaN which never arrives does no harm.
-    return trees.where(delivered, term, trees.zeros_like(term))
+    measured = trees.where(occupied, upload.metrics, trees.zeros_like(upload.metrics))
+    return trees.where(delivered, term, trees.zeros_like(term))._replace(measured=measured)
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,7 +106,8 @@ class CompiledCohort:
                 upload = jax.tree.map(lambda a: a[None], upload)
             else:
                 upload, examples = jax.vmap(run, (0, 0, None), (0, None))(rows, states, examples)
-            terms = jax.vmap(contribution)(upload, Lane.read(rows.T).delivered > 0)
+            lane = Lane.read(rows.T)
+            terms = jax.vmap(contribution)(upload, lane.delivered > 0, lane.occupied > 0)
             if not self.program.algorithm.needs_each:
                 upload = upload._replace(message=None)
             return jax.tree.map(lambda a: a.sum(axis=0), terms), upload, examples

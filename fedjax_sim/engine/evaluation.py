@@ -12,11 +12,13 @@ import numpy as np
 from fedjax_sim.algos import descent
 from fedjax_sim.core import statistics
 from fedjax_sim.core.algorithm import Algorithm, Client, Pass, Upload
+from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.plan import Plan
 from fedjax_sim.core.task import Examples, Model, Task
 from fedjax_sim.core.training import Batches, Training
 from fedjax_sim.core.trees import Tree
 from fedjax_sim.data.federated import Column, Split
+from fedjax_sim.data.finetuning import FINETUNE
 from fedjax_sim.engine import columns
 from fedjax_sim.engine.devices import Devices
 from fedjax_sim.engine.kernels import accelerated
@@ -130,8 +132,16 @@ def _scoring(program: Program, split: str, finetune: bool) -> Algorithm:
     )
     passes: tuple[Pass, ...] = (scoring(begin=lambda _, client: own_model(client)),)
     if finetune:
+        source = FINETUNE if FINETUNE in program.splits else "train"
+        if not program.splits[source].sizes[program.splits[split].sizes > 0].any():
+            raise UsageError(
+                f"The clients of the {split} split have no examples to fine-tune on. Give them "
+                "some with set_aside(data)."
+            )
         passes = (
-            Pass(begin=lambda _, c: descent.start(own_model(c), c), step=descent.step),
+            Pass(
+                begin=lambda _, c: descent.start(own_model(c), c), step=descent.step, split=source
+            ),
             scoring(name="score", begin=lambda tuned, client: tuned.model),
         )
     return Algorithm(
@@ -162,4 +172,4 @@ def by_client(task: Task, found: Statistics, split: Split, prefix: str) -> Metri
     for name, metric in task.metrics.items():
         table[name] = metric.value(found[name], split.offsets)[clients]
         summary |= statistics.describe(f"{prefix}_{name}", table[name], table["num_examples"])
-    return Metrics(summary, table)
+    return Metrics(summary, table, found)

@@ -47,7 +47,7 @@ class PlainCohort:
                 name = str(self.client_ids[lane.index])
                 error.add_note(f"While running client {name!r} in round {context.round + 1}.")
                 raise
-            term = contribution(upload, bool(lane.delivered))
+            term = contribution(upload, bool(lane.delivered), bool(lane.occupied))
             total = term if total is None else trees.add(total, term)
             uploads.append(
                 upload if program.algorithm.needs_each else upload._replace(message=None)

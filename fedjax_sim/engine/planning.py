@@ -19,9 +19,11 @@ class Planner:
         self._eligible = np.flatnonzero(self._sizes)
         self._eligible_sizes = self._sizes[self._eligible]
         self._route, self._sampler = program.routes[program.main], sampler
+        self._revise = algorithm.revise_plan
         everyone = len(self._eligible)
         if count is None or algorithm.pooled:
-            count = everyone if algorithm.full_participation else min(_DEFAULT_COHORT, everyone)
+            whole = algorithm.full_participation or algorithm.everyone_by_default
+            count = everyone if whole else min(_DEFAULT_COHORT, everyone)
         if count > everyone:
             raise UsageError(
                 f"clients_per_round is {count}, but only {everyone} clients have training examples."
@@ -37,7 +39,8 @@ class Planner:
         drawn = np.asarray(self._sampler(generator, self._eligible_sizes, self.count), np.int64)
         _check_distinct("The sampler's positions", drawn, len(self._eligible))
         clients = self._eligible[np.sort(drawn)]
-        return Plan(clients, self._route.walk(clients).steps, np.ones(len(clients), bool))
+        plan = Plan(clients, self._route.walk(clients).steps, np.ones(len(clients), bool))
+        return self.checked(self._revise(plan, generator)) if self._revise else plan
 
     def checked(self, plan: Plan) -> Plan:
         clients, steps = (np.asarray(column, np.int64) for column in plan[:2])

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedjax_sim.core import keys
-from fedjax_sim.core.algorithm import TRAIN, Algorithm, Client, Context, Population
+from fedjax_sim.core.algorithm import TRAIN, Algorithm, Client, Context, Pass, Population
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.task import Examples, Task
-from fedjax_sim.core.training import Training, at_round
+from fedjax_sim.core.training import Batches, Training, at_round
 from fedjax_sim.data.federated import Scaling, Split
 from fedjax_sim.engine import columns
 from fedjax_sim.engine.walks import Route
@@ -48,13 +48,17 @@ class Program:
             raise UsageError(f"{name} uses the names of training settings: {sorted(taken)}.")
         for one in self.algorithm.passes:
             if not len(self.splits.get(one.split, ())):
-                raise UsageError(f"{name} needs a {one.split!r} split, and the data has none.")
+                hint = " Give --split three fractions." * (one.split == "val")
+                raise UsageError(
+                    f"{name} needs a {one.split!r} split, and the data has none.{hint}"
+                )
+        _ = self._augment  # refuses a wrong one now, and not in the first round
 
     @cached_property
     def routes(self) -> tuple[Route, ...]:
         coupled = self.task.batch_statistics != "never"
         return tuple(
-            Route(one, self.splits[one.split], one.batches or self.training.batches, coupled)
+            Route(one, self.splits[one.split], self._batches(one), coupled)
             for one in self.algorithm.passes
         )
 
@@ -112,6 +116,10 @@ class Program:
             fields["x"] = self._augment(keys.derive(key, "augment"), fields["x"])
         return Examples(fields, key, **extra)
 
+    def _batches(self, one: Pass) -> Batches:
+        own = one.batches(self.training) if callable(one.batches) else one.batches
+        return own or self.training.batches
+
     @cached_property
     def _hparam_names(self) -> list[str]:
         return list(self.hparams(0))
@@ -119,4 +127,8 @@ class Program:
     @cached_property
     def _augment(self) -> Callable[[jax.Array, jax.Array], jax.Array] | None:
         chosen = self.training.augment
-        return augmentation(chosen, self.splits["train"].fields["x"].shape[1:]) if chosen else None
+        shape, blank = (
+            self.splits["train"].fields["x"].shape[1:],
+            self.scaling.shift if self.scaling else 0,
+        )
+        return augmentation(chosen, shape, blank) if chosen else None

@@ -45,7 +45,7 @@ class Rehearsal:
                 arrivals = server.Arrivals(stacked, *[jnp.arange(delivered)] * 2)
             return server.update(program, state, uploads, arrivals, self._clock)[0]
 
-        uploads = jax.eval_shape(contribution, self.upload, True)
+        uploads = jax.eval_shape(contribution, self.upload, True, True)
         each = count_flops(accumulate, self.costs.message, uploads.sum, uploads.weight, client)
         return delivered * each + count_flops(apply, self.initial.server, uploads, self.upload)
 

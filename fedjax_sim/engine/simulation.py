@@ -79,6 +79,10 @@ class Simulation:
         self._devices = on = Devices(devices, debug=debug)
         self._rehearsal = Rehearsal(program)
         self._check_messages_fit()
+        if algorithm.check_client:
+            train = data.splits["train"]
+            for index in np.flatnonzero(train.sizes).tolist():
+                algorithm.check_client(str(data.client_ids[index]), train.client(index))
         route, costs = program.routes[program.main], self._rehearsal.costs
         chosen = chunk_size or choose_chunk_size(costs, route, self.clients_per_round, on)
         self.chunk_size = 1 if debug else min(chosen, math.ceil(self.clients_per_round / on.count))
@@ -185,7 +189,7 @@ class Simulation:
             raise UsageError("The data has no server-side test set.")
         clock = self._program.clock(self.seed, state.round)
         found = self._global_scorer(self.model(state), self.data.server_test, clock)
-        return Metrics(evaluation.overall(self.task, found, "global_test"), {})
+        return Metrics(evaluation.overall(self.task, found, "global_test"), {}, found)
 
     def diagnose(self, state: State) -> Metrics:
         """The algorithm's own measurements of its server state, if it has any."""

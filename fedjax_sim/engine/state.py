@@ -1,7 +1,7 @@
 """What a simulation's user holds: its state between rounds, and its results."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -38,6 +38,7 @@ class Metrics(Mapping[str, Any]):
 
     _overall: dict[str, Any]
     by_client: dict[str, np.ndarray]  # columns; "client" holds indices into `data.client_ids`
+    by_example: dict[str, np.ndarray] = field(default_factory=dict)  # an evaluation's statistics
 
     def __getitem__(self, name: str) -> Any:
         return self._overall[name]

@@ -1,0 +1,1 @@
+"""Times this project beside its peers."""

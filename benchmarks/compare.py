@@ -1,0 +1,104 @@
+"""Times fedjax_sim beside its peers on the same data, cohorts and initial model.
+
+Each system has a process of its own. They take turns, so that a slow minute hits all alike.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from absl import app, flags
+
+from benchmarks.workloads import WORKLOADS, make_job
+
+_WORKLOADS = flags.DEFINE_list("workloads", "logreg,mlp,cnn3,cnn35", f"From {list(WORKLOADS)}.")
+_SYSTEMS = flags.DEFINE_list("systems", "ours,pytorch,pfl,fedjax", "ours:N fixes the chunk size.")
+_PEERS_PYTHON = flags.DEFINE_string("peers_python", sys.executable, "A Python with the peers.")
+_DATA = flags.DEFINE_string("data", None, "A folder with femnist/ and mnist/ (else generated).")
+_TURNS = flags.DEFINE_integer("turns", 5, "Timed turns of each system.", lower_bound=1)
+
+_LIKE_LOSS = 0.15  # batches are shuffled differently, so the losses are alike and not equal
+
+
+class Result(NamedTuple):
+    step_ms: np.ndarray  # in each turn
+    first_round_seconds: float
+    peak_bytes: float
+    loss: float
+
+
+def measure(name: str) -> dict[str, Result]:
+    rounds, turns = WORKLOADS[name].rounds_per_turn, _TURNS.value
+    job = make_job(name, Path(_DATA.value) if _DATA.value else None, turns)
+    answers: dict[str, list[dict[str, float]]] = {system: [] for system in _SYSTEMS.value}
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        job.save(path := Path(folder, "job.npz"))
+        workers = {system: stack.enter_context(_start(system, path, rounds)) for system in answers}
+        for turn in range(turns + 3):  # ready, warm-up, the timed turns, the loss
+            for system, worker in workers.items():
+                if turn:
+                    print(file=worker.stdin, flush=True)
+                if not (line := worker.stdout.readline()):
+                    sys.exit(f"{system} failed on {name}; its error is above.")
+                answers[system].append(json.loads(line))
+    steps = job.steps[1:].reshape(turns, rounds).sum(axis=1)
+    return {
+        system: Result(
+            1e3 * np.array([turn["seconds"] for turn in timed]) / steps,
+            first["seconds"],
+            timed[-1]["peak_bytes"],
+            last["loss"],
+        )
+        for system, (_, first, *timed, last) in answers.items()
+    }
+
+
+def _start(system: str, job: Path, rounds: int) -> subprocess.Popen[str]:
+    return subprocess.Popen(
+        [
+            sys.executable if system.startswith("ours") else _PEERS_PYTHON.value,
+            *("-m", "benchmarks.worker", system, str(job), str(rounds)),
+        ],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+
+
+def report(name: str, results: dict[str, Result]) -> None:
+    first = next(iter(results.values()))
+    print(f"\n{name:10} ms a step  (least to most)     ratio  first round  peak memory    loss")
+    ratios = {}
+    for system, one in results.items():
+        ratios[system] = np.median(one.step_ms / first.step_ms)
+        spread = f"({one.step_ms.min():.3g} to {one.step_ms.max():.3g})"
+        unlike = abs(one.loss - first.loss) > _LIKE_LOSS * first.loss
+        print(
+            f"{system:10} {np.median(one.step_ms):9.3g}  {spread:20} {ratios[system]:5.2f}"
+            f"{one.first_round_seconds:11.1f} s{one.peak_bytes / 1e9:10.2f} GB{one.loss:8.3f}"
+            + "  UNLIKE LOSS"
+            * unlike
+        )
+    if peers := [system for system in results if not system.startswith("ours")]:
+        fastest = min(peers, key=ratios.__getitem__)
+        print(f"{ratios[fastest]:.2f} times the speed of the fastest peer, {fastest}", flush=True)
+
+
+def main(arguments: list[str]) -> None:
+    if unknown := [*arguments[1:], *set(_WORKLOADS.value) - set(WORKLOADS)]:
+        raise app.UsageError(f"Unknown: {', '.join(unknown)}")
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the workers share a GPU
+    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, {os.cpu_count()} CPU cores")
+    for name in _WORKLOADS.value:
+        report(name, measure(name))
+
+
+if __name__ == "__main__":
+    app.run(main)

@@ -1,0 +1,28 @@
+"""fedjax_sim, with its costs accounted and every round and client logged to a run folder."""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import fedjax_sim as fs
+from benchmarks.job import Job
+from benchmarks.workloads import simulation
+from fedjax_sim.records.writer import TRAINING, RunWriter
+
+
+def train(job: Job, after_round: Callable[[], None], chunk_size: int = 0) -> float:
+    sim = simulation(job.workload, (job.x, job.y, np.diff(job.offsets)), chunk_size)
+    state = sim.init()
+    with tempfile.TemporaryDirectory() as folder:
+        writer = RunWriter(Path(folder), {}, sim.data.client_ids, None, sim.task.metrics)
+        for cohort in job.cohorts:
+            state, metrics = sim.step(state)
+            writer.add_clients(state.round, TRAINING, metrics.by_client)
+            writer.end_round(metrics)
+            assert np.array_equal(metrics.by_client["client"], cohort)
+            after_round()
+    probe = fs.Examples({"x": job.x[job.probe], "y": job.y[job.probe]}, jax.random.key(0))
+    return float(fs.Batch.of(sim.task, [probe]).loss(sim.model(state)))

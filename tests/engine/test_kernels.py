@@ -1,0 +1,95 @@
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax import lax
+
+import fedjax_sim as fs
+from fedjax_sim.core import jaxprs
+from fedjax_sim.engine.kernels import accelerated
+from tests import support
+from tests.support import assert_close
+
+NHWC = ("NHWC", "HWIO", "NHWC")
+CONVOLUTIONS = {
+    "same": ((2, 6, 7, 3), (3, 3, 3, 4), {"padding": "SAME"}),
+    "strided": ((2, 9, 8, 2), (3, 2, 2, 3), {"window_strides": (2, 3)}),
+    "dilated": ((1, 9, 9, 2), (3, 3, 2, 2), {"rhs_dilation": (2, 1), "padding": [(2, 0), (1, 3)]}),
+    "transposed": ((2, 3, 4, 2), (3, 3, 2, 3), {"lhs_dilation": (2, 2), "padding": [(2, 2)] * 2}),
+    "grouped": ((2, 5, 5, 4), (3, 3, 2, 6), {"feature_group_count": 2}),
+    "nchw": ((2, 3, 6, 5), (4, 3, 2, 2), {"dimension_numbers": ("NCHW", "OIHW", "NCHW")}),
+    "1d": (
+        (2, 11, 3),
+        (4, 3, 2),
+        {"window_strides": (2,), "dimension_numbers": ("NWC", "WIO", "NWC")},
+    ),
+}
+
+
+def primitives(function, *args):
+    return {one.primitive.name for one in jaxprs.equations(jax.make_jaxpr(function)(*args).jaxpr)}
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+@pytest.mark.parametrize("case", CONVOLUTIONS)
+def test_a_convolution_and_both_its_gradients_are_unchanged(case, platform):
+    *shapes, options = CONVOLUTIONS[case]
+    options = {"window_strides": (1, 1), "padding": "VALID", "dimension_numbers": NHWC} | options
+    args = [np.random.default_rng(0).normal(size=shape).astype("float32") for shape in shapes]
+    convolve = partial(lax.conv_general_dilated, precision="highest", **options)
+    plain = jax.value_and_grad(lambda x, kernel: jnp.square(convolve(x, kernel)).sum(), (0, 1))
+    fast = accelerated(plain, platform)
+    for ours, theirs in zip(
+        *(jax.tree.leaves(jax.jit(f)(*args)) for f in (fast, plain)), strict=True
+    ):
+        assert_close(ours, theirs)
+    if platform == "cpu":
+        assert "optimization_barrier" in primitives(fast, *args)
+    elif case != "grouped":
+        assert "conv_general_dilated" not in primitives(fast, *args)
+
+
+@pytest.mark.parametrize(
+    ("window", "padding"), [((2, 2), "VALID"), ((2, 2), "SAME"), ((3, 2), [(1, 1), (1, 0)])]
+)
+def test_pooling_and_its_gradient_are_unchanged_even_among_ties(window, padding):
+    x = np.random.default_rng(0).integers(-2, 1, size=(2, 7, 9, 3)).astype("float32")
+
+    def plain(x):
+        pooled, back = jax.vjp(lambda x: nnx.max_pool(x, window, window, padding), x)
+        return pooled, back(jnp.arange(1.0, pooled.size + 1).reshape(pooled.shape))
+
+    def in_a_loop(x):
+        return lax.map(plain, x[None])
+
+    fast = accelerated(in_a_loop, "cpu")
+    assert_close(jax.jit(fast)(x), jax.jit(in_a_loop)(x), 0)
+    assert not primitives(fast, x) & {"reduce_window_max", "select_and_scatter_add"}
+
+
+class UsersCnn(nnx.Module):
+    def __init__(self, spec, rngs):
+        self.first, self.second = (
+            nnx.Conv(2, 3, (3, 3), rngs=rngs),
+            nnx.Conv(3, 2, (3, 3), rngs=rngs),
+        )
+        self.head = nnx.Linear(18, spec.num_outputs, rngs=rngs)
+
+    def __call__(self, x):
+        x = nnx.max_pool(jnp.tanh(self.second(jnp.tanh(self.first(x)))), (2, 2), (2, 2))
+        return self.head(x.reshape(len(x), -1))
+
+
+def test_a_users_cnn_trains_alike_on_the_fast_and_the_plain_path():
+    data = support.federation((4, 8, 6, 12), shape=(6, 6, 2))
+    task = fs.make_task(UsersCnn, data)
+    modes = {"debug": True}, {"chunk_size": 1}, {"chunk_size": 2, "devices": jax.devices()[:2]}
+    plain, *fast = (
+        sim.model(support.run(sim, 2)[0])
+        for sim in (support.simulate(fs.fedavg(), data, task, **mode) for mode in modes)
+    )
+    for model in fast:
+        assert_close(model, plain)
