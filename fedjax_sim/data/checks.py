@@ -99,7 +99,7 @@ def check_data(data: "FederatedData") -> None:
         raise UsageError("The data has no split named 'train'.")
     shapes = _shapes(data.splits["train"].fields)
     for name, split in data.splits.items():
-        check_choice("split", name, SPLIT_NAMES)
+        check_choice("split", name, (*SPLIT_NAMES, "finetune"))
         what = f"The {name} split"
         rows = _check_lengths(split.fields, what)
         offsets = split.offsets

@@ -22,6 +22,10 @@ PARTITIONS = {
     "quantity": "ALPHA",
     "file": "PATH",
 }
+TABLE_SETTINGS = (
+    *("client_column", "label_column", "group_column", "sensitive_column"),
+    *("columns", "drop_columns", "categorical_columns", "decimal"),
+)
 # The least and greatest value of each whole-numbered setting.
 _RANGES = {
     "min_samples": (0, 2**62),

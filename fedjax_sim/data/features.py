@@ -71,7 +71,8 @@ def fit(pool: Pool, train: np.ndarray, config: DataConfig) -> Pool:
     x = pool.fields["x"]
     if isinstance(x, Columns):
         fitted = tuple(_fit_column(k, v, train, config) for k, v in x.columns.items())
-        return pool.with_fields(x=encode(fitted, x)).with_preprocessing(features=fitted)
+        pool = pool.with_fields(x=encode(fitted, x)).with_preprocessing(features=fitted)
+        return pool.noting(_listing(fitted))
     if len(x.shape) == 1:
         x = x[:, None]
     if config.impute is not None and x.dtype.kind == "f":
@@ -114,6 +115,16 @@ def encode(features: Sequence[Feature], table: Columns) -> np.ndarray:
             filled = column if feature.fill is None else np.nan_to_num(column, nan=feature.fill)
             x[:, start] = (filled - feature.mean) / feature.std
     return x
+
+
+def _listing(features: Sequence[Feature]) -> str:
+    """Every column is a feature unless it is left out, so a user should see which they are."""
+    shown = [
+        one.column + ("" if one.categories is None else f" ({len(one.categories)} categories)")
+        for one in features[:20]
+    ]
+    more = len(features) - len(shown)
+    return f"Features: {', '.join(shown)}{f', and {more:,} more' if more else ''}."
 
 
 def _fit_column(

@@ -92,8 +92,9 @@ def arrange(pool: Pool, labels: np.ndarray, config: DataConfig, given: DataConfi
         raise UsageError("The data has no training examples.")
     if not deal_official and not comes_split:
         return _split(layout, pool, labels, config, split_rng)
-    if asked_for_split:
-        return layout.noting("The data comes split and is used as it is, whatever --split says.")
+    # A `split_by` that names a column of the words train and test has been followed.
+    if given.split or pool.split_keys or given.split_by in ("example", "client", "order", "group"):
+        return layout.noting("The data comes split and is used as it is, whatever the flags say.")
     return layout
 
 

@@ -79,6 +79,8 @@ def rearrange(data: FederatedData, **settings: Any) -> FederatedData:
     """
     for name in settings:
         check_choice("setting of rearrange", name, sorted(_ARRANGING))
+    if extra := set(data.splits) - set(SPLIT_NAMES):
+        raise UsageError(f"Rearrange the data before it is given the split {extra.pop()!r}.")
     labels = data.splits["train"].fields["y"]
     task = "multiclass" if len(labels.shape) == 1 else "next_token"
     given = DataConfig("custom", **settings)

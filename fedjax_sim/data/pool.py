@@ -164,7 +164,9 @@ def _describe(pool: Pool) -> str:
         if not hasattr(column, "shape"):
             return "a table"
         pixels = column.dtype == np.uint8 and len(column.shape) > 1
-        return f"{'bytes' if pixels else 'numbers'} of shape {column.shape[1:]}"
+        plain = "bytes" if pixels else "numbers"
+        stored = plain if isinstance(column, np.ndarray) else type(column).__name__.lower()
+        return f"{stored} of shape {column.shape[1:]}"
 
     fields = ", ".join(f"{name} as {kind(pool.fields[name])}" for name in sorted(pool.fields))
     return fields + ("" if pool.parts is None else ", and a split")

@@ -3,6 +3,7 @@
 import html
 import re
 import string
+import unicodedata
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -41,7 +42,7 @@ def character_ids(text: str) -> np.ndarray:
 
 def tweet_words(tweet: str) -> list[str]:
     """LEAF's tokens, but in lower case, which is how GloVe's word list has them."""
-    return _TWEET_TOKEN.findall(tweet.lower())
+    return _TWEET_TOKEN.findall(unicodedata.normalize("NFC", tweet).replace("\u2019", "'").lower())
 
 
 def comment_words(comment: str) -> list[str]:

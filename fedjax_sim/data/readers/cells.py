@@ -1,5 +1,6 @@
 """What a table's cells mean: numbers, categories or missing values. It never guesses in silence."""
 
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -39,11 +40,17 @@ def text(table: Table, name: str, trim: bool = True) -> pa.Array:
 
 
 def categories(table: Table, name: str, missing: Sequence[str] = ("",)) -> Coded:
-    """A column as text, so that 007 and 7 stay apart."""
+    """A column as text, so that 007 and 7 stay apart. Texts that print the same are one."""
     cells = text(table, name)
+    if (broken := _mask(pc.match_substring(cells, "\0"))).any():
+        raise UsageError(f"{table.where(int(broken.argmax()))}: {name!r} has a NUL character.")
     coded = pc.if_else(_is_in(cells, missing), None, cells).dictionary_encode()
-    codes = coded.indices.fill_null(-1).to_numpy().astype(np.int32)
-    return Coded(codes, tuple(coded.dictionary.to_pylist()))
+    names = [
+        unicodedata.normalize("NFC", " ".join(v.split())) for v in coded.dictionary.to_pylist()
+    ]
+    spelled = Coded(coded.indices.fill_null(-1).to_numpy(), tuple(names))
+    index = {value: code for code, value in enumerate(dict.fromkeys(names))}
+    return Coded(spelled.lookup(index), tuple(index))
 
 
 def numbers(table: Table, name: str) -> np.ndarray:

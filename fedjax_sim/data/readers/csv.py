@@ -21,7 +21,6 @@ MAX_HEADER_LINE = 100
 MAX_LINE_LENGTH = 2**24
 _DELIMITERS = ",;\t|"
 _BATCH_CELLS = 2**18
-_BYTE_ORDER_MARK = re.compile("^(\ufeff|\xef\xbb\xbf)")  # as UTF-8 and as Latin-1 show it
 
 
 def read_table(
@@ -43,7 +42,7 @@ def read_table(
         try:
             lines = iter(lambda: _line(stream, file), "")
             top = list(itertools.islice(lines, MAX_HEADER_LINE))
-            top[:1] = [_BYTE_ORDER_MARK.sub("", line) for line in top[:1]]
+            top[:1] = [line.removeprefix("\ufeff") for line in top[:1]]
             start, delimiter, header = _find_header(file, top, wanted, headerless)
             rows = csv.reader(
                 itertools.chain(top[start:], lines),
@@ -82,7 +81,7 @@ def _find_header(
     file: Path, top: list[str], wanted: Sequence[str], headerless: Sequence[str] | None
 ) -> tuple[int, str, list[str]]:
     """The number of lines before the first row, the delimiter, and the columns' names."""
-    if "\0" in "".join(top[:2]):
+    if "\0" in "".join(top[:1]):
         raise _encoding_error(file)
     keys = {column_key(name) for name in wanted}
     candidates = []

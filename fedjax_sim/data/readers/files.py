@@ -17,6 +17,10 @@ from fedjax_sim.data.disk import MAX_FOLDER_DEPTH
 from fedjax_sim.data.pool import SERVER, TEST, TRAIN, VAL
 
 _DECOMPRESSORS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_DAMAGE: tuple[type[Exception], ...] = (
+    *(OSError, EOFError),
+    *(zlib.error, lzma.LZMAError, zipfile.BadZipFile),
+)
 PART_NAMES = {
     **dict.fromkeys(("train", "training", "mytrain"), TRAIN),
     **dict.fromkeys(("val", "valid", "validation", "heldout"), VAL),
@@ -115,7 +119,7 @@ def _split_by_name(files: Sequence[Path]) -> list[Source]:
 @contextmanager
 def reading(file: Path | str, *format_errors: type[Exception]) -> Iterator[None]:
     """Reports a damaged or unreadable file by name, given the errors of its format's library."""
-    damage = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, *format_errors)
+    damage = _DAMAGE + format_errors
     try:
         yield
     except UsageError:

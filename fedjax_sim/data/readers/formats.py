@@ -8,7 +8,7 @@ from typing import Any
 
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data import catalog
-from fedjax_sim.data.config import DataConfig, parse_names
+from fedjax_sim.data.config import TABLE_SETTINGS, DataConfig, parse_names
 from fedjax_sim.data.pool import SERVER, TEST, Coded, Pool, join
 from fedjax_sim.data.readers import csv, hdf5, idx, leaf_json, npz, parquet, roles
 from fedjax_sim.data.readers.files import Source, entries, locate, stem, suffix
@@ -25,10 +25,6 @@ _ADVICE = {
     **dict.fromkeys((".xlsx", ".xls", ".ods"), "Save the sheet as CSV."),
     **dict.fromkeys((".pkl", ".pck", ".pickle", ".pt"), "Pickles are never opened: save .npz."),
 }
-_TABLE_SETTINGS = (
-    *("client_column", "label_column", "group_column", "sensitive_column"),
-    *("columns", "drop_columns", "categorical_columns", "decimal"),
-)
 
 
 @dataclass(frozen=True)
@@ -87,12 +83,12 @@ def read_any(
             found.sources, lambda batch: adapt(leaf_json.numeric(batch, imputing))
         )
     else:
-        pool = join(_table_pools(found, config, usual, adapt))
+        pool = roles.check_spelling(join(_table_pools(found, config, usual, adapt)), config, usual)
     return pool.noting(*found.notes)
 
 
 def refuse_table_settings(config: DataConfig, path: Path, *allowed: str) -> None:
-    for name in _TABLE_SETTINGS:
+    for name in TABLE_SETTINGS:
         if name not in allowed and getattr(config, name) is not None:
             raise UsageError(f"--{name} has no effect on {path}, whose columns are fixed.")
 

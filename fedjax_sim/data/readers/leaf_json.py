@@ -2,7 +2,8 @@
 
 import codecs
 import re
-from collections.abc import Callable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
@@ -18,6 +19,7 @@ SUFFIXES = (".json",)
 MAX_DEPTH = 32
 MAX_CLIENT_BYTES = 2**28
 _BATCH_BYTES = 2**21
+_OPENING = re.compile(r'"([^"]{1,256})"\s*:\s*\{')
 
 # Clients by id, each with its lists "x" and "y". A converter makes a Pool of such a batch, and
 # raises ValueError, TypeError or LookupError if it cannot.
@@ -60,7 +62,7 @@ def numeric(batch: Batch, allow_missing: bool = False) -> Pool:
     """The converter for inputs that are numbers, with labels that are numbers or text."""
     x = _array(values(batch, "x"), "x", allow_missing)
     if x.dtype.kind == "U":
-        raise ValueError("x holds text. Choose the --dataset that it belongs to")
+        raise ValueError("x holds text. Write numbers without quotes, or choose its --dataset")
     fits = x.dtype.kind == "i" and np.abs(x).max(initial=0) < 2**31
     with np.errstate(over="ignore"):
         x = x.astype(np.int32 if fits else np.float32)
@@ -120,7 +122,7 @@ def _batches(
     batch: Batch = {}
     flushed_at = 0
     yield str(file), Pool(NO_FIELDS, Coded.runs([], []))  # LEAF's filters can empty a shard
-    for client, own in _clients(stream):
+    for client, own in _clients(stream, seen):
         if client in seen:
             raise UsageError(f"{file} has the client {client!r} twice.")
         seen[client] = None
@@ -139,16 +141,27 @@ def _batches(
         yield _convert(file, batch, convert)
 
 
-def _clients(stream: "_Guarded") -> Iterator[tuple[str, Any]]:
-    place = str(stream.file)
+def _clients(stream: "_Guarded", seen: Collection[str]) -> Iterator[tuple[str, Any]]:
     try:
         for client, own in ijson.kvitems(stream, "user_data", use_float=True):
-            stream.client_began = stream.position
-            place = f"{stream.file} after client {client!r}"
+            stream.begin_client()
             yield client, own
-    except (ijson.JSONError, UnicodeError, EOFError, OSError) as error:
+    except (ijson.JSONError, UnicodeError, EOFError, OSError, zlib.error) as error:
+        # The parser does not say where it was. It was in the first client that it did not finish.
+        recent = b"".join(stream.recent).decode(errors="replace")
+        begun = (re.sub(r"\\u([0-9a-f]{4})", _character, m[1]) for m in _OPENING.finditer(recent))
+        unfinished = next((key for key in begun if key not in seen and key != "user_data"), None)
+        place = f"{stream.file}" + (f" at client {unfinished!r}" if unfinished else "")
+        if "lexical" in str(error) and re.search(r"[\[,]\s*-?(NaN|Infinity)", recent):
+            raise UsageError(
+                f"{place} has NaN or Infinity. JSON's missing value is null."
+            ) from None
         with reading(place, ijson.JSONError, UnicodeError):
-            raise error
+            raise
+
+
+def _character(escape: re.Match[str]) -> str:
+    return chr(int(escape[1], 16))
 
 
 def _convert(file: Path, batch: Batch, convert: Converter) -> tuple[str, Pool]:
@@ -192,12 +205,19 @@ class _Guarded:
         self.position = self.client_began = self.depth = self.quotes = 0
         self.has_hierarchies = False
         self.tail = self.escape = b""
+        self.recent: list[bytes] = []  # from a little before the client that is being read
+
+    def begin_client(self) -> None:
+        self.client_began = self.position
+        del self.recent[:-2]
 
     def read(self, size: int) -> bytes:
         chunk = self.raw.read(size)
         if not self.position:
             chunk = chunk.removeprefix(codecs.BOM_UTF8)
         self.position += len(chunk)
+        if self.limited:
+            self.recent.append(chunk)
         if self.limited and self.position - self.client_began > MAX_CLIENT_BYTES:
             raise UsageError(
                 f"{self.file} has a client past the limit of {MAX_CLIENT_BYTES:,} bytes of JSON. "

@@ -1,5 +1,6 @@
 """From a Table to a Pool: which column is the client, which the label, and which are features."""
 
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data import checks
 from fedjax_sim.data.config import DataConfig, parse_names
-from fedjax_sim.data.features import Columns
+from fedjax_sim.data.features import Columns, column_key
 from fedjax_sim.data.pool import Coded, Pool
 from fedjax_sim.data.preprocessing import Preprocessing
 from fedjax_sim.data.readers import cells
@@ -93,9 +94,6 @@ def to_pool(table: Table, config: DataConfig, usual: Usual) -> Pool:
         "y": _labels(table, label, label in declared, config),
         **{role: _complete(table, name) for role, name in extras.items()},
     }
-    for name, column in {label: fields["y"], **getattr(fields["x"], "columns", {})}.items():
-        if isinstance(column, Coded) and len({v.lower() for v in column.names}) < len(column.names):
-            notes.append(f"Some values of {name!r} differ only in letter case, and are kept apart.")
     pool = Pool(
         fields,
         table.clients,
@@ -103,6 +101,33 @@ def to_pool(table: Table, config: DataConfig, usual: Usual) -> Pool:
         notes=tuple(notes),
     )
     return pool if split is None else _with_split(pool, _complete(table, split))
+
+
+def check_spelling(pool: Pool, config: DataConfig, usual: Usual) -> Pool:
+    """Refuses categories such as Male and male, once all the files have been joined."""
+    declared = {column_key(name) for name in parse_names(config.categorical_columns)}
+    columns = dict(getattr(pool.fields["x"], "columns", {}))
+    columns[usual.given(config).label[0]] = pool.fields["y"]
+    for name, column in columns.items():
+        if column_key(name) not in declared and (pair := _lookalikes(column)):
+            raise UsageError(
+                f"The column {name!r} of {config.data} has both {pair}. Spell them alike, or list "
+                "the column in --categorical_columns if they do differ."
+            )
+    others = {"client": pool.clients, **{k: pool.fields.get(k) for k in ("group", "sensitive")}}
+    for name, column in {**others, str(config.split_by): pool.split_keys}.items():
+        if pair := _lookalikes(column):
+            pool = pool.noting(f"The {name} values {pair} look alike, and are kept apart.")
+    return pool
+
+
+def _lookalikes(column: Any) -> str | None:
+    seen: dict[str, str] = {}
+    for value in column.names if isinstance(column, Coded) else ():
+        plain = unicodedata.normalize("NFKC", value).casefold().rstrip(".")
+        if (other := seen.setdefault(plain, value)) != value:
+            return f"{other!r} and {value!r}"
+    return None
 
 
 def _split_column(table: Table, config: DataConfig) -> str | None:

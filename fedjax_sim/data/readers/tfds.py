@@ -33,7 +33,7 @@ def read(path: Path | None, config: DataConfig) -> Pool:
         package = "TensorFlow" if "tensorflow" in str(error).lower() else "another package"
         raise UsageError(
             f"tensorflow-datasets needs {package} to prepare or decode {name}, and it is not "
-            f"installed ({str(error).splitlines()[0]}). Install it, or prepare the set elsewhere "
+            f"installed ({str(error).splitlines()[-1]}). Install it, or prepare the set elsewhere "
             "and give its folder with --data."
         ) from error
     unused = [split for split, part in parts.items() if part is None]

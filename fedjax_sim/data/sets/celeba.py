@@ -67,12 +67,13 @@ def _from_annotations(root: Path, config: DataConfig) -> Pool:
     table = _read_attributes(_find(root, _ATTRIBUTES), names, clients)
     label = table.require(config.label_column or "Smiling", flag="label_column")
     fields = {"x": _pictures(root, names), "y": table.columns[label].astype(np.int32)}
+    named = {"label_names": (f"not {label}", label)}
     for role in ("group", "sensitive"):
         if wanted := getattr(config, f"{role}_column"):
             name = table.require(wanted, flag=f"{role}_column")
-            fields[role] = Coded(table.columns[name].astype(np.int32), (f"not {name}", name))
-    pool = Pool(fields, Coded.of(clients))
-    return pool.with_preprocessing(label_names=(f"not {label}", label))
+            fields[role] = table.columns[name].astype(np.int32)
+            named[f"{role}_names"] = f"not {name}", name
+    return Pool(fields, Coded.of(clients)).with_preprocessing(**named)
 
 
 def _read_attributes(file: Path, names: list[str], clients: list[str]) -> Table:

@@ -1,5 +1,6 @@
 """Sent140: each Twitter user is a client, and the label says whether a tweet is positive."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -11,11 +12,12 @@ from fedjax_sim.data import text
 from fedjax_sim.data.config import DataConfig
 from fedjax_sim.data.pool import Coded, Pool, join
 from fedjax_sim.data.readers import cells, formats, leaf_json, roles
+from fedjax_sim.data.readers.files import open_bytes, reading
 from fedjax_sim.data.readers.table import Table
 
 _PUBLISHED_COLUMNS = ("polarity", "id", "date", "query", "user", "text")
 _USUAL = roles.Usual(("user", "client"), ("polarity", "target", "sentiment", "label", "y"))
-TEXT_INDEX = 4  # among the six strings of an `x` in LEAF's JSON
+_TEXT_INDEX = 4  # among the six strings of an `x` in LEAF's JSON
 
 
 def read(path: Path, config: DataConfig) -> Pool:
@@ -28,15 +30,23 @@ def read(path: Path, config: DataConfig) -> Pool:
         pool = leaf_json.read(found.sources, lambda batch: _from_json(batch, length))
     else:
         formats.refuse_table_settings(config, path, "client_column", "label_column", "columns")
-        config = replace(config, encoding=config.encoding or "latin-1")
         wanted = [*roles.header_names(config, _USUAL), "text"]
         pool = join(
             (file, _from_table(table, config, length).in_part(part))
             for file, part in found.sources
-            for table in formats.tables_in(file, config, wanted, headerless=_PUBLISHED_COLUMNS)
+            for table in formats.tables_in(
+                file, _for_file(file, config), wanted, headerless=_PUBLISHED_COLUMNS
+            )
         )
     pool = pool.with_preprocessing(tokenizer="tweet", label_names=("negative", "positive"))
     return pool.noting(*found.notes)
+
+
+def _for_file(file: Path, config: DataConfig) -> DataConfig:
+    """The published form, which has no header, is in Latin-1. Any other is a table like others."""
+    with reading(file), open_bytes(file) as stream:
+        published = re.match(rb'"?[024]"?,', stream.read(4))
+    return replace(config, encoding=config.encoding or "latin-1") if published else config
 
 
 def _words(tweets: Iterable[str], length: int) -> Coded:
@@ -44,7 +54,7 @@ def _words(tweets: Iterable[str], length: int) -> Coded:
 
 
 def _from_json(batch: leaf_json.Batch, length: int) -> Pool:
-    tweets = [x if isinstance(x, str) else x[TEXT_INDEX] for x in leaf_json.values(batch, "x")]
+    tweets = [x if isinstance(x, str) else x[_TEXT_INDEX] for x in leaf_json.values(batch, "x")]
     labels = leaf_json.values(batch, "y")
     if not set(labels) <= {0, 1}:
         raise ValueError("each y must be 0 or 1")

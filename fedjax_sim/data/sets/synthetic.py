@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from fedjax_sim.core.errors import UsageError, check_choice
-from fedjax_sim.data.config import DataConfig
+from fedjax_sim.data.config import TABLE_SETTINGS, DataConfig
 from fedjax_sim.data.pool import Coded, Pool
 
 LEAF_SEED = 931231
@@ -95,6 +95,9 @@ def read(path: Path | None, config: DataConfig) -> Pool:
         from fedjax_sim.data.readers.formats import read_any
 
         return read_any(path, config)
+    for name in (*TABLE_SETTINGS, "impute", "encoding"):
+        if getattr(config, name) is not None:
+            raise UsageError(f"--{name} is for your own files: give --dataset=custom and --data.")
     variant, _, argument = (config.variant or "leaf").partition(":")
     check_choice("--variant of synthetic", variant, ("leaf", "paper", "fedprox"))
     if config.latent_size is not None and variant != "paper":
