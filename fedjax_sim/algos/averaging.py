@@ -2,17 +2,16 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from itertools import combinations
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from fedjax_sim.algos import descent
+from fedjax_sim.algos import descent, pairing
 from fedjax_sim.algos.optimizers import server_optimizer
-from fedjax_sim.algos.part import SOLE_HOOKS, Local, Part
+from fedjax_sim.algos.part import Local, Part
 from fedjax_sim.core import keys, trees
 from fedjax_sim.core.algorithm import Algorithm, Client, Context, Pass, Upload, Uploads
 from fedjax_sim.core.batch import Batch, Gradient
@@ -40,6 +39,7 @@ class Carry(NamedTuple):
     descent: descent.Descent
     start: Params  # empty unless a part moves the start
     surveys: dict[str, Tree]
+    parts: dict[str, Tree]  # the carries of parts that take steps of their own
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -49,27 +49,24 @@ class Composed(Algorithm):
     parts: tuple[Part, ...]
 
     def __add__(self, other: Algorithm) -> Algorithm:
-        return compose(*self.parts, *other.parts) if isinstance(other, Composed) else other + self
+        if not isinstance(other, Composed):
+            return other + self
+        return replace(compose(*self.parts, *other.parts), name=f"{self.name}+{other.name}")
 
 
 def compose(*parts: Part) -> Algorithm:
     """Federated averaging, changed as the parts say.
 
     Raises:
-        UsageError: Two parts claim the same hook or the same hyperparameter.
+        UsageError: Two of the parts cannot be combined. The message gives the reason.
     """
-    for a, b in combinations(parts, 2):
-        clashes = [what for hook, what in SOLE_HOOKS.items() if _both_set(a, b, hook)]
-        clashes += [f"the hyperparameter {name}" for name in a.hparams if name in b.hparams]
-        if a.name == b.name:
-            raise UsageError(f"{a.name} is given twice.")
-        if clashes:
-            raise UsageError(f"{a.name} cannot be combined with {b.name}: both set {clashes[0]}.")
+    pairing.check(parts)
     hooks = _Round(parts)
     passes = [Pass(begin=hooks.begin, step=hooks.step, batches=hooks.sole("batches").batches)]
     if any(part.survey for part in parts):
         survey = Pass(name="survey", begin=hooks.blank, step=hooks.survey, batches=Batches())
         passes.insert(0, survey)
+    own_models = any(part.client_model for part in parts)
     return Composed(
         name="+".join(part.name for part in parts) or "fedavg",
         parts=parts,
@@ -80,16 +77,12 @@ def compose(*parts: Part) -> Algorithm:
         end=hooks.end,
         update=hooks.update,
         global_model=lambda server, context: server.model,
-        client_model=hooks.client_model if hooks.personal else None,
-        hparams={name: value for part in parts for name, value in part.hparams.items()},
+        client_model=hooks.client_model if hooks.personal or own_models else None,
+        hparams=pairing.hparams(parts),
         needs=frozenset().union(*(part.needs for part in parts)),
         needs_each=any(part.needs_each for part in parts),
         sampler=hooks.sole("sampler").sampler or uniform,
     )
-
-
-def _both_set(a: Part, b: Part, hook: str) -> bool:
-    return getattr(a, hook) is not None and getattr(b, hook) not in (None, getattr(a, hook))
 
 
 def _merge(a: Model, b: Model) -> Model:
@@ -118,14 +111,18 @@ class _Round:
 
         return Model(*({k: v for k, v in arrays.items() if wanted(k)} for arrays in model))
 
+    def context(self, part: Part, context: Context) -> Context:
+        """`context` with the part's own key, and its hyperparameters under its own names."""
+        hparams = pairing.seen_by(part, self.parts, context.hparams)
+        return replace(context, key=keys.derive(context.key, part.name), hparams=hparams)
+
     def local(self, part: Part, client: Client, surveys: Mapping[str, Tree]) -> Local:
         own = {
-            "key": keys.derive(client.key, part.name),
             "down": client.down.parts.get(part.name),
             "state": client.state.parts.get(part.name),
         }
         return Local(
-            **(vars(client) | own),
+            **(vars(self.context(part, client)) | own),
             received=_merge(client.down.model, client.state.model),
             params=client.down.model.params,
             survey=surveys.get(part.name),
@@ -136,21 +133,31 @@ class _Round:
 
     def optimizer(self, context: Context) -> optax.GradientTransformation:
         part = self.sole("server_optimizer")
-        if part.server_optimizer and context.training.server_optimizer != "sgd":
+        if part.server_optimizer is None:
+            return server_optimizer(context)
+        if context.training.server_optimizer != "sgd":
             raise UsageError(f"{part.name} brings its own server optimizer: set no other.")
-        return (part.server_optimizer or server_optimizer)(context)
+        return part.server_optimizer(self.context(part, context))
 
     def init_server(self, model: Model, context: Context) -> Server:
         if self.personal and not any(self.only(model, personal=True)):
             names = ", ".join([*model.params, *model.buffers])
             raise UsageError(f"The personal pattern {self.personal!r} matches none of: {names}.")
         params = self.only(model, personal=False).params
-        states = {p.name: p.init_server(params, context) for p in self.parts if p.init_server}
+        states = {
+            p.name: p.init_server(params, self.context(p, context))
+            for p in self.parts
+            if p.init_server
+        }
         return Server(model, self.optimizer(context).init(params), states)
 
     def init_client(self, model: Model, context: Context) -> Parcel:
         params = self.only(model, personal=False).params
-        states = {p.name: p.init_client(params, context) for p in self.parts if p.init_client}
+        states = {
+            p.name: p.init_client(params, self.context(p, context))
+            for p in self.parts
+            if p.init_client
+        }
         return Parcel(self.only(model, personal=True), states)
 
     def broadcast(self, server: Server, client: Client) -> Parcel:
@@ -158,7 +165,10 @@ class _Round:
         return Parcel(self.only(server.model, personal=False), extra)
 
     def client_model(self, server: Server, client: Client) -> Model:
-        return _merge(server.model, client.state.model)
+        model, part = _merge(server.model, client.state.model), self.sole("client_model")
+        if part.client_model:
+            return part.client_model(model, client.state.parts.get(part.name))
+        return model
 
     def blank(self, previous: None, client: Client) -> dict[str, Tree]:
         """Zeros in the shape of the surveys: a loop's carry needs its shape before the loop."""
@@ -173,7 +183,8 @@ class _Round:
         local = self.local(part, client, surveys)
         start = part.start(local) if part.start else {}
         model = _merge(local.received, Model(start, {}))
-        return Carry(descent.start(model, client), start, surveys)
+        own = {p.name: p.begin(local) for p, local in self.locals(client, surveys) if p.begin}
+        return Carry(descent.start(model, client), start, surveys, own)
 
     def step(self, carry: Carry, batch: Batch, client: Client) -> Carry:
         model = carry.descent.model
@@ -198,7 +209,9 @@ class _Round:
             gradient = part.gradient(gradient_at, model, self.local(part, client, carry.surveys))
         else:
             gradient = gradient_at(model)
-        return carry._replace(descent=descent.step(carry.descent, batch, client, gradient, correct))
+        own = {p.name: p.step(carry.parts[p.name], batch, local) for p, local in locals if p.step}
+        moved = descent.step(carry.descent, batch, client, gradient, correct)
+        return carry._replace(descent=moved, parts=carry.parts | own)
 
     def end(self, carry: Carry, client: Client) -> Upload:
         trained = carry.descent.model
@@ -207,6 +220,7 @@ class _Round:
         delta, weight = change.params, client.size
         messages, states = {}, dict(client.state.parts)
         for part, local in self.locals(client, carry.surveys):
+            local = replace(local, carry=carry.parts.get(part.name))
             if part.finish:
                 messages[part.name], state = part.finish(trained, change.params, local)
                 if part.init_client:
@@ -225,12 +239,16 @@ class _Round:
     def update(
         self, server: Server, uploads: Uploads, context: Context
     ) -> tuple[Server, dict[str, Scalar]]:
-        def own(part: Part) -> Uploads:
-            return _select(uploads, lambda parcel: parcel.parts.get(part.name))
+        def own(part: Part) -> tuple[Uploads, Context]:
+            messages = _select(uploads, lambda parcel: parcel.parts.get(part.name))
+            return messages, self.context(part, context)
 
         deltas = _select(uploads, lambda parcel: parcel.model.params)
         part = self.sole("aggregate")
-        delta = part.aggregate(deltas, own(part), context) if part.aggregate else deltas.mean
+        delta = deltas.mean if part.aggregate is None else part.aggregate(deltas, *own(part))
+        for part in self.parts:
+            if part.scale:
+                delta = trees.scale(part.scale(*own(part)), delta)
         shared = self.only(server.model, personal=False)
         updates, optimizer = self.optimizer(context).update(
             trees.scale(-1, delta), server.optimizer, shared.params
@@ -238,7 +256,10 @@ class _Round:
         # Running statistics are averaged. An adaptive optimizer could turn a variance negative.
         buffers = _select(uploads, lambda parcel: parcel.model.buffers).mean
         model = _merge(server.model, trees.add(shared, Model(updates, buffers)))
-        states = {
-            p.name: p.update(server.parts[p.name], own(p), context) for p in self.parts if p.update
-        }
-        return Server(model, optimizer, server.parts | states), {}
+        states = {p.name: p.update(server.parts[p.name], *own(p)) for p in self.parts if p.update}
+        metrics: dict[str, Scalar] = {}
+        for part in self.parts:
+            if part.metrics:
+                messages, known = own(part)
+                metrics |= part.metrics(deltas, messages, updates, known)
+        return Server(model, optimizer, server.parts | states), metrics

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 import jax
 import optax
 
-from fedjax_sim.core.algorithm import Client, Context, Uploads
+from fedjax_sim.core.algorithm import Client, Context, Each, Uploads
 from fedjax_sim.core.batch import Batch, Gradient
+from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.plan import Sampler
 from fedjax_sim.core.task import Examples, Forward, Model, Params
-from fedjax_sim.core.training import Batches, Schedule
+from fedjax_sim.core.training import Batches, Schedule, Training
 from fedjax_sim.core.trees import Scalar, Tree
 
 
@@ -21,62 +22,82 @@ class Local(Client):
     received: Model  # the global model, completed by the client's personal arrays
     params: Params  # w: the shared parameters of `received`
     survey: Tree = None  # what the part's own `survey` found
+    carry: Tree = None  # what its own `begin` and `step` left; set in the hooks after training
+
+    def shared(self, params: Params) -> Params:
+        """Those of a whole model's parameters that are not personal."""
+        return {name: params[name] for name in self.params}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Part:
     """The hooks in which a method differs from FedAvg. Any left at None stays as in FedAvg.
 
-    Parts combine in any order. Their `loss` and `correction` terms add up, and each has its own
-    state and messages. Two parts that set the same hook among `SOLE_HOOKS` are refused. Parameters
-    given to a hook are the shared ones, unless it is given a whole Model.
+    Parts combine in any order. Their `loss` and `correction` terms add up, their `scale` factors
+    multiply, and each has its own state, messages, hyperparameters and key. Two parts that set the
+    same hook among `SOLE_HOOKS` are refused. Parameters given to a hook are the shared ones, unless
+    it is given a whole Model.
 
     Attributes:
         name: For messages and logs.
-        hparams: Numbers or schedules, which hooks read from `local.hparams`.
+        hparams: Numbers or schedules, which hooks read from `local.hparams`. Another part's are
+            there too, under names such as "fedprox.mu".
         needs: The task's capabilities that it uses.
+        forbids: The hooks that other parts must leave alone, each with the reason.
         init_server: (params, context) -> the part's server state. It may raise UsageError.
         init_client: (params, context) -> the part's state on a new client.
         broadcast: (its server state) -> what it sends beside the model.
         personal: A regular expression for the arrays that never leave the client.
-        batches: A batch plan that replaces the run's.
+        batches: A batch plan that replaces the run's, or a function from its Training to one.
         survey: (batch, local) -> `local.survey`, from all the client's data before training.
         start: (local) -> the parameters that training starts from.
         loss: (forward, examples, local) -> a term added to each example's loss, [rows].
         gradient: (gradient_at, model, local) -> the Gradient of a step, where `gradient_at`
             maps a Model to its Gradient on this step's batch.
         correction: (params, local) -> a term added to each step's gradient.
+        begin: (local) -> the carry of its own `step`.
+        step: (its carry, batch, local) -> its carry: work of its own on each training batch.
         finish: (trained model, delta, local) -> (what it sends beside the delta, its new state).
         delta: (delta, local) -> what is sent in place of delta, the trained minus the start.
         weight: (local) -> the client's weight. By default its number of examples.
         aggregate: (uploads of deltas, uploads of its own messages, context) -> the server's
             delta. By default the weighted mean.
+        scale: (uploads of its own messages, context) -> a factor on the server's delta.
         needs_each: Its server hooks read `uploads.each`.
         server_optimizer: (context) -> the optax optimizer that is given minus that delta.
         update: (its server state, uploads of its own messages, context) -> its server state.
+        metrics: (uploads of deltas, uploads of its own messages, the change that the server made
+            to the parameters, context) -> scalars by name, which are logged for the round.
+        client_model: (global model, its state on a client) -> what that client is evaluated with.
         sampler: How cohorts are drawn.
     """
 
     name: str
     hparams: Mapping[str, float | Schedule] = field(default_factory=dict)
     needs: frozenset[str] = frozenset()
+    forbids: Mapping[str, str] = field(default_factory=dict)
     init_server: Callable[[Params, Context], Tree] | None = None
     init_client: Callable[[Params, Context], Tree] | None = None
     broadcast: Callable[[Tree], Tree] | None = None
     personal: str | None = None
-    batches: Batches | None = None
+    batches: Batches | Callable[[Training], Batches] | None = None
     survey: Callable[[Batch, Local], Tree] | None = None
     start: Callable[[Local], Params] | None = None
     loss: Callable[[Forward, Examples, Local], jax.Array] | None = None
     gradient: Callable[[Callable[[Model], Gradient], Model, Local], Gradient] | None = None
     correction: Callable[[Params, Local], Params] | None = None
+    begin: Callable[[Local], Tree] | None = None
+    step: Callable[[Tree, Batch, Local], Tree] | None = None
     finish: Callable[[Model, Params, Local], tuple[Tree, Tree]] | None = None
     delta: Callable[[Params, Local], Params] | None = None
     weight: Callable[[Local], Scalar] | None = None
     aggregate: Callable[[Uploads, Uploads, Context], Params] | None = None
+    scale: Callable[[Uploads, Context], Scalar] | None = None
     needs_each: bool = False
     server_optimizer: Callable[[Context], optax.GradientTransformation] | None = None
     update: Callable[[Tree, Uploads, Context], Tree] | None = None
+    metrics: Callable[[Uploads, Uploads, Params, Context], Mapping[str, Scalar]] | None = None
+    client_model: Callable[[Model, Tree], Model] | None = None
     sampler: Sampler | None = None
 
 
@@ -89,6 +110,7 @@ SOLE_HOOKS = {
     "weight": "the clients' weights",
     "aggregate": "how updates are aggregated",
     "server_optimizer": "the server's optimizer",
+    "client_model": "the model that a client is evaluated with",
     "sampler": "how cohorts are drawn",
 }
 
@@ -96,3 +118,10 @@ SOLE_HOOKS = {
 def equally(local: Local) -> float:
     """The `weight` of a method that averages clients regardless of their size."""
     return 1.0
+
+
+def one_by_one(uploads: Uploads) -> Each:
+    """The delivered uploads, for a part that `needs_each`."""
+    if uploads.each is None:
+        raise UsageError("A part that reads single uploads must set needs_each=True.")
+    return uploads.each

@@ -40,8 +40,7 @@ def scaffold(*, option: int = 2) -> Algorithm:
         return trees.zeros_like(params)
 
     def gradient_at_w(batch: Batch, local: Local) -> Params:
-        grads = batch.gradient(local.received).grads
-        return {name: grads[name] for name in local.params}
+        return local.shared(batch.gradient(local.received).grads)
 
     def finish(trained: Model, delta: Params, local: Local) -> tuple[Params, Params]:
         c, c_i = local.down, local.state
@@ -56,8 +55,10 @@ def scaffold(*, option: int = 2) -> Algorithm:
     def update(c: Params, changes: Uploads, context: Context) -> Params:
         return trees.add(c, trees.scale(1 / context.population.num_training_clients, changes.sum))
 
+    equal = "its c is the plain mean of all c_i, which cancels drift only if clients count equally"
     part = Part(
         name="scaffold",
+        forbids={"weight": equal, "sampler": equal},
         init_server=zeros,
         init_client=zeros,
         broadcast=lambda c: c,

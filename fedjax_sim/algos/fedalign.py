@@ -1,0 +1,69 @@
+"""FedAlign."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.lax import stop_gradient
+
+from fedjax_sim.algos.averaging import compose
+from fedjax_sim.algos.part import Local, Part
+from fedjax_sim.core.algorithm import Algorithm
+from fedjax_sim.core.settings import check_number
+from fedjax_sim.core.task import Examples, Forward
+from fedjax_sim.core.training import Schedule
+
+POWER_ITERATIONS = 10
+TINY = 1e-30  # keeps the gradient of a norm finite where a feature map is all zeros
+
+
+def fedalign(*, mu: float | Schedule = 0.45) -> Algorithm:
+    """FedAvg with the loss CE + mu * stop_gradient(CE / Lip) * Lip.
+
+    Lip is the batch mean of (K_narrow - stop_gradient(K_full))^2, where K estimates the Lipschitz
+    constant of the model's last stage, at a quarter of its width and at full width. The model must
+    offer "last_stage": (input, output, narrow input, narrow output), each [rows, height, width,
+    channels], with the narrow input detached from the layers before it.
+
+    Mendieta et al., "Local Learning Matters: Rethinking Data Heterogeneity in Federated Learning",
+    CVPR 2022.
+
+    Args:
+        mu: The term's value, as a share of the cross-entropy.
+
+    >>> sorted(fedalign().needs)
+    ['last_stage']
+    """
+    check_number("mu", mu)
+
+    def loss(forward: Forward, examples: Examples, local: Local) -> jax.Array:
+        full_in, full_out, narrow_in, narrow_out = forward.extras["last_stage"]
+        target = lipschitz(*stop_gradient((full_in, full_out)))
+        gaps = (lipschitz(narrow_in, narrow_out) - target) ** 2
+        ce, lip = examples.mean(local.task.loss(forward.outputs, examples)), examples.mean(gaps)
+        return local.hparams["mu"] * stop_gradient(jnp.where(lip > 0, ce / lip, 0)) * gaps
+
+    part = Part(name="fedalign", hparams={"mu": mu}, needs=frozenset({"last_stage"}), loss=loss)
+    return compose(part)
+
+
+def lipschitz(before: jax.Array, after: jax.Array) -> jax.Array:
+    """For each example, the top singular value of X = before * after^T / positions."""
+    _, height, width, _ = after.shape
+    down, across = _pooling(before.shape[1], height), _pooling(before.shape[2], width)
+    pooled = jnp.einsum("hH,wW,nHWc->nhwc", down, across, before)
+    x = jnp.einsum("nhwc,nhwd->ncd", pooled, after) / (height * width)
+
+    def iterate(v: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
+        v = jnp.einsum("ncd,nd->nc", x, jnp.einsum("ncd,nc->nd", x, v))
+        norm = jnp.sqrt(jnp.sum(v * v, axis=1) + TINY)
+        return v / norm[:, None], norm
+
+    _, norms = jax.lax.scan(iterate, jnp.ones(x.shape[:2], x.dtype), length=POWER_ITERATIONS)
+    return jnp.sqrt(norms[-1])
+
+
+def _pooling(size: int, bins: int) -> np.ndarray:
+    """Adaptive average pooling as a matrix [bins, size]. Bins overlap where they do not divide."""
+    edges, places = np.arange(bins + 1)[:, None] * size / bins, np.arange(size)
+    inside = (np.floor(edges[:-1]) <= places) & (places < np.ceil(edges[1:]))
+    return inside / inside.sum(axis=1, keepdims=True)

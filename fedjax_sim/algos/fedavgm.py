@@ -1,0 +1,31 @@
+"""FedAvgM."""
+
+import optax
+
+from fedjax_sim.algos.averaging import compose
+from fedjax_sim.algos.part import Part
+from fedjax_sim.core.algorithm import Algorithm, Context
+from fedjax_sim.core.settings import check_number
+from fedjax_sim.core.training import Schedule
+
+
+def fedavgm(*, momentum: float | Schedule = 0.9) -> Algorithm:
+    """FedAvg with momentum on the server: m = momentum * m + D, then w += server_lr * m.
+
+    D is the cohort's mean update, sum(p_i * delta_i), and m starts at zero.
+
+    Hsu, Qi and Brown, "Measuring the Effects of Non-Identical Data Distribution for Federated
+    Visual Classification", arXiv:1909.06335.
+
+    Args:
+        momentum: The share of m that is kept in each round.
+
+    >>> fedavgm(momentum=0.7).hparams
+    {'momentum': 0.7}
+    """
+    check_number("momentum", momentum, most=1)
+
+    def optimizer(context: Context) -> optax.GradientTransformation:
+        return optax.sgd(context.hparams["server_lr"], context.hparams["momentum"])
+
+    return compose(Part(name="fedavgm", hparams={"momentum": momentum}, server_optimizer=optimizer))

@@ -1,0 +1,61 @@
+"""FedNTD: not-true distillation."""
+
+import jax
+import jax.numpy as jnp
+
+from fedjax_sim.algos.averaging import compose
+from fedjax_sim.algos.part import Local, Part
+from fedjax_sim.core.algorithm import Algorithm, Context
+from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.settings import check_number
+from fedjax_sim.core.task import Examples, Forward, Params
+from fedjax_sim.core.training import Schedule
+
+
+def fedntd(*, beta: float | Schedule = 1.0, tau: float | Schedule = 1.0) -> Algorithm:
+    """FedAvg with the loss CE + beta * tau^2 * KL(q_global || q_local).
+
+    q is the softmax at temperature tau over the classes other than an example's own, from the
+    logits of the frozen global model and of the model in training. The global model sees the same
+    augmented batch in the same mode, so the term is zero at the first step even with dropout.
+
+    Lee et al., "Preservation of the Global Knowledge by Not-True Distillation in Federated
+    Learning", NeurIPS 2022.
+
+    Args:
+        beta: The weight of the distillation term.
+        tau: Its temperature.
+
+    >>> fedntd(tau=3.0).hparams
+    {'beta': 1.0, 'tau': 3.0}
+    """
+    check_number("beta", beta)
+    check_number("tau", tau, positive=True)
+
+    def check(params: Params, context: Context) -> None:
+        task, labels = context.task, context.sample.y
+        if task.kind not in ("multiclass", "next_token") or labels.ndim != 1:
+            raise UsageError(
+                "fedntd distils the classes other than an example's own, so it needs one class "
+                f"for each example and a logit for each class. This {task.kind} task has not."
+            )
+
+    def loss(forward: Forward, examples: Examples, local: Local) -> jax.Array:
+        teacher = local.task.apply(local.received, examples, train=True).outputs
+        term = distillation(forward.outputs, teacher, examples.y, local.hparams["tau"])
+        return local.hparams["beta"] * term
+
+    hparams = {"beta": beta, "tau": tau}
+    return compose(Part(name="fedntd", hparams=hparams, init_server=check, loss=loss))
+
+
+def distillation(student: jax.Array, teacher: jax.Array, y: jax.Array, tau: jax.Array) -> jax.Array:
+    """tau^2 * KL(q_teacher || q_student) for each row of logits [rows, classes]."""
+
+    def log_q(logits: jax.Array) -> jax.Array:
+        # The true class is cut out. A logit of -inf in its place would give 0 * inf.
+        before = jnp.arange(logits.shape[1] - 1) < y[:, None]
+        return jax.nn.log_softmax(jnp.where(before, logits[:, :-1], logits[:, 1:]) / tau)
+
+    target = log_q(teacher)
+    return tau**2 * jnp.sum(jnp.exp(target) * (target - log_q(student)), axis=1)
