@@ -15,7 +15,7 @@ _PUBLIC = {
     "core.batch": "Batch Gradient",
     "core.training": "Batches Training",
     "core.plan": "Plan",
-    "core.algorithm": "Algorithm Client Context Pass Upload Uploads",
+    "core.algorithm": "Algorithm Aside Client Context Pass Upload Uploads",
     "data.federated": "FederatedData",
     "data.loading": "load_data rearrange",
     "data.finetuning": "set_aside",
