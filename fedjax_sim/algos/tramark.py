@@ -15,7 +15,7 @@ from jax import lax
 from numpy.typing import ArrayLike
 
 from fedjax_sim.algos import averaging
-from fedjax_sim.algos.part import SOLE_HOOKS
+from fedjax_sim.algos.part import SOLE_HOOKS, one_by_one
 from fedjax_sim.algos.tramark_triggers import as_sets, check_sets, hit_rates
 from fedjax_sim.core import keys
 from fedjax_sim.core.algorithm import Algorithm, Client, Context, Uploads
@@ -76,12 +76,17 @@ def tramark(
     >>> tramark(triggers=patterns, verification=patterns, r0=25).name
     'tramark'
     """
-    check_count("r0", r0, least=1)
-    check_count("injection_epochs", injection_epochs)
-    check_count("injection_batch_size", injection_batch_size, least=1)
-    check_number("k", k, most=1)
-    check_number("injection_lr", injection_lr)
-    check_number("injection_momentum", injection_momentum, most=1)
+    for name, value, check in (
+        ("r0", r0, partial(check_count, least=1)),
+        ("k", k, partial(check_number, most=1)),
+        ("injection_epochs", injection_epochs, check_count),
+        ("injection_batch_size", injection_batch_size, partial(check_count, least=1)),
+        ("injection_lr", injection_lr, check_number),
+        ("injection_momentum", injection_momentum, partial(check_number, most=1)),
+    ):
+        if value is None:
+            raise UsageError(f"{name} must be a number, not None.")
+        check(name, value)
     if callable(k):
         raise UsageError("TraMark chooses its region once, so k cannot be a schedule.")
     trigger_sets, held_out = as_sets("triggers", triggers), as_sets("verification", verification)
@@ -138,7 +143,7 @@ def tramark(
             return _own(server, client.index).model
 
         changed = {
-            "name": "tramark" if base.name == "fedavg" else f"tramark+{base.name}",
+            "name": "tramark" + base.name.removeprefix("fedavg"),
             "init_server": init_server,
             "broadcast": lambda server, client: base.broadcast(_own(server, client.index), client),
             "update": update,
@@ -166,11 +171,10 @@ class Watermarked(Algorithm):
             raise UsageError(
                 f"tramark cannot be combined with {other.name}, which has a round of its own."
             )
-        for hook in ("personal", "start", "delta", "aggregate"):
+        for hook in ("personal", "start", "delta", "aggregate", "scale", "client_model"):
             if any(getattr(part, hook) is not None for part in other.parts):
-                raise UsageError(
-                    f"tramark cannot be combined with {other.name}: both set {SOLE_HOOKS[hook]}."
-                )
+                what = SOLE_HOOKS.get(hook, "the size of the server's step")
+                raise UsageError(f"tramark cannot be combined with {other.name}: both set {what}.")
         return self.around(self.base + other)
 
 
@@ -213,8 +217,7 @@ def _own(server: Server, client: jax.Array) -> averaging.Server:
 
 def _keep_own(marks: Params, region: Params, uploads: Uploads) -> Params:
     """Inside the region nothing is averaged: each delivered client keeps its own change."""
-    each = uploads.each
-    assert each is not None
+    each = one_by_one(uploads)
     changes = jax.vmap(_inside, (0, None))(each.messages.model.params, region)
     return jax.tree.map(lambda rows, change: rows.at[each.clients].add(change), marks, changes)
 
