@@ -43,7 +43,7 @@ class Prepare:
         if self.out:
             save_store(data, self.out)
             print(f"Train on it with --dataset={config.dataset} --data={self.out}")
-        elif config.dataset == "synthetic" and config.data is None or _is_prepared(config):
+        elif (config.dataset == "synthetic" and config.data is None) or _is_prepared(config):
             print("This data needs no cache. Give --out to keep a copy.")
         elif config.cache:
             print(f"The same flags now find it in {cache_folder()}")
@@ -84,9 +84,8 @@ class Stats:
             *(f"{edge}\t{count}" for edge, count in zip(edges[:-1], counts, strict=False)),
             f"{edges[-1]}+\t{counts[-1]}",
         ]
-        print(*lines, sep="\n")
         draw_population(picture, config.dataset, found.sizes, found.label_counts, data.label_names)
-        print(f"\nThe picture is in {picture}")
+        print(*lines, f"\nThe picture is in {picture}", sep="\n")
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ def run(arguments: Sequence[str]) -> None:
     dataset, recipe = given.get("dataset") or _dataset_at(start or Path()), _recipe(given)
     if dataset == "reddit" and not recipe.is_empty:
         raise UsageError("preprocess.sh does not apply to reddit, which LEAF publishes split.")
-    own = _fields_of(LeafConfig, given) | {"dataset": dataset}
+    own = _fields_of(LeafConfig, {**given, "dataset": dataset})
     if "model" not in own:
         if len(own) > 1:
             raise UsageError(f"Training needs -model: {' or '.join(PRESETS[dataset].models)}.")

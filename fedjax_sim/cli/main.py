@@ -14,6 +14,7 @@ COMMANDS = {
     "train": "Train one model and write a run folder.",
     "data": "Prepare a data set, show its statistics, or export it.",
     "leaf": "Do what LEAF's preprocess.sh and main.py do, by their flags.",
+    "trace": "Name the client that a suspect model of a TraMark run came from.",
 }
 
 
@@ -39,4 +40,6 @@ def execute(arguments: Sequence[str]) -> int:
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # the reader has left, as `head` does
+        return 141
     return 0

@@ -61,13 +61,13 @@ def _draw_sizes(axes: Axes, sizes: np.ndarray) -> None:
     skewed = high > 10 * np.median(sizes)
     # Whole-numbered edges, or some bins would hold more possible sizes than their neighbours.
     if skewed:
-        edges = np.unique(np.geomspace(low, high + 1, _MOST_BINS).round())
+        edges = np.unique(np.geomspace(low, high + 1, _MOST_BINS).round().astype(int))
         axes.set_xscale("log")
         axes.xaxis.set_minor_formatter(ticker.NullFormatter())
     else:
         step = -(-(high + 1 - low) // _MOST_BINS)
         edges = np.arange(low, high + step + 1, step)
-        axes.set_xlim(low - 3 * step, high + 3 * step)
+        axes.set_xlim(max(low - 3 * step, 0), high + 3 * step)
         axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True))
     axes.hist(sizes, (edges - 0.5).tolist(), edgecolor="white", linewidth=0.5)
     axes.xaxis.set_major_formatter("{x:,.0f}")
@@ -97,7 +97,9 @@ def _draw_mix(axes: Axes, counts: np.ndarray, names: Sequence[str]) -> None:
     image = axes.imshow(
         shares.T[labels], "Blues", PowerNorm(0.5, vmin=0), aspect="auto", origin="lower"
     )
-    ticks = range(0, len(labels), -(-len(labels) // _MOST_TICKS))
+    # The darkest row gets a tick, or it would be taken for its neighbour.
+    stride = -(-len(labels) // _MOST_TICKS)
+    ticks = range(shares.sum(axis=0)[labels].argmax() % stride, len(labels), stride)
     axes.set_yticks(ticks, [names[labels[row]] for row in ticks], fontsize="small")
     axes.set_ylabel("Label" if len(labels) == len(names) else f"The {len(labels)} commonest labels")
     axes.figure.colorbar(image, ax=axes, label="Share of a client's examples")

@@ -1,5 +1,6 @@
-"""A data set's folder in a LEAF checkout: finding it, reading it, and doing preprocess.sh's work."""
+"""A data set's folder in a LEAF checkout: finding it, reading it, and preprocessing in it."""
 
+import codecs
 import hashlib
 import json
 import re
@@ -10,6 +11,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import ijson
 import numpy as np
 
 from fedjax_sim.core.errors import UsageError
@@ -18,7 +20,7 @@ from fedjax_sim.data.federated import FederatedData, Split
 from fedjax_sim.data.leaf_rules import leaf_preprocess
 from fedjax_sim.data.loading import load_data
 from fedjax_sim.data.readers import leaf_json
-from fedjax_sim.data.readers.files import locate, open_text, reading, stem, suffix
+from fedjax_sim.data.readers.files import locate, open_bytes, open_text, reading, stem, suffix
 
 _STAGES = ("all_data", "sampled_data", "rem_user_data")  # before the split, in order
 # The pixels that LEAF's models see, and so the ones that its learning rates suit.
@@ -135,7 +137,7 @@ def _source(folder: Path, recipe: Recipe) -> Path:
 def _apply(
     dataset: str, source: Path | None, recipe: Recipe, settings: Mapping[str, Any]
 ) -> FederatedData:
-    rules = asdict(recipe) | {"min_samples": recipe.min_samples or 0}
+    rules: dict[str, Any] = asdict(recipe) | {"min_samples": recipe.min_samples or 0}
     return leaf_preprocess(dataset, source, **rules, **settings)
 
 
@@ -168,8 +170,10 @@ def _rows(split: Split) -> np.ndarray:
 
 
 def _users(shard: Path) -> Iterator[dict[str, Any]]:
-    with reading(shard), open_text(shard) as text:
-        yield from json.load(text).get("user_data", {}).values()
+    with reading(shard), open_bytes(shard) as stream:
+        if stream.read(len(codecs.BOM_UTF8)) != codecs.BOM_UTF8:
+            stream.seek(0)
+        yield from (own for _, own in ijson.kvitems(stream, "user_data", use_float=True))
 
 
 def _shard(

@@ -65,7 +65,7 @@ def make_task(
 def _count_ids(data: FederatedData) -> int | None:
     """The size of the vocabulary of a user's own token ids, or None if `x` holds no ids."""
     tables = [split.fields for split in data.splits.values()] + [data.server_test or {}]
-    stored = [getattr(table["x"], "tokens", table["x"]) for table in tables if table]
+    stored: list[Any] = [getattr(table["x"], "tokens", table["x"]) for table in tables if table]
     if data.scaling or any(x.dtype.kind not in "iu" or x.min(initial=0) < 0 for x in stored):
         return None
     return max(data.num_classes or 0, *(int(x.max(initial=0)) + 1 for x in stored))
