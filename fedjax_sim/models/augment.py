@@ -1,9 +1,12 @@
 """Random changes to training images, [rows, height, width, channels], made on the device."""
 
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
 
 from fedjax_sim.core import keys
 from fedjax_sim.core.errors import UsageError, check_choice
@@ -11,10 +14,12 @@ from fedjax_sim.core.errors import UsageError, check_choice
 Augmentation = Callable[[jax.Array, jax.Array], jax.Array]
 
 
-def crop(key: jax.Array, x: jax.Array, margin: int = 4) -> jax.Array:
-    """Pads each side with `margin` zeros and cuts out the original size at a random place."""
+def crop(key: jax.Array, x: jax.Array, margin: int = 4, blank: ArrayLike = 0) -> jax.Array:
+    """Pads each side with `margin` blank pixels, and cuts out the old size at a random place."""
     corners = jax.random.randint(key, (len(x), 2), 0, 2 * margin + 1)
-    padded = jnp.pad(x, ((0, 0), (margin, margin), (margin, margin), (0, 0)))
+    border = ((0, 0), (margin, margin), (margin, margin), (0, 0))
+    inside = np.pad(np.ones((1, *x.shape[1:3], 1), bool), border)
+    padded = jnp.where(inside, jnp.pad(x, border), jnp.asarray(blank, x.dtype))
     return jax.vmap(lambda image, at: jax.lax.dynamic_slice(image, (*at, 0), x.shape[1:]))(
         padded, corners
     )
@@ -36,8 +41,14 @@ def cutout(key: jax.Array, x: jax.Array, side: int = 16) -> jax.Array:
 AUGMENTATIONS: dict[str, Augmentation] = {"crop": crop, "flip": flip, "cutout": cutout}
 
 
-def augmentation(chosen: str | Augmentation, input_shape: tuple[int, ...]) -> Augmentation:
-    """The function (key, x) -> x for names such as "crop,flip", applied in that order."""
+def augmentation(
+    chosen: str | Augmentation, input_shape: tuple[int, ...], blank: ArrayLike = 0
+) -> Augmentation:
+    """The function (key, x) -> x for names such as "crop,flip", applied in that order.
+
+    `blank` is what a stored 0 has become by scaling. The papers crop before they scale, so that is
+    their padding; they cut out afterwards, with zeros.
+    """
     if callable(chosen):
         return chosen
     names = [name.strip() for name in chosen.split(",")]
@@ -49,9 +60,11 @@ def augmentation(chosen: str | Augmentation, input_shape: tuple[int, ...]) -> Au
             f"shape {input_shape}."
         )
 
+    known = AUGMENTATIONS | {"crop": partial(crop, blank=blank)}
+
     def augment(key: jax.Array, x: jax.Array) -> jax.Array:
         for name in names:
-            x = AUGMENTATIONS[name](keys.derive(key, name), x)
+            x = known[name](keys.derive(key, name), x)
         return x
 
     return augment
