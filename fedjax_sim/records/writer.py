@@ -15,6 +15,7 @@ from fedjax_sim.core.errors import UsageError
 from fedjax_sim.records import files
 
 TRAINING = "training"  # the phase of a row of costs; an evaluation's phase is its split
+FINETUNED = "finetuned_"  # goes before the phase and the names of scores taken after fine-tuning
 
 _FLUSH_SECONDS = 10
 _FLUSH_ROWS = 500_000

@@ -1,5 +1,6 @@
 """What a run shows in the terminal."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -11,7 +12,11 @@ from rich.table import Table
 
 from fedjax_sim.core.statistics import PERCENTILES
 
-_WATCHED = ("train_loss", "test_accuracy", "test_rmse")
+_WATCHED = ("train_loss", "test_accuracy", "finetuned_test_accuracy", "test_rmse")
+# Scores that have no distribution over clients. Those of single classes are too many to show.
+_SINGLE = re.compile(
+    r"global_test_(?!accuracy_class_).*|test_(forgetting|.*_client_max)|sharpness|verification_rate"
+)
 
 
 def _console(*, stderr: bool = False) -> Console:
@@ -53,14 +58,16 @@ def show_summary(summary: Mapping[str, Any]) -> None:
         table.add_column(heading, justify="right")
     for key in summary:
         name = key.removesuffix("_client_mean")
-        if name != key and not name.startswith("val_"):
+        if name != key and not name.startswith(("val_", "finetuned_val_")):
             for label, mean, prefix in (("sample", name, "weighted_p"), ("client", key, "p")):
                 keys = (mean, *(f"{name}_{prefix}{level}" for level in PERCENTILES))
                 table.add_row(
                     name * (label == "sample"), label, *(_score(summary[k]) for k in keys)
                 )
+    # A narrow terminal may wrap the lines, but no name or figure is cut short.
+    console.width = console.measure(table, options=console.options.update_width(1000)).maximum
     console.print(table)
-    lines = {key: _score(v) for key, v in summary.items() if key.startswith("global_test_")}
+    lines = {key: _score(value) for key, value in summary.items() if _SINGLE.fullmatch(key)}
     lines |= {
         "Clients": f"{summary['num_clients']:,}, with {summary['num_examples']:,} examples",
         "Client FLOPs": "unknown: the cost of a step depends on its data, or is hidden from XLA"

@@ -1,15 +1,17 @@
 """Every setting of a run. Each is a flag of `fedjax-sim train`. Needs no JAX."""
 
 import os
-from collections.abc import Mapping
-from dataclasses import Field, dataclass, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import Field, dataclass, fields, replace
 from typing import Any
 
-from fedjax_sim.core.errors import check_choice
-from fedjax_sim.core.settings import check_count, setting
-from fedjax_sim.core.training import Training
+from fedjax_sim.core.errors import UsageError, check_choice
+from fedjax_sim.core.settings import check_count, check_number, setting
+from fedjax_sim.core.training import Training, at_round
 from fedjax_sim.data.catalog import training_defaults
-from fedjax_sim.data.config import DataConfig
+from fedjax_sim.data.config import DataConfig, parse_names
+
+DIAGNOSTICS = ("class_accuracy", "forgetting", "sharpness", "disparity")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +34,17 @@ class RunConfig:
     clients_per_round: int | None = setting(None, "The size of a cohort.")
     seed: int = setting(0, "Draws the initial model, the cohorts and the batches.")
     eval_every: int = setting(10, "Rounds between evaluations; 0 evaluates only at the end.")
+    diagnostics: str | Sequence[str] | None = setting(
+        None, f"More to measure at each evaluation, with commas: {', '.join(DIAGNOSTICS)}."
+    )
+    finetune_steps: int = setting(
+        0, "Also score each client after this many steps on its own examples; 0 is off."
+    )
+    finetune_lr: float | None = setting(None, "The rate of those steps (default: client_lr).")
+    finetune_batch_size: int | None = setting(None, "Their batch size (default: batch_size).")
+    finetune_fraction: float | None = setting(
+        None, "The share of a held-out client's examples that it fine-tunes on (0.5)."
+    )
     chunk_size: int = setting(0, "Clients that run side by side on a device; 0 is automatic.")
     debug: bool = setting(False, "Run one client at a time, unjitted, for print and debuggers.")
     out: str | os.PathLike[str] | None = setting(
@@ -39,9 +52,37 @@ class RunConfig:
     )
 
     def __post_init__(self) -> None:
-        for name in ("rounds", "seed", "eval_every", "chunk_size"):
+        for name in ("rounds", "seed", "eval_every", "chunk_size", "finetune_steps"):
             check_count(name, getattr(self, name))
         check_count("clients_per_round", self.clients_per_round, least=1)
+        check_count("finetune_batch_size", self.finetune_batch_size)
+        check_number("finetune_lr", self.finetune_lr, positive=True)
+        check_number("finetune_fraction", self.finetune_fraction, most=1, positive=True)
+        for name in ("finetune_lr", "finetune_batch_size", "finetune_fraction"):
+            if getattr(self, name) is not None and not self.finetune_steps:
+                raise UsageError(f"{name} has no effect without finetune_steps.")
+        for name in self.diagnostic_names:
+            check_choice("diagnostic", name, DIAGNOSTICS)
+
+    @property
+    def diagnostic_names(self) -> list[str]:
+        chosen = self.diagnostics
+        return parse_names(chosen) if isinstance(chosen, str) else list(chosen or ())
+
+    @property
+    def finetuning(self) -> Training | None:
+        """How clients fine-tune in evaluation: as they train, but alike in every round."""
+        if not self.finetune_steps:
+            return None
+        training, size = self.training, self.finetune_batch_size
+        return replace(
+            training,
+            client_lr=self.finetune_lr or at_round(training.client_lr, 0),
+            batch_size=training.batch_size if size is None else size,
+            local_steps=self.finetune_steps,
+            local_epochs=None,
+            lr_decay=None,
+        )
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any]) -> "RunConfig":

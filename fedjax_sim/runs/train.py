@@ -17,12 +17,14 @@ import fedjax_sim
 from fedjax_sim.core import trees
 from fedjax_sim.core.errors import DivergedError
 from fedjax_sim.core.task import Model
+from fedjax_sim.core.training import Training
 from fedjax_sim.data.federated import FederatedData
 from fedjax_sim.data.preprocessing import Preprocessing
 from fedjax_sim.engine.simulation import Simulation
 from fedjax_sim.engine.state import State
-from fedjax_sim.records.writer import TRAINING, RunWriter, check_unused
+from fedjax_sim.records.writer import FINETUNED, TRAINING, RunWriter, check_unused
 from fedjax_sim.runs.config import RunConfig
+from fedjax_sim.runs.diagnostics import SERVER, Diagnostics
 from fedjax_sim.runs.setup import make_simulation
 
 Callback = Callable[[Mapping[str, Any]], None]
@@ -57,6 +59,7 @@ class Run:
             check_unused(Path(config.out).expanduser())
         self.config = config
         self.simulation = simulation = make_simulation(config, data)
+        self._diagnostics = Diagnostics(config.diagnostic_names, simulation)
         self.folder = _new_folder(config) if config.out is None else Path(config.out).expanduser()
         data, pooled = simulation.data, simulation.algorithm.pooled
         self._writer = RunWriter(
@@ -109,14 +112,26 @@ class Run:
         scores: dict[str, Any] = {}
         with self._timing("eval_seconds"):
             for split in held_out or ["train"]:
-                metrics = simulation.evaluate(state, split)
-                self._writer.add_clients(state.round, split, metrics.by_client)
                 # "train_loss" is the loss during training, so these get a name of their own.
-                scores |= {k if held_out else f"eval_{k}": v for k, v in metrics.items()}
+                prefix = "" if held_out else "eval_"
+                scores |= self._score(state, split, prefix)
+                if finetuning := self.config.finetuning:
+                    scores |= self._score(state, split, FINETUNED, finetuning)
             if data.server_test is not None:
-                scores |= simulation.evaluate_server(state)
+                found = simulation.evaluate_server(state)
+                scores |= {**found, **self._diagnostics.of_evaluation(SERVER, found, SERVER)}
+            scores |= self._diagnostics.of_model(state)
             scores |= simulation.diagnose(state)
         return scores
+
+    def _score(
+        self, state: State, split: str, prefix: str, finetuning: Training | None = None
+    ) -> dict[str, Any]:
+        found = self.simulation.evaluate(state, split, finetune=finetuning)
+        phase = prefix + split if finetuning else split
+        self._writer.add_clients(state.round, phase, found.by_client)
+        scores = {prefix + name: value for name, value in found.items()}
+        return scores | self._diagnostics.of_evaluation(split, found, prefix + split)
 
     def _save_models(self, state: State) -> int:
         """Saves the models that the server holds, and returns the number of parameters in one."""
