@@ -62,6 +62,8 @@ class RunConfig:
             if getattr(self, name) is not None and not self.finetune_steps:
                 raise UsageError(f"{name} has no effect without finetune_steps.")
         for name in self.diagnostic_names:
+            if name in ("conflicts", "divergence"):  # they see the updates, so they join the round
+                raise UsageError(f"{name} is added to the algorithm: --algorithm=fedavg+{name}.")
             check_choice("diagnostic", name, DIAGNOSTICS)
 
     @property

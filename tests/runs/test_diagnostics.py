@@ -150,6 +150,7 @@ def test_forgetting_skips_absent_classes_and_may_be_negative():
     ("settings", "message"),
     [
         ({"diagnostics": "sharpnes"}, "Did you mean 'sharpness'"),
+        ({"diagnostics": "conflicts"}, r"--algorithm=fedavg\+conflicts"),
         ({"diagnostics": "disparity", "data": federation()}, "--sensitive_column"),
         ({"diagnostics": "disparity", "data": replace(sensitive(), num_classes=3)}, "two classes"),
         ({"diagnostics": "disparity", "data": sensitive((4,))}, "sensitive values is 1"),
