@@ -28,9 +28,11 @@ def fedgh() -> Algorithm:
 
     def aggregate(deltas: Uploads, own: Uploads, context: Context) -> Params:
         each = one_by_one(deltas)
-        # Sorted first, so that the orders do not depend on how the cohort is listed.
-        everyone = jnp.tile(jnp.argsort(each.clients), (len(each.clients), 1))
-        orders = jax.random.permutation(context.key, everyone, axis=1, independent=True)
+        # Drawn for the sorted cohort, so that it does not matter how the plan lists its clients.
+        ranked = jnp.argsort(each.clients)
+        everyone = jnp.tile(ranked, (len(ranked), 1))
+        drawn = jax.random.permutation(context.key, everyone, axis=1, independent=True)
+        orders = drawn.at[ranked].set(drawn)
         mix = (each.weights[:, None] * harmonize(gram(each.messages), orders)).sum(axis=0)
         return jax.tree.map(
             lambda leaf: jnp.tensordot(mix / deltas.weight, leaf, 1, precision="highest"),

@@ -69,7 +69,7 @@ def adaptive(
             step = jax.tree.map(lambda m, v: rate * m / (jnp.sqrt(v) + tau), m, v)
             return step, Moments(m, v, t)
 
-        return optax.GradientTransformation(init, update)  # type: ignore[arg-type]
+        return optax.GradientTransformation(init, update)
 
     return compose(Part(name=name, hparams=hparams, server_optimizer=optimizer))
 

@@ -45,7 +45,7 @@ def local(*, rates: Sequence[float] | float | None = DECADES) -> Algorithm:
     >>> [one.split for one in local(rates=(0.01, 0.1, 1)).passes]
     ['train', 'val']
     """
-    grid = () if rates is None else tuple(np.atleast_1d(rates).tolist())
+    grid = () if rates is None else tuple(np.atleast_1d(np.array(rates, object)))
     for rate in grid:
         check_number("Each of rates", rate, positive=True)
     if rates is not None and (not grid or None in grid or any(map(callable, grid))):
