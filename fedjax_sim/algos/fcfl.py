@@ -28,6 +28,8 @@ _FIRST_TEMPERATURE, _COOLING, _COLD = 0.5, 0.01, 1e-4
 class Server(NamedTuple):
     params: Params
     temperatures: jax.Array  # t_l and t_g, of the smooth maxima over losses and disparities
+    kept: Params  # the latest parameters that were found within every budget
+    kept_round: jax.Array  # the rounds completed by then; -1 while there are none
 
 
 class Report(NamedTuple):
@@ -42,6 +44,7 @@ def fcfl(
     eps: float | Sequence[float] | Schedule | None = 0.05,
     disparity: str = "dp",
     stage1_rounds: int = 800,
+    keep_feasible: bool = False,
 ) -> Algorithm:
     """Minimizes the worst client's loss, within a budget for each client's group disparity:
 
@@ -65,6 +68,8 @@ def fcfl(
         disparity: "dp" for demographic parity, over all examples, or "eo" for equal opportunity,
             over those with label 1.
         stage1_rounds: The rounds of stage 1. The rest of the run is stage 2.
+        keep_feasible: Training hovers around a budget that binds, and may end just beyond it. This
+            evaluates and saves the latest model that met all budgets, once there is one.
 
     >>> fcfl(eps=(0.08, 0.04), disparity="eo").full_participation
     True
@@ -73,6 +78,8 @@ def fcfl(
     check_count("stage1_rounds", stage1_rounds)
     if stage1_rounds is None:
         raise UsageError("stage1_rounds must be a whole number.")
+    if keep_feasible not in (True, False):
+        raise UsageError(f"keep_feasible is true or false, not {keep_feasible!r}.")
     own = list(eps) if isinstance(eps, tuple | list | np.ndarray) else None
     for budget in [eps] if own is None else own:
         check_number("eps", budget, most=1)
@@ -83,7 +90,7 @@ def fcfl(
         _check_settings(model, context)
         if own is not None and len(own) != (clients := context.population.num_clients):
             raise UsageError(f"eps has {len(own)} budgets for {clients} clients.")
-        return Server(model.params, jnp.full(2, _FIRST_TEMPERATURE))
+        return Server(model.params, jnp.full(2, _FIRST_TEMPERATURE), model.params, jnp.array(-1))
 
     def update(
         server: Server, uploads: Uploads, context: Context
@@ -113,13 +120,21 @@ def fcfl(
         w, unravel = ravel_pytree(server.params)
         rate, decay = hparams["client_lr"] * hparams["server_lr"], hparams.get("weight_decay")
         w -= rate * (d + (_WEIGHT_DECAY if decay is None else decay) * w)
+        kept, kept_round = trees.where(
+            feasible, (server.params, context.round), (server.kept, server.kept_round)
+        )
         metrics = {
             "stage": jnp.where(first, 1, 2),
             "max_train_loss": losses.max(),
             "max_soft_disparity": disparities.max(),
             "max_budget_excess": excess.max(),
+            "last_feasible_round": jnp.where(kept_round < 0, jnp.nan, kept_round),
         }
-        return Server(unravel(w), temperatures), metrics
+        return Server(unravel(w), temperatures, kept, kept_round), metrics
+
+    def global_model(server: Server, context: Context) -> Model:
+        use_kept = keep_feasible and server.kept_round >= 0
+        return Model(trees.where(use_kept, server.kept, server.params), {})
 
     def blank(previous: None, client: Client) -> tuple[Report, jax.Array]:
         gradients = jnp.zeros((2, trees.size(client.down)))
@@ -140,7 +155,7 @@ def fcfl(
         passes=(Pass(begin=blank, step=partial(_report, disparity), batches=Batches()),),
         end=end,
         update=update,
-        global_model=lambda server, context: Model(server.params, {}),
+        global_model=global_model,
         needs_each=True,
         full_participation=True,
     )
@@ -176,7 +191,7 @@ def _groups(disparity: str, fields: Mapping[str, Tree]) -> Tree:
 def _check_groups(disparity: str, client: str, fields: Mapping[str, np.ndarray]) -> None:
     if fields["sensitive"].ndim != 1 or not np.isin(fields["sensitive"], (0, 1)).all():
         raise UsageError(
-            f"FCFL needs a sensitive attribute of two groups, 0 and 1. Client {client!r} has others."
+            f"FCFL compares two groups, 0 and 1, and client {client!r} has other sensitive values."
         )
     if not (counts := _groups(disparity, fields).sum(axis=0)).all():
         which = "training example with label 1" if disparity == "eo" else "training example"

@@ -198,7 +198,7 @@ def _update(
 
 
 def _objectives(uploads: Uploads, context: Context) -> dict[str, Scalar]:
-    """Dropped clients count too. The sum of w_i . v_i / 2 is the penalty, so nothing is inverted."""
+    """Dropped clients count too. The penalty is the sum of w_i . v_i / 2: nothing is inverted."""
     sums = uploads.measured
     everyone = sums["counted"] == context.population.num_training_clients
     primal, dual = jnp.where(

@@ -1,0 +1,142 @@
+"""TraMark from the command line: triggers from files, saved models, and `trace`."""
+
+import json
+import shutil
+import struct
+
+import numpy as np
+import pytest
+
+import fedjax_sim as fs
+from fedjax_sim.cli.main import execute
+from fedjax_sim.data.federated import Scaling, Split
+from fedjax_sim.runs import watermarks
+
+NAMES = ("clinic", "lab", "ward")
+
+
+def write_idx(folder, prefix, images, labels):
+    for name, array in ((f"{prefix}-images-idx3", images), (f"{prefix}-labels-idx1", labels)):
+        header = struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape)
+        (folder / f"{name}-ubyte").write_bytes(header + array.astype(np.uint8).tobytes())
+
+
+def pictures(seed, count, side):
+    """Three classes, each a pattern of its own under noise."""
+    rng, labels = np.random.default_rng(seed), np.arange(count) % 3
+    patterns = 200 * (rng.random((3, side, side)) < 0.3)
+    return (patterns[labels] + rng.integers(50, size=(count, side, side))).astype(np.uint8), labels
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Holds digits/, the main task's data.npz, and a finished run/."""
+    folder = tmp_path_factory.mktemp("tramark")
+    (folder / "digits").mkdir()
+    images, labels = pictures(0, 60, 28)
+    write_idx(folder / "digits", "train", images[:30], labels[:30])
+    write_idx(folder / "digits", "t10k", images[30:], labels[30:])
+    x, y = pictures(1, 90, 28)
+    np.savez(folder / "data.npz", x=x, y=y, client=np.repeat(NAMES, 30))
+    assert execute(train(folder, "run", "num_triggers=8,k=0.2,injection_lr=0.01")) == 0
+    return folder
+
+
+def train(folder, out, hparams):
+    return [
+        *("train", "--dataset=custom", f"--data={folder}/data.npz", "--pixel_scale=unit"),
+        *("--algorithm=tramark", f"--hparams=triggers={folder}/digits,{hparams}", "--rounds=6"),
+        *("--eval_every=1", f"--out={folder}/{out}"),
+    ]
+
+
+def trace(capsys, run, suspect, *flags):
+    capsys.readouterr()
+    status = execute(["trace", f"--run={run}", f"--suspect={suspect}", *flags])
+    out, error = capsys.readouterr()
+    return status, out + error
+
+
+def test_watermarks_begin_halfway_and_each_saved_model_is_traced_to_its_owner(folder, capsys):
+    rows = np.genfromtxt(folder / "run/rounds.csv", delimiter=",", names=True)
+    assert rows["verification_rate"][[1, 2, 5]] == pytest.approx([1 / 3, 1, 1])
+    for index, name in enumerate(NAMES):
+        status, said = trace(capsys, folder / "run", folder / f"run/client_params/{index}.npz")
+        assert (status, said.splitlines()[-1]) == (0, f"Traced to client {name}")
+        assert "tie" not in said
+
+
+def test_a_tie_is_reported_and_moved_files_can_be_named(folder, tmp_path, capsys):
+    kernel = np.zeros((784, 3))
+    # The patterns themselves, as weights, put every digit in its class.
+    kernel[:] = pictures(0, 60, 28)[0][:3].reshape(3, -1).T - 85.0
+    np.savez(tmp_path / "all.npz", **{"head/kernel": kernel, "head/bias": np.zeros(3)})
+    config = (folder / "run/config.json").read_text().replace(str(folder), str(tmp_path))
+    (tmp_path / "config.json").write_text(config)
+    assert trace(capsys, tmp_path, tmp_path / "all.npz")[0] == 2
+    moved = f"--data={folder}/data.npz", f"--triggers={folder}/digits"
+    status, said = trace(capsys, tmp_path, tmp_path / "all.npz", *moved)
+    assert status == 0 and said.count("100.0%") == 3 and "a tie with lab, ward" in said
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"head/bias": np.zeros(4)}, "no array 'head/bias' of shape (3,)"),
+        ({"head/bias": np.full(3, np.nan)}, "must hold finite numbers"),
+        ({"head/bias": np.array(["a", "b", "c"])}, "must hold finite numbers"),
+        ({"head/bias": np.array([{}, {}, {}])}, "Object arrays cannot be loaded"),
+    ],
+)
+def test_a_suspect_that_is_no_model_of_the_run_is_refused(
+    folder, tmp_path, capsys, change, message
+):
+    np.savez(tmp_path / "suspect.npz", **{**np.load(folder / "run/params.npz"), **change})
+    status, said = trace(capsys, folder / "run", tmp_path / "suspect.npz")
+    assert status == 2 and message in said
+
+
+def test_a_wrong_file_run_or_data_is_refused(folder, tmp_path, capsys):
+    run, suspect = folder / "run", folder / "run/params.npz"
+    assert execute(["trace", f"--run={run}"]) == 2
+    assert "not a zip file" in trace(capsys, run, run / "config.json")[1]
+    assert "No such file" in trace(capsys, tmp_path, suspect)[1]
+    np.savez(tmp_path / "other.npz", **{**np.load(folder / "data.npz"), "y": np.arange(90) // 30})
+    assert "is not what" in trace(capsys, run, suspect, f"--data={tmp_path}/other.npz")[1]
+    config = json.loads((run / "config.json").read_text())
+    for change, message in (
+        ({"resolved": {"algorithm": "fedavg"}}, "no run of TraMark"),
+        ({"format_version": 99}, "format version 99"),
+        ({"settings": config["settings"] | {"model": "<Mine>"}}, "as a Python object"),
+        ({"settings": None}, "damaged"),
+    ):
+        (tmp_path / "config.json").write_text(json.dumps(config | change))
+        assert message in trace(capsys, tmp_path, suspect)[1]
+
+
+def test_triggers_that_cannot_serve_are_refused(folder, tmp_path):
+    data = fs.load_data("custom", folder / "data.npz")
+    with pytest.raises(fs.UsageError, match="one class has 10 images"):
+        watermarks.tramark(data, 4, triggers=folder / "digits")
+    with pytest.raises(fs.UsageError, match="no file or folder"):
+        watermarks.tramark(data, 4, triggers=tmp_path / "absent")
+    for file in (folder / "digits").glob("train*"):
+        shutil.copy(file, tmp_path)
+    with pytest.raises(fs.UsageError, match="no test images of class 0"):
+        watermarks.tramark(data, 4, triggers=tmp_path)
+    for clients, message in ((3, "outside the main task"), (12, "12 clients for 10 digits")):
+        digits = fs.load_data("mnist", folder / "digits", num_clients=clients)
+        with pytest.raises(fs.UsageError, match=message):
+            watermarks.tramark(digits, 4, triggers=folder / "digits", num_triggers=5)
+
+
+def test_triggers_take_the_size_channels_and_scaling_of_the_data():
+    fields = {"x": np.zeros((1, 32, 32, 3), np.uint8), "y": np.zeros(1, int)}
+    scaling = Scaling(np.array([1, 2, 3], "float32"), -1.0)
+    splits = {"train": Split(fields, np.array([0, 1]))}
+    data = fs.FederatedData(np.array(["a"]), splits, num_classes=2, scaling=scaling)
+    images = np.zeros((1, 28, 28, 1), np.uint8)
+    images[:, :14] = 10
+    inputs = watermarks.as_inputs(images, data)
+    assert inputs.shape == (1, 32, 32, 3)
+    assert np.allclose(inputs[0, :15], [9, 19, 29]) and np.allclose(inputs[0, 17:], -1)
