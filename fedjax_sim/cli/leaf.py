@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from absl import flags
 from absl.flags import argparse_flags
 
+from fedjax_sim.cli.flags import wants_help
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.settings import check_count
 from fedjax_sim.report.console import show_notes
@@ -18,6 +19,7 @@ from fedjax_sim.runs.leaf_config import PRESETS, TIMES, LeafConfig
 from fedjax_sim.runs.leaf_data import Recipe
 
 _SPLITS = ("user", "sample")
+_METAVARS = {int: "N", float: "F", str: "TEXT"}
 _PRESET = ("num_rounds", "eval_every", "clients_per_round", "lr")  # -1 stands for the preset
 # Flags that only qualify a stage, with the flag that runs it and the values for which they count.
 _QUALIFIERS = {
@@ -36,22 +38,25 @@ class _Parser(argparse_flags.ArgumentParser):
 
 
 def run(arguments: Sequence[str]) -> None:
-    parser = _parser()
-    if not arguments or {"-h", "--help"} & set(arguments):
-        parser.print_help()
+    if not arguments or wants_help(arguments):
+        _parser().print_help()
         return
     given = parse(arguments)
     start = Path(given["data"]).expanduser() if "data" in given else None
     if start is not None and not start.exists():
         raise UsageError(f"--data: there is no file or folder {start}.")
-    dataset, recipe = given.get("dataset") or _dataset_at(start or Path()), _recipe(given)
+    # preprocess.sh is run in the data set's folder, and is told no name.
+    dataset = given.get("dataset") or leaf_data.dataset_at(start or Path())
+    if dataset is None:
+        raise UsageError(f"Give -dataset, one of {', '.join(PRESETS)}.")
+    recipe = _recipe(given)
     if dataset == "reddit" and not recipe.is_empty:
         raise UsageError("preprocess.sh does not apply to reddit, which LEAF publishes split.")
     own = _fields_of(LeafConfig, {**given, "dataset": dataset})
     if "model" not in own:
         if len(own) > 1:
             raise UsageError(f"Training needs -model: {' or '.join(PRESETS[dataset].models)}.")
-        _preprocess(dataset, start or Path(), recipe, given)
+        _preprocess(dataset, start, recipe, given)
         return
     if "verify" in given:
         raise UsageError("--verify only checks files. Leave -model out.")
@@ -117,9 +122,22 @@ def _parser() -> _Parser:
     add(*_spellings("use-val-set"), **switch, help="Evaluate on val in place of test.")
 
     add = parser.add_argument_group("preprocess.sh").add_argument
-    add("-s", dest="sampling", nargs="?", const="niid", choices=("iid", "niid"), help="Sample.")
     add(
-        "-k", dest="min_samples", nargs="?", const=10, type=int, metavar="N", help="Fewest samples."
+        "-s",
+        dest="sampling",
+        nargs="?",
+        const="niid",
+        choices=("iid", "niid"),
+        help="Keep whole users (niid), or deal samples to new ones (iid).",
+    )
+    add(
+        "-k",
+        dest="min_samples",
+        nargs="?",
+        const=10,
+        type=int,
+        metavar="N",
+        help="Drop users with fewer samples.",
     )
     for name, dest, kind, purpose in (
         ("sf", "sample_fraction", float, "The share of each shard's samples to keep [0.1]."),
@@ -137,9 +155,6 @@ def _parser() -> _Parser:
     return parser
 
 
-_METAVARS = {int: "N", float: "F", str: "TEXT"}
-
-
 def _spellings(name: str) -> list[str]:
     """LEAF's README and scripts have underscores, where its parser has hyphens."""
     return list(dict.fromkeys((f"--{name}", f"--{name.replace('-', '_')}")))
@@ -147,15 +162,6 @@ def _spellings(name: str) -> list[str]:
 
 def _fields_of(group: type, given: dict[str, Any]) -> dict[str, Any]:
     return {one.name: given[one.name] for one in fields(group) if one.name in given}
-
-
-def _dataset_at(folder: Path) -> str:
-    """preprocess.sh is run in the data set's folder, and is told no name."""
-    folder = folder.resolve()
-    name = (folder.parent if folder.name == "data" else folder).name
-    if name not in PRESETS:
-        raise UsageError(f"Give -dataset, one of {', '.join(PRESETS)}.")
-    return name
 
 
 def _recipe(given: dict[str, Any]) -> Recipe:
@@ -174,13 +180,13 @@ def _recipe(given: dict[str, Any]) -> Recipe:
     return Recipe(**own)
 
 
-def _preprocess(dataset: str, start: Path, recipe: Recipe, given: dict[str, Any]) -> None:
+def _preprocess(dataset: str, start: Path | None, recipe: Recipe, given: dict[str, Any]) -> None:
     if recipe.is_empty and "verify" not in given:
         raise UsageError("Give -model to train, or -s, -k or -t to preprocess.")
     folder = leaf_data.find_folder(dataset, start)
     if folder is None:
         raise UsageError(
-            f"Found no data/{dataset}/data with all_data from {start.resolve()}. Give LEAF's "
+            f"Found no data/{dataset}/data with all_data from {start or 'here'}. Give LEAF's "
             "folder with --data, or add -model to train on data from its source."
         )
     if "verify" in given:

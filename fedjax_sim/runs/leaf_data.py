@@ -3,6 +3,7 @@
 import codecs
 import hashlib
 import json
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -21,6 +22,7 @@ from fedjax_sim.data.leaf_rules import leaf_preprocess
 from fedjax_sim.data.loading import load_data
 from fedjax_sim.data.readers import leaf_json
 from fedjax_sim.data.readers.files import locate, open_bytes, open_text, reading, stem, suffix
+from fedjax_sim.runs.leaf_config import PRESETS
 
 _STAGES = ("all_data", "sampled_data", "rem_user_data")  # before the split, in order
 # The pixels that LEAF's models see, and so the ones that its learning rates suit.
@@ -45,18 +47,28 @@ class Recipe:
         return self.sampling is None and self.min_samples is None and self.split_by is None
 
 
-def find_folder(dataset: str, start: Path) -> Path | None:
-    """The folder with all_data, or train and test, seen from where LEAF's users stand."""
+def find_folder(dataset: str, given: Path | None) -> Path | None:
+    """The folder with all_data or train, within `given`, or else near the current folder."""
     own = f"{dataset}/data"
-    for place in ("", f"data/{own}", own, f"../data/{own}", f"../{own}", "data"):
-        if any(_shards(start / place / stage) for stage in ("train", *_STAGES)):
-            return start / place
+    beside = () if given else (f"../data/{own}", f"../{own}")
+    for place in (f"data/{own}", own, *beside, "", "data"):
+        folder = (given or Path()) / place
+        has_files = any(_shards(folder / stage) for stage in ("train", *_STAGES))
+        if has_files and dataset_at(folder) in (None, dataset):
+            return folder
     return None
+
+
+def dataset_at(folder: Path) -> str | None:
+    """The data set that a folder belongs to, by the names that it has in a checkout."""
+    folder = folder.resolve()
+    name = (folder.parent if folder.name == "data" else folder).name
+    return name if name in PRESETS else None
 
 
 def read(dataset: str, given: Path | None, recipe: Recipe, vocabulary: str | None) -> FederatedData:
     """The data that main.py would train on after preprocess.sh had been run with `recipe`."""
-    folder = find_folder(dataset, given or Path())
+    folder = find_folder(dataset, given)
     settings: dict[str, Any] = {"pixel_scale": _PIXELS.get(dataset), "vocabulary": vocabulary}
     if not recipe.is_empty:
         if recipe.split_by is None:
@@ -217,7 +229,7 @@ def _checksums(folder: Path) -> dict[str, str]:
 
 def _write_meta(folder: Path, name: str, text: str) -> Path:
     """meta lies beside a folder named data, as in a checkout, and inside any other."""
-    folder = folder.absolute()
+    folder = Path(os.path.abspath(folder))
     path = (folder.parent if folder.name == "data" else folder) / "meta" / name
     try:
         path.parent.mkdir(exist_ok=True)

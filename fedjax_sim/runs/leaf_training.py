@@ -4,16 +4,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from fedjax_sim.algos.averaging import compose
 from fedjax_sim.algos.fedavg import fedavg
-from fedjax_sim.algos.part import Part
-from fedjax_sim.core.algorithm import Algorithm
+from fedjax_sim.algos.minibatch_sgd import minibatch_sgd
 from fedjax_sim.core.errors import DivergedError, UsageError
 from fedjax_sim.core.plan import Plan
-from fedjax_sim.core.training import Batches
 from fedjax_sim.data.federated import FederatedData
 from fedjax_sim.engine.simulation import Simulation
 from fedjax_sim.engine.state import State
@@ -35,7 +31,7 @@ def train(config: LeafConfig, data: FederatedData, say: Callable[[str], None]) -
     if config.minibatch is None:
         algorithm, steps = fedavg(), config.num_epochs * -(-sizes // config.batch_size)
     else:
-        algorithm, steps = _minibatch_sgd(min(config.minibatch, 1), sizes), np.ones_like(sizes)
+        algorithm, steps = minibatch_sgd(f=min(config.minibatch, 1)), np.ones_like(sizes)
     simulation = Simulation(
         make_task(config.model_name, data),
         data,
@@ -93,16 +89,3 @@ def _cohort(candidates: np.ndarray, count: int, seed: int, round: int) -> np.nda
     """LEAF seeds this draw with the round alone. Seed 0 does the same; others draw anew."""
     generator = np.random.RandomState([seed, round] if seed else round)
     return generator.choice(candidates, count, replace=False)
-
-
-def _minibatch_sgd(fraction: float, sizes: np.ndarray) -> Algorithm:
-    """One step on a share of each client's examples, weighted by the number of those."""
-    # Counted here, since single precision on the device could round to another number.
-    drawn = np.maximum(np.floor(fraction * sizes), 1)
-    return compose(
-        Part(
-            name="minibatch",
-            batches=Batches(fraction=fraction),
-            weight=lambda local: jnp.take(drawn, local.index, mode="clip"),
-        )
-    )

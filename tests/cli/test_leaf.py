@@ -176,8 +176,15 @@ def test_preprocess_never_replaces_an_earlier_split(folder, capsys):
 
 
 @pytest.mark.parametrize("start", ["", "models", "data", "data/synthetic", "data/synthetic/data"])
-def test_the_folder_is_found_from_anywhere_in_a_checkout(folder, tmp_path, start):
-    assert leaf_data.find_folder("synthetic", tmp_path / start).resolve() == folder.resolve()
+def test_the_folder_is_found_from_anywhere_in_a_checkout(folder, tmp_path, monkeypatch, start):
+    monkeypatch.chdir(tmp_path / start)
+    assert leaf_data.find_folder("synthetic", None).resolve() == folder.resolve()
+    assert leaf_data.find_folder("femnist", None) is None
+
+
+def test_a_given_folder_is_never_passed_over_for_its_neighbour(folder, tmp_path):
+    assert leaf_data.find_folder("synthetic", tmp_path) == folder
+    assert leaf_data.find_folder("synthetic", tmp_path / "models") is None
 
 
 def test_femnist_keeps_leafs_white_background(folder):
