@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data.loading import load_data
 from fedjax_sim.data.preprocessing import Preprocessing
+from fedjax_sim.data.readers import files
 
 CLEAN = """\
 client,age,weight,ward,smoker,y
@@ -142,6 +143,17 @@ def test_a_cut_file_of_any_format_is_named(tmp_path, write):
         file.write_bytes(file.read_bytes()[:-20])
         with pytest.raises(UsageError, match=f"{file.name}, which may be cut short"):
             load(file)
+
+
+def test_a_file_past_a_limit_is_refused(tmp_path, write, monkeypatch):
+    with pytest.raises(UsageError, match="columns, past the limit"):
+        load(write("wide.csv", "client,y" + ",v" * 100_000))
+    monkeypatch.setattr(files, "MAX_BYTES", 100)
+    pq.write_table(pa.table(COLUMNS), tmp_path / "t.parquet")
+    np.savez(tmp_path / "t.npz", **COLUMNS)
+    for name in ("t.parquet", "t.npz"):
+        with pytest.raises(UsageError, match="past the limit of 100"):
+            load(tmp_path / name)
 
 
 def test_an_ambiguous_mark_is_read_as_told(write):

@@ -87,10 +87,11 @@ def with_plain_numbers(table: Table, names: Sequence[str], decimal: str | None) 
 
     Without `decimal`, the mark is the one that the file's numbers prove. 1,234 proves nothing.
     """
+    marked = f"[.,\u2212{_SPACERS}]"
     cells = {
         name: pc.replace_substring(text(table, name), "\u2212", "-")
         for name in names
-        if _is_text(_arrow(table, name))
+        if _is_text(own := _arrow(table, name)) and pc.any(_matches(own.unique(), marked)).as_py()
     }
     mark = _MARKS[decimal] if decimal else _proven_mark(table, cells)
     for name, column in cells.items():
@@ -144,7 +145,9 @@ def _parse(table: Table, name: str) -> tuple[np.ndarray, np.ndarray]:
         odd = np.zeros(len(column), bool)
     else:
         cells = text(table, name)
-        valid = _matches(cells, _NUMBER)
+        valid = pc.ascii_is_decimal(cells)  # several times faster than the pattern
+        if not pc.all(valid).as_py():
+            valid = _matches(cells, _NUMBER)
         odd = ~_mask(valid)
         if odd.any():
             odd &= ~_mask(_is_in(cells, _MISSING_NUMBER))

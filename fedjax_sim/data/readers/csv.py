@@ -4,6 +4,7 @@ import csv
 import itertools
 import re
 from array import array
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any
@@ -18,6 +19,7 @@ from fedjax_sim.data.readers.table import Table
 
 SUFFIXES = (".csv", ".tsv")
 MAX_HEADER_LINE = 100
+MAX_COLUMNS = 100_000
 MAX_LINE_LENGTH = 2**24
 _DELIMITERS = ",;\t|"
 _BATCH_CELLS = 2**18
@@ -103,11 +105,13 @@ def _find_header(
             raise UsageError(f"{file} does not have the columns {', '.join(headerless)}.")
         _, _, index, delimiter, _ = max(fitting, key=lambda one: one[2])
         return -index, delimiter, list(headerless)
+    if len(names) > MAX_COLUMNS:
+        raise UsageError(f"{file} has {len(names):,} columns, past the limit of {MAX_COLUMNS:,}.")
     if not found:  # the caller says which column is missing, with the names on the fullest line
         return -index + 1, delimiter, list(dict.fromkeys(names)) + [""] * _repeats(names)
     names = [re.sub(r"^Unnamed: \d+$", "", name) for name in names]
     if _repeats(named := [name for name in names if name]):
-        raise UsageError(f"{file} has two columns named {max(named, key=named.count)!r}.")
+        raise UsageError(f"{file} has two columns named {Counter(named).most_common(1)[0][0]!r}.")
     return -index + 1, delimiter, names
 
 

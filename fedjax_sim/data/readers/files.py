@@ -16,6 +16,7 @@ from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data.disk import MAX_FOLDER_DEPTH
 from fedjax_sim.data.pool import SERVER, TEST, TRAIN, VAL
 
+MAX_BYTES = 32 * 10**9  # of the arrays in one file
 _DECOMPRESSORS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _DAMAGE: tuple[type[Exception], ...] = (
     *(OSError, EOFError),
@@ -129,6 +130,12 @@ def reading(file: Path | str, *format_errors: type[Exception]) -> Iterator[None]
     except damage as e:
         cause = str(e).strip().splitlines()[0][:300] if str(e).strip() else type(e).__name__
         raise UsageError(f"Cannot read {file}, which may be cut short or damaged: {cause}") from e
+
+
+def check_size(what: Path | str, declared_bytes: int) -> None:
+    """Refuses, before any of it is read, what says that it is larger than memory can be."""
+    if declared_bytes > MAX_BYTES:
+        raise UsageError(f"{what} holds {declared_bytes:,} bytes, past the limit of {MAX_BYTES:,}.")
 
 
 def open_bytes(file: Path) -> IO[bytes]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data.pool import Coded
-from fedjax_sim.data.readers.files import reading
+from fedjax_sim.data.readers.files import check_size, reading
 from fedjax_sim.data.readers.table import Table
 
 SUFFIXES = (".h5", ".hdf5")
@@ -44,6 +44,7 @@ def _clients(file: Path) -> Iterator[tuple[str, dict[str, np.ndarray]]]:
             raise UsageError(f"{file} is not in TFF's layout, /examples/<client>/<feature>.")
         for client, group in examples.items():
             with reading(f"client {client!r} in {file}", AttributeError, TypeError, ValueError):
+                check_size(f"Client {client!r} in {file}", sum(v.nbytes for v in group.values()))
                 own = {name: np.asarray(feature[:]) for name, feature in group.items()}
             yield client, own
 

@@ -9,10 +9,9 @@ import numpy as np
 
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data.pool import SERVER, TRAIN, Pool, join
-from fedjax_sim.data.readers.files import open_bytes, reading
+from fedjax_sim.data.readers.files import check_size, open_bytes, reading
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-MAX_BYTES = 2**33
 
 
 def is_idx(file: Path) -> bool:
@@ -47,9 +46,10 @@ def _read_array(file: Path) -> np.ndarray:
         shape = struct.unpack(f">{ndim}I", stream.read(4 * ndim))
         dtype = np.dtype(_TYPES[code])
         size = math.prod(shape) * dtype.itemsize
-        if size > MAX_BYTES:
-            raise UsageError(f"{file} declares {size:,} bytes, past the limit of {MAX_BYTES:,}.")
-        body = stream.read(size + 1)
+        check_size(file, size)
+        body = bytearray()  # grown as it is read, since a damaged header can declare any size
+        while len(body) <= size and (block := stream.read(2**24)):
+            body += block
     if len(body) != size:
         problem = "is cut short" if len(body) < size else "goes on past its end"
         raise UsageError(f"{file} {problem}: its header declares an array of shape {shape}.")

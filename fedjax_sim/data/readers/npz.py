@@ -1,12 +1,13 @@
 """.npz files: one array for each column, one row an example."""
 
+import tokenize
 import zipfile
 from pathlib import Path
 
 import numpy as np
 
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.data.readers.files import reading
+from fedjax_sim.data.readers.files import check_size, reading
 from fedjax_sim.data.readers.table import Table
 
 SUFFIXES = (".npz",)
@@ -14,7 +15,9 @@ SUFFIXES = (".npz",)
 
 def read_table(file: Path) -> Table:
     columns = {}
-    with reading(file, ValueError, MemoryError), zipfile.ZipFile(file) as archive:
+    errors = ValueError, MemoryError, RuntimeError, tokenize.TokenError
+    with reading(file, *errors), zipfile.ZipFile(file) as archive:
+        check_size(file, sum(member.file_size for member in archive.infolist()))
         for member in archive.namelist():
             name = member.removesuffix(".npy")
             try:

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data.features import column_key
-from fedjax_sim.data.readers.files import reading
+from fedjax_sim.data.readers.files import check_size, reading
 from fedjax_sim.data.readers.images import Images
 from fedjax_sim.data.readers.table import Table
 
@@ -23,6 +23,9 @@ def read_table(file: Path, dropped: Collection[str] = ()) -> Table:
     """The file's columns but for those `dropped`, which may be of any type."""
     skipped = {column_key(name) for name in dropped}
     with reading(file, pa.ArrowException, ValueError), pq.ParquetFile(file) as opened:
+        groups = map(opened.metadata.row_group, range(opened.num_row_groups))
+        chunks = (group.column(index) for group in groups for index in range(group.num_columns))
+        check_size(file, sum(max(one.num_values, one.total_uncompressed_size) for one in chunks))
         arrow = opened.read()
         described = json.loads((arrow.schema.metadata or {}).get(b"huggingface", "{}"))
     if len(set(arrow.column_names)) < arrow.num_columns:
