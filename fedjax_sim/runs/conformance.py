@@ -41,7 +41,8 @@ class _Moment(NamedTuple):
 
     def arrays(self) -> Arrays:
         clients = {f"client {index}'s state": own for index, own in enumerate(self.clients)}
-        return flatten([{"server state": self.server}, clients, {"metrics": self.metrics}])
+        groups = {"server state": self.server, **clients, "metrics": self.metrics}
+        return {f"{group}/{name}": a for group, own in groups.items() for name, a in own.items()}
 
 
 def check_algorithm(
@@ -286,7 +287,7 @@ def _first_difference(a: list[_Moment], b: list[_Moment], tolerance: float) -> s
     for round, (one, other) in enumerate(zip(a, b, strict=False)):
         if name := _difference(one.arrays(), other.arrays(), tolerance):
             when = f"after round {round}" if round else "from the start"
-            return f"{name.partition('/')[2]} differs {when}"
+            return f"{name} differs {when}"
     return None
 
 

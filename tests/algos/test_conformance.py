@@ -1,0 +1,124 @@
+"""One suite over every algorithm, with the traffic that its paper implies."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cache, partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import fedjax_sim as fs
+from fedjax_sim.algos.catalog import ALGORITHMS
+from fedjax_sim.data.federated import Split
+from tests.support import federation
+
+# In batches of 4 these need every kind of padding. The plain runs compile each operation for each
+# number of rows, which is why the sizes repeat.
+SIZES = (3, 4, 7, 3, 7, 4)
+FEATURES = 6
+
+
+def weights(*shape):
+    """Arbitrary numbers that are cheaper to compile than random ones."""
+    return jnp.asarray(np.random.default_rng(shape).normal(size=shape) / 2, float)
+
+
+@cache
+def linear(classes=3):
+    """Logistic regression. With two classes it is binary, and the data has two sensitive groups."""
+    data, outputs = federation(SIZES, classes=classes), classes
+    if classes == 2:
+        splits = {
+            name: Split({**split.fields, "sensitive": np.arange(len(split)) % 2}, split.offsets)
+            for name, split in data.splits.items()
+        }
+        data, outputs = replace(data, splits=splits), 1
+    model = fs.Function(
+        lambda key: {"kernel": weights(FEATURES, outputs), "bias": weights(outputs)},
+        lambda params, x: x @ params["kernel"] + params["bias"],
+    )
+    return fs.make_task(model, data, "binary" if classes == 2 else "multiclass"), data
+
+
+binary = partial(linear, 2)
+
+
+@cache
+def capable():
+    """A smooth two-layer model that offers features and a last stage."""
+
+    @jax.jit
+    def apply(params, x):
+        hidden, narrow = jnp.tanh(x @ params["stage"]), jnp.tanh(x[:, :2] @ params["stage"][:2, :2])
+        maps = tuple(a[:, None, None] for a in (x, hidden, x[:, :2], narrow))
+        return {"outputs": hidden @ params["head"], "features": hidden, "last_stage": maps}
+
+    model = fs.Function(lambda key: {"stage": weights(FEATURES, 3), "head": weights(3, 3)}, apply)
+    return fs.make_task(model, federation(SIZES)), federation(SIZES)
+
+
+class Case(NamedTuple):
+    down: Callable[[int], int] = lambda p: p  # numbers, from the model's number of parameters
+    up: Callable[[int], int] = lambda p: p
+    problem: Callable = linear
+    hparams: Mapping = {}
+    server_rows: Callable | None = None
+
+
+def nothing(p):
+    return 0
+
+
+TRIGGERS = np.random.default_rng(0).normal(size=(len(SIZES), 3, FEATURES)).astype("float32")
+CASES = {
+    "fedavg": Case(),
+    "fedsgd": Case(),
+    "minibatch_sgd": Case(hparams={"f": 0.5}),
+    "centralized": Case(nothing, nothing),
+    "local": Case(nothing, nothing, hparams={"rates": (0.01, 0.3)}),
+    "fedprox": Case(),
+    "scaffold": Case(lambda p: 2 * p, lambda p: 2 * p),
+    "scaffold, option 1": Case(lambda p: 2 * p, lambda p: 2 * p, hparams={"option": 1}),
+    "fedgh": Case(),
+    "fedsam": Case(),
+    "fedinit": Case(),
+    "fedntd": Case(),
+    "fedalign": Case(problem=capable),
+    "moon": Case(problem=capable),
+    "fednova": Case(up=lambda p: p + 1),
+    "fedavgm": Case(),
+    "fedadagrad": Case(),
+    "fedadam": Case(),
+    "fedyogi": Case(),
+    "reptile": Case(hparams={"e_start": 2.0, "e_end": 0.0, "T": 3}),
+    "mocha": Case(
+        lambda d: d + 1, problem=binary, hparams={"block": 2}, server_rows=lambda server: server.v
+    ),
+    "fedper": Case(lambda p: p - 3, lambda p: p - 3, hparams={"personal": "bias"}),
+    "ditto": Case(),
+    "qfedavg": Case(up=lambda p: p + 1),
+    "fcfl": Case(up=lambda p: 2 * p + 2, problem=binary, hparams={"stage1_rounds": 2}),
+    "tramark": Case(
+        problem=partial(linear, len(SIZES)),
+        hparams={"triggers": TRIGGERS, "verification": TRIGGERS, "r0": 2, "k": 0.2}
+        | {"injection_epochs": 1, "injection_lr": 0.1},
+    ),
+    "conflicts": Case(),
+    "divergence": Case(),
+}
+
+
+@pytest.mark.parametrize("name", {**ALGORITHMS, **CASES})
+def test_conforms(name):
+    assert name in CASES, f"{name} is in the catalog, and needs a case here with its traffic."
+    case = CASES[name]
+    fs.check_algorithm(
+        ALGORITHMS[name.partition(",")[0]](**case.hparams),
+        *case.problem(),
+        bytes_down=lambda p: 4 * case.down(p),
+        bytes_up=lambda p: 4 * case.up(p),
+        server_rows=case.server_rows,
+    )
