@@ -169,7 +169,7 @@ def _measure(shares: Shares, examples: Examples, client: Client) -> tuple[Shares
 
 def _end(carry: Carry, client: Client) -> Upload:
     hinge_loss, dual_mean, penalty = carry.shares
-    metrics = {
+    metrics: dict[str, Scalar] = {
         "train_loss": hinge_loss,
         "client_primal": hinge_loss + penalty,
         "client_dual": dual_mean - penalty,

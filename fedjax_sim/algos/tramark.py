@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from fractions import Fraction
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -113,7 +113,7 @@ def tramark(
             def watermark() -> Server:
                 _, region, marks, _ = lax.cond(server.marked, lambda: server, partition)
                 marks = lax.map(
-                    lambda each: inject(averaged.model, region, *each, context),
+                    lambda own: inject(averaged.model, region, own, context),
                     (
                         _keep_own(marks, region, uploads),
                         jnp.stack(trigger_sets),
@@ -142,7 +142,7 @@ def tramark(
         def client_model(server: Server, client: Client) -> Model:
             return _own(server, client.index).model
 
-        changed = {
+        changed: dict[str, Any] = {
             "name": "tramark" + base.name.removeprefix("fedavg"),
             "init_server": init_server,
             "broadcast": lambda server, client: base.broadcast(_own(server, client.index), client),
@@ -225,15 +225,14 @@ def _keep_own(marks: Params, region: Params, uploads: Uploads) -> Params:
 def _inject(
     model: Model,
     region: Params,
-    mark: Params,
-    triggers: jax.Array,
-    client: jax.Array,
+    own: tuple[Params, jax.Array, jax.Array],
     context: Context,
     *,
     epochs: int,
     batch_size: int,
 ) -> Params:
     """Trains one client's mark to put its triggers in its class. Nothing else can move."""
+    mark, triggers, client = own
     if not epochs:
         return mark
     key, count = keys.derive(context.key, "injection", client), len(triggers)
@@ -244,7 +243,7 @@ def _inject(
     real = np.tile(slots < count, (epochs, 1))  # an epoch's last batch may be short
     optimizer = optax.sgd(context.hparams["injection_lr"], context.hparams["injection_momentum"])
 
-    def step(carry: tuple[Params, Tree], batch: tuple[jax.Array, ...]) -> tuple[Tree, None]:
+    def step(carry: tuple[Params, Tree], batch: Tree) -> tuple[Tree, None]:
         (mark, momentum), (rows, real, key) = carry, batch
         examples = Examples({"x": triggers[rows], "y": jnp.full(width, client)}, key, real)
         gradient = Batch.of(context.task, [examples]).gradient(_with_mark(model, region, mark))

@@ -1,11 +1,12 @@
 """Tests a suspect model against the watermarks of a finished TraMark run."""
 
 import json
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from fedjax_sim.algos.tramark_triggers import hit_rates
@@ -28,7 +29,7 @@ class Evidence(NamedTuple):
 class _Recorded(NamedTuple):
     """What tracing needs of a run's config.json."""
 
-    data: dict[str, Any]
+    data: DataConfig
     fingerprint: str
     model: str
     hparams: dict[str, Any]
@@ -45,9 +46,10 @@ def examine(
         data, triggers: Where the run's data and triggers are now, if they have moved.
     """
     recorded = _read_config(run / files.CONFIG)
-    with reading(suspect, ValueError), np.lib.npyio.NpzFile(suspect) as archive:
+    with reading(suspect, ValueError, MemoryError), suspect.open("rb") as stream:
+        archive = np.lib.npyio.NpzFile(stream, allow_pickle=False)
         arrays = {name: np.asarray(values) for name, values in archive.items()}
-    loaded = load(DataConfig(**recorded.data | ({"data": data} if data else {})))
+    loaded = load(replace(recorded.data, data=data or recorded.data.data))
     if loaded.fingerprint != recorded.fingerprint:
         raise UsageError(f"The data is not what {run} was trained on. Name that with --data.")
     task = make_task(recorded.model, loaded, "multiclass")
@@ -77,8 +79,9 @@ def _read_config(file: Path) -> _Recorded:
             )
         given = settings["hparams"] or {}
         hparams = parse_hparams(given) if isinstance(given, str) else given
+        of_data = (one.name for one in fields(DataConfig))
         return _Recorded(
-            {one.name: settings[one.name] for one in fields(DataConfig) if one.name in settings},
+            DataConfig(**{name: settings[name] for name in of_data if name in settings}),
             config["data_fingerprint"],
             settings["model"],
             {name.removeprefix("tramark."): value for name, value in hparams.items()},
@@ -95,4 +98,4 @@ def _as_model(arrays: dict[str, np.ndarray], task: Task, file: Path) -> Model:
             )
         if arrays[name].dtype.kind not in "fiu" or not np.isfinite(arrays[name]).all():
             raise UsageError(f"The array {name!r} in {file} must hold finite numbers.")
-    return Model(*({k: arrays[k].astype(v.dtype) for k, v in group.items()} for group in shapes))
+    return Model(*({k: jnp.array(arrays[k], v.dtype) for k, v in part.items()} for part in shapes))

@@ -92,7 +92,7 @@ def read_digits(source: Source, data: FederatedData) -> Digits:
     if source is not None and not (isinstance(source, str | os.PathLike) and _exists(source)):
         raise UsageError(f"triggers: there is no file or folder {source}.")
     try:
-        pool = read_pool(with_defaults(DataConfig("mnist", source and os.fspath(source))))
+        pool = read_pool(with_defaults(DataConfig("mnist", os.fspath(source) if source else None)))
     except UsageError as error:
         raise UsageError(f"Cannot read TraMark's triggers (triggers=PATH): {error}") from None
     x, y = pool.fields["x"], pool.fields["y"]

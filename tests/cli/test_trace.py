@@ -130,6 +130,10 @@ def test_triggers_that_cannot_serve_are_refused(folder, tmp_path):
             watermarks.tramark(digits, 4, triggers=folder / "digits", num_triggers=5)
 
 
+def test_the_command_line_and_python_have_the_same_defaults():
+    assert fs.tramark.__kwdefaults__.items() <= watermarks.tramark.__kwdefaults__.items()
+
+
 def test_triggers_take_the_size_channels_and_scaling_of_the_data():
     fields = {"x": np.zeros((1, 32, 32, 3), np.uint8), "y": np.zeros(1, int)}
     scaling = Scaling(np.array([1, 2, 3], "float32"), -1.0)
