@@ -52,7 +52,8 @@ class Program:
                 raise UsageError(
                     f"{name} needs a {one.split!r} split, and the data has none.{hint}"
                 )
-        _ = self._augment  # refuses a wrong one now, and not in the first round
+        # Now, so that a wrong augmentation is refused early and no schedule is called in a trace.
+        _ = self._augment, self._hparam_names
 
     @cached_property
     def routes(self) -> tuple[Route, ...]:
