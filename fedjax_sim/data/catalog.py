@@ -17,13 +17,15 @@ class Dataset:
         settings: Its defaults for the fields of DataConfig.
         small: What `size="small"` changes in those: the recipes in LEAF's READMEs.
         pooled: Whether it is normal for its files to name no clients.
-        model, task, client_lr, batch_size, clients_per_round, rounds: Its defaults for training.
+        model, task, client_lr, clip_norm, batch_size, clients_per_round, rounds: Its defaults
+            for training.
     """
 
     reader: str
     model: str
     task: str = "multiclass"
     client_lr: float = 0.05
+    clip_norm: float | None = None
     batch_size: int = 10
     clients_per_round: int = 10
     rounds: int = 100
@@ -80,7 +82,8 @@ DATASETS = {
         "sets.reddit:read",
         "reddit_lstm",
         task="next_token",
-        client_lr=1.0,
+        client_lr=5.65,
+        clip_norm=5.0,
         batch_size=5,
         settings={"split": "0.6,0.2,0.2", "split_by": "order", "sequence_length": 10},
         small={},  # its reader keeps as many users as LEAF's subsample has
@@ -119,7 +122,7 @@ def lookup(dataset: str) -> Dataset:
 
 
 def training_defaults(dataset: str) -> Mapping[str, Any]:
-    """A data set's model, task, client_lr, batch_size, clients_per_round and rounds."""
+    """A data set's defaults for training, by the names of their flags."""
     entry = lookup(dataset)
-    names = ("model", "task", "client_lr", "batch_size", "clients_per_round", "rounds")
+    names = ("model", "task", "client_lr", "clip_norm", "batch_size", "clients_per_round", "rounds")
     return {name: getattr(entry, name) for name in names}

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fedjax_sim.core.errors import UsageError, check_choice
-from fedjax_sim.data.pool import SPLIT_NAMES
+from fedjax_sim.data.pool import FINETUNE, SPLIT_NAMES
 
 if TYPE_CHECKING:
     from fedjax_sim.data.federated import Column, FederatedData
@@ -99,7 +99,7 @@ def check_data(data: "FederatedData") -> None:
         raise UsageError("The data has no split named 'train'.")
     shapes = _shapes(data.splits["train"].fields)
     for name, split in data.splits.items():
-        check_choice("split", name, (*SPLIT_NAMES, "finetune"))
+        check_choice("split", name, (*SPLIT_NAMES, FINETUNE))
         what = f"The {name} split"
         rows = _check_lengths(split.fields, what)
         offsets = split.offsets
@@ -113,8 +113,7 @@ def check_data(data: "FederatedData") -> None:
         if (own := _shapes(split.fields)) != shapes:
             raise UsageError(f"{what} has examples of shape {own}, but training has {shapes}.")
         _check_values(split.fields, data.num_classes, partial(_owner, ids, offsets))
-    sizes = np.sum([split.sizes for split in data.splits.values()], axis=0)
-    if not sizes.all():
+    if not (sizes := data.sizes).all():
         raise UsageError(f"Client {ids[int(sizes.argmin())]!r} has no examples.")
     if data.server_test is not None:
         what = "The server's test set"
@@ -122,6 +121,15 @@ def check_data(data: "FederatedData") -> None:
         if (own := _shapes(data.server_test))["x"] != shapes["x"]:
             raise UsageError(f"{what} has examples of shape {own}, but training has {shapes}.")
         _check_values(data.server_test, data.num_classes, lambda row: what)
+
+
+def refuse_set_aside(data: "FederatedData", action: str) -> None:
+    """For what knows only train, val and test, and would lose or repeat the other examples."""
+    if FINETUNE in data.splits:
+        raise UsageError(
+            f"Cannot {action} data that has examples set aside for fine-tuning. "
+            "Call set_aside last."
+        )
 
 
 def _owner(ids: list[str], offsets: np.ndarray, row: int) -> str:

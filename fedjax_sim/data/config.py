@@ -2,14 +2,20 @@
 
 import math
 import os
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from typing import Any, get_args
 
 from fedjax_sim.core.errors import UsageError, check_choice
+from fedjax_sim.core.settings import check_count, check_number, setting
 from fedjax_sim.data import catalog
 
 TASKS = ("multiclass", "binary", "regression", "next_token")
-PIXEL_SCALES = {"unit": (1 / 255, 0.0), "inverted": (-1 / 255, 1.0), "raw": (1.0, 0.0)}
+PIXEL_SCALES = {
+    "unit": (1 / 255, 0.0),
+    "inverted": (-1 / 255, 1.0),
+    "signed": (2 / 255, -1.0),
+    "raw": (1.0, 0.0),
+}
 # Each partition with the name of its argument, if it takes one.
 PARTITIONS = {
     "natural": None,
@@ -42,73 +48,73 @@ _RANGES = {
 }
 
 
-def _flag(default: Any, help: str) -> Any:
-    return field(default=default, metadata={"help": help})
-
-
 @dataclass(frozen=True)
 class DataConfig:
     """What to load and how to arrange it. A setting left at None takes the data set's default."""
 
-    dataset: str = _flag("synthetic", f"One of {', '.join(catalog.DATASETS)}, or tfds:NAME.")
-    data: str | None = _flag(
+    dataset: str = setting("synthetic", f"One of {', '.join(catalog.DATASETS)}, or tfds:NAME.")
+    data: str | None = setting(
         None, "A local file or folder. Without it the data set is generated or downloaded."
     )
-    size: str = _flag("full", "full, or small for LEAF's small version of one of its data sets.")
-    variant: str | None = _flag(
+    size: str = setting("full", "full, or small for LEAF's small version of one of its data sets.")
+    variant: str | None = setting(
         None, "For synthetic: leaf, paper, fedprox:A,B or fedprox:iid. For adult: full or fcfl."
     )
-    task: str | None = _flag(None, "multiclass, binary, regression or next_token.")
-    num_classes: int | None = _flag(None, "The number of classes, if not the largest label + 1.")
+    task: str | None = setting(None, "multiclass, binary, regression or next_token.")
+    num_classes: int | None = setting(None, "The number of classes, if not the largest label + 1.")
 
-    client_column: str | None = _flag(None, "The column that names the client (default: client).")
-    label_column: str | None = _flag(None, "The column to predict (default: y).")
-    group_column: str | None = _flag(None, "A column to group results by.")
-    sensitive_column: str | None = _flag(None, "The column of a sensitive attribute.")
-    columns: str | None = _flag(None, "The feature columns, with commas (default: all others).")
-    drop_columns: str | None = _flag(None, "Columns to leave out of the features.")
-    categorical_columns: str | None = _flag(
+    client_column: str | None = setting(None, "The column that names the client (default: client).")
+    label_column: str | None = setting(None, "The column to predict (default: y).")
+    group_column: str | None = setting(None, "A column to group results by.")
+    sensitive_column: str | None = setting(None, "The column of a sensitive attribute.")
+    columns: str | None = setting(None, "The feature columns, with commas (default: all others).")
+    drop_columns: str | None = setting(None, "Columns to leave out of the features.")
+    categorical_columns: str | None = setting(
         None, "Columns to one-hot encode, beside those that hold no numbers at all."
     )
-    impute: str | None = _flag(None, "Fill in missing features: mean, median or zero.")
-    standardize: bool | None = _flag(None, "Give features mean 0 and deviation 1 in training.")
-    decimal: str | None = _flag(None, "The decimal mark in a CSV file: point or comma.")
-    encoding: str | None = _flag(None, "The text encoding of a CSV file (default: utf-8).")
-    pixel_scale: str | None = _flag(
-        None, "How a byte k reaches the model: unit (k/255), inverted (1 - k/255) or raw (k)."
+    impute: str | None = setting(None, "Fill in missing features: mean, median or zero.")
+    standardize: bool | None = setting(None, "Give features mean 0 and deviation 1 in training.")
+    decimal: str | None = setting(None, "The decimal mark in a CSV file: point or comma.")
+    encoding: str | None = setting(None, "The text encoding of a CSV file (default: utf-8).")
+    pixel_scale: str | None = setting(
+        None,
+        "How a byte k reaches the model: unit (k/255), inverted (1 - k/255), signed (2k/255 - 1) "
+        "or raw (k).",
     )
 
-    sample_fraction: float | None = _flag(None, "Keep this share of the clients, each one whole.")
-    min_samples: int | None = _flag(None, "Keep clients with at least this many examples.")
-    partition: str | None = _flag(
+    sample_fraction: float | None = setting(None, "Keep this share of the clients, each one whole.")
+    min_samples: int | None = setting(None, "Keep clients with at least this many examples.")
+    partition: str | None = setting(
         None,
         "How examples are dealt to clients: "
         + ", ".join(f"{name}:{arg}" if arg else name for name, arg in PARTITIONS.items())
         + ".",
     )
-    num_clients: int | None = _flag(None, "The number of clients to partition into or generate.")
-    split: str | None = _flag(None, "Fractions for train,test or train,val,test; 1 for no split.")
-    split_by: str | None = _flag(None, "example, client, order, group, or the name of a column.")
-    stratify: bool = _flag(False, "Keep each client's label mix in a split by example.")
-    split_gap: int | None = _flag(None, "Examples left out between the parts of a split in order.")
-    data_seed: int = _flag(0, "Draws the sample of clients, the partition and the split.")
+    num_clients: int | None = setting(None, "The number of clients to partition into or generate.")
+    split: str | None = setting(None, "Fractions for train,test or train,val,test; 1 for no split.")
+    split_by: str | None = setting(None, "example, client, order, group, or the name of a column.")
+    stratify: bool = setting(False, "Keep each client's label mix in a split by example.")
+    split_gap: int | None = setting(
+        None, "Examples left out between the parts of a split in order."
+    )
+    data_seed: int = setting(0, "Draws the sample of clients, the partition and the split.")
 
-    vocabulary: str | None = _flag(
+    vocabulary: str | None = setting(
         None, "A text file with a word at the start of each line (default: built from training)."
     )
-    vocab_size: int | None = _flag(None, "The most token ids, with padding and unknown.")
-    sequence_length: int | None = _flag(None, "The number of tokens in an example of text.")
+    vocab_size: int | None = setting(None, "The most token ids, with padding and unknown.")
+    sequence_length: int | None = setting(None, "The number of tokens in an example of text.")
 
-    num_features: int | None = _flag(None, "Synthetic data: the number of features.")
-    num_clusters: int | None = _flag(None, "Synthetic data: the number of clusters of clients.")
-    latent_size: int | None = _flag(None, "Synthetic data in the paper's form: the latent size.")
-    generator_seed: int | None = _flag(None, "Synthetic data: replaces the published seed.")
+    num_features: int | None = setting(None, "Synthetic data: the number of features.")
+    num_clusters: int | None = setting(None, "Synthetic data: the number of clusters of clients.")
+    latent_size: int | None = setting(None, "Synthetic data in the paper's form: the latent size.")
+    generator_seed: int | None = setting(None, "Synthetic data: replaces the published seed.")
 
-    cache: bool = _flag(True, "Keep prepared data in the cache folder, and reuse it.")
+    cache: bool = setting(True, "Keep prepared data in the cache folder, and reuse it.")
 
     def __post_init__(self) -> None:
-        for setting in fields(self):
-            self._check_type(setting.name, get_args(setting.type) or (setting.type,))
+        for one in fields(self):
+            self._check_type(one.name, get_args(one.type) or (one.type,))
         catalog.lookup(self.dataset)
         for name, choices in {
             "size": ("full", "small"),
@@ -120,13 +126,8 @@ class DataConfig:
             if getattr(self, name) is not None:
                 check_choice(f"--{name}", getattr(self, name), choices)
         for name, (least, most) in _RANGES.items():
-            if (value := getattr(self, name)) is not None and not least <= value <= most:
-                bound = f"at least {least}" if value < least else f"at most {most:,}"
-                raise UsageError(f"--{name} must be {bound}, not {value}.")
-        if self.sample_fraction is not None and not 0 < self.sample_fraction <= 1:
-            raise UsageError(
-                f"--sample_fraction must be above 0 and at most 1, not {self.sample_fraction}."
-            )
+            check_count(f"--{name}", getattr(self, name), least, most)
+        check_number("--sample_fraction", self.sample_fraction, most=1, positive=True)
         try:
             "text".encode(self.encoding or "utf-8")
         except LookupError:

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fedjax_sim.core.errors import check_choice
-from fedjax_sim.data import text
+from fedjax_sim.data import checks, text
 from fedjax_sim.data.disk import staged
 from fedjax_sim.data.federated import FederatedData, Split
 from fedjax_sim.data.preprocessing import Preprocessing
@@ -28,6 +28,7 @@ def export(data: FederatedData, folder: str | os.PathLike[str], format: str = "l
         format: "leaf" writes train/all_data_0.json and so on, and "parquet" train.parquet.
     """
     check_choice("export format", format, ("leaf", "parquet"))
+    checks.refuse_set_aside(data, "export")
     write = _write_leaf if format == "leaf" else _write_parquet
     with staged(Path(folder)) as draft:
         draft.mkdir()

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data import checks
-from fedjax_sim.data.pool import Coded
+from fedjax_sim.data.pool import FINETUNE, Coded
 from fedjax_sim.data.preprocessing import Preprocessing
 
 
@@ -184,9 +184,17 @@ class FederatedData:
         return len(self.client_ids)
 
     @property
+    def sizes(self) -> np.ndarray:
+        """Each client's number of examples in all splits together, [clients]."""
+        sizes = {name: split.sizes for name, split in self.splits.items()}
+        if FINETUNE in sizes:  # it repeats the training examples of a client that has any
+            sizes[FINETUNE] = sizes[FINETUNE] * (sizes["train"] == 0)
+        return np.sum(list(sizes.values()), axis=0)
+
+    @property
     def num_examples(self) -> int:
         """The clients' examples in all splits."""
-        return sum(len(split) for split in self.splits.values())
+        return int(self.sizes.sum())
 
     @property
     def vocabulary(self) -> tuple[str, ...] | None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fedjax_sim.core.errors import UsageError, check_choice
-from fedjax_sim.data import catalog
+from fedjax_sim.data import catalog, checks
 from fedjax_sim.data.archives import unpacked
 from fedjax_sim.data.assembly import assemble
 from fedjax_sim.data.config import DataConfig, parse_partition
@@ -79,8 +79,7 @@ def rearrange(data: FederatedData, **settings: Any) -> FederatedData:
     """
     for name in settings:
         check_choice("setting of rearrange", name, sorted(_ARRANGING))
-    if extra := set(data.splits) - set(SPLIT_NAMES):
-        raise UsageError(f"Rearrange the data before it is given the split {extra.pop()!r}.")
+    checks.refuse_set_aside(data, "rearrange")
     labels = data.splits["train"].fields["y"]
     task = "multiclass" if len(labels.shape) == 1 else "next_token"
     given = DataConfig("custom", **settings)

@@ -12,6 +12,7 @@ from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data.preprocessing import Preprocessing
 
 SPLIT_NAMES = ("train", "val", "test")
+FINETUNE = "finetune"  # a fourth split, which only `set_aside` makes
 TRAIN, VAL, TEST = range(3)
 SERVER = 3  # the part that is an official test set
 NO_FIELDS = {"x": np.empty(0), "y": np.empty(0)}

@@ -21,6 +21,7 @@ FORMAT, FORMAT_VERSION = "fedjax-sim partition", 1
 
 def save_partition(data: FederatedData, path: str | os.PathLike[str]) -> None:
     """Writes which example is in which client and split, for `partition="file:PATH"`."""
+    checks.refuse_set_aside(data, "save the partition of")
     rows, labels = {}, []
     for name in (name for name in SPLIT_NAMES if name in data.splits):
         split = data.splits[name]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedjax_sim.data.federated import FederatedData
+from fedjax_sim.data.pool import FINETUNE
 
 # The last edge and the width of the bins that LEAF's stats.sh prints.
 _LEAF_BINS = {
@@ -47,7 +48,7 @@ class Statistics:
 
 def describe(data: FederatedData) -> Statistics:
     """Counts the examples of each client. Load with `split="1"` to count before any is dropped."""
-    sizes = np.sum([split.sizes for split in data.splits.values()], axis=0)
+    sizes = data.sizes
     mean, std = float(sizes.mean()), float(sizes.std())
     skewness = float(np.mean(((sizes - mean) / std) ** 3)) if std else 0.0
     return Statistics(
@@ -61,8 +62,11 @@ def _label_counts(data: FederatedData) -> np.ndarray | None:
     cells = data.num_clients * data.num_classes
     if cells > _MAX_LABEL_CELLS:
         return None
-    counts = np.zeros(cells, np.int64)
-    for split in data.splits.values():
+    counts = np.zeros((data.num_clients, data.num_classes), np.int64)
+    for name, split in data.splits.items():
         firsts = np.repeat(np.arange(0, cells, data.num_classes), split.sizes)
-        counts += np.bincount(firsts + split.fields["y"][:], minlength=cells)
-    return counts.reshape(data.num_clients, data.num_classes)
+        own = np.bincount(firsts + split.fields["y"][:], minlength=cells).reshape(counts.shape)
+        if name == FINETUNE:  # it repeats the training examples of a client that has any
+            own[data.splits["train"].sizes > 0] = 0
+        counts += own
+    return counts

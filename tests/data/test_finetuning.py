@@ -6,8 +6,11 @@ import numpy as np
 import pytest
 
 import fedjax_sim as fs
+from fedjax_sim.data.export import export
 from fedjax_sim.data.federated import Split, Windows, offsets_of
 from fedjax_sim.data.finetuning import set_aside
+from fedjax_sim.data.saved_partitions import save_partition
+from fedjax_sim.data.stats import describe
 
 
 def numbered(**sizes):
@@ -81,3 +84,17 @@ def test_data_that_needs_nothing_is_returned_as_it_is():
 def test_what_leaves_nothing_on_one_side_is_refused(fraction, size, message):
     with pytest.raises(fs.UsageError, match=message):
         set_aside(numbered(train=[5, 0], test=[0, size]), fraction)
+
+
+def test_no_example_is_counted_twice():
+    before = numbered(train=[5, 0, 4], test=[0, 9, 3])
+    after = describe(set_aside(before))
+    assert (after.num_examples, after.sizes.tolist()) == (21, [5, 9, 7])
+    np.testing.assert_array_equal(after.label_counts, describe(before).label_counts)
+
+
+def test_what_would_lose_the_examples_set_aside_refuses_them(tmp_path):
+    data = set_aside(numbered(train=[5, 0], test=[0, 4]))
+    for use in (export, save_partition, lambda data, path: fs.rearrange(data)):
+        with pytest.raises(fs.UsageError, match="Call set_aside last"):
+            use(data, tmp_path / "out")

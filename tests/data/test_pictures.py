@@ -63,7 +63,7 @@ def test_every_copy_of_femnist_gives_the_same_data(tmp_path, write_leaf):
 
 def test_femnist_has_ink_as_one_unless_leafs_scale_is_asked_for(tmp_path):
     np.savez(file := tmp_path / "a.npz", client=WRITERS, x=PAGES, y=LABELS)
-    for scale, paper_and_ink in ((None, [0, 1]), ("unit", [1, 0])):
+    for scale, paper_and_ink in ((None, [0, 1]), ("unit", [1, 0]), ("signed", [1, -1])):
         scaling = load_data("femnist", file, pixel_scale=scale).scaling
         assert np.array([255, 0]) * scaling.scale + scaling.shift == pytest.approx(paper_and_ink)
     np.savez(file, client=WRITERS, x=PAGES, y=LABELS + 1)
