@@ -4,10 +4,12 @@ import csv
 from dataclasses import replace
 from functools import cache
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+from flax import nnx
 
 import fedjax_sim as fs
 from fedjax_sim.data.federated import Split
@@ -162,3 +164,20 @@ def test_what_cannot_be_measured_is_refused_with_nothing_written(settings, messa
     with pytest.raises(fs.UsageError, match=message):
         fs.train(**{"data": sensitive(), "out": tmp_path / "run"} | settings)
     assert not (tmp_path / "run").exists()
+
+
+def test_sharpness_of_a_convolutional_model_matches_its_whole_hessian():
+    def apply(w, x):
+        maps = jax.lax.conv(x.transpose(0, 3, 1, 2), w[:8].reshape(2, 1, 2, 2), (1, 1), "SAME")
+        pooled = nnx.max_pool(jnp.tanh(maps).transpose(0, 2, 3, 1), (2, 2), strides=(2, 2))
+        return pooled.reshape(len(x), -1) @ w[8:].reshape(8, 3)
+
+    data, w = federation(shape=(4, 4, 1)), jnp.sin(jnp.arange(32.0)) / 2
+    train = data.splits["train"].fields
+
+    def loss(w):
+        return -jax.nn.log_softmax(apply(w, train["x"]))[np.arange(70), train["y"]].mean()
+
+    sim = simulate(fs.fedavg(), data, fs.make_task(fs.Function(lambda key: w, apply), data))
+    wanted = np.linalg.eigvalsh(jax.jit(jax.hessian(loss))(w))[-1]
+    assert diagnostics.sharpness(sim, sim.init()) == pytest.approx(wanted, rel=2e-3)
