@@ -18,11 +18,9 @@ from fedjax_sim.data.readers.table import Table
 
 def apply(fitted: Preprocessing, raw: Any) -> np.ndarray:
     """See `Preprocessing.apply`."""
-    if fitted.features is not None:
-        return _from_table(fitted.features, raw)
     if fitted.tokenizer is not None:
         return _from_text(fitted, [raw] if isinstance(raw, str) else raw)
-    x = checks.as_numbers(raw, "x")
+    x = _from_table(fitted.features, raw) if fitted.features else checks.as_numbers(raw, "x")
     if x.ndim == 1 or (x.dtype == np.uint8 and x.ndim == 3):
         x = x[..., None]
     if fitted.fill is not None:

@@ -24,7 +24,7 @@ def assemble(pool: Pool, config: DataConfig, given: DataConfig) -> FederatedData
     labels = getattr(pool.fields["y"], "codes", pool.fields["y"])
     name, argument = parse_partition(config.partition or "natural")
     if name == "file":
-        layout = saved_partitions.read_layout(Path(argument).expanduser(), labels, given)
+        layout = saved_partitions.read_layout(Path(argument).expanduser(), pool, labels, given)
     else:
         layout = arrange(pool, labels, config, given)
     return build(pool, layout, config)
@@ -66,6 +66,12 @@ def number_labels(pool: Pool, config: DataConfig) -> Pool:
     if config.task == "binary" and count != 2:
         shown = f" ({', '.join(names[:6])})" if names else ""
         raise UsageError(f"--task=binary needs two classes, and the data has {count}{shown}.")
+    inferred = not (config.num_classes or pool.num_classes or names) and labels.min() >= 0
+    if inferred and (present := np.count_nonzero(np.bincount(labels.ravel()))) < count - 1:
+        pool = pool.noting(
+            f"The largest label makes {count:,} classes, of which only {present:,} occur. For real "
+            "targets use --task=regression."
+        )
     if names is not None:
         names = (*names, *map(str, range(len(names), count)))[:count]
     pool = pool.with_fields(y=labels).with_preprocessing(label_names=names)

@@ -37,12 +37,18 @@ def as_array(values: ArrayLike, name: str) -> np.ndarray:
 
 
 def as_numbers(values: ArrayLike, name: str) -> np.ndarray:
-    """`values` as a numeric array, with floats in single precision."""
+    """`values` as numbers: float32 for floats, and for integers that JAX's int32 would wrap."""
     array = as_array(values, name)
     if array.dtype.kind not in "biuf":
         raise UsageError(f"The field {name!r} must hold numbers, not values of type {array.dtype}.")
+    if np.can_cast(array.dtype, np.int32) or (
+        array.dtype.kind != "f"
+        and array.min(initial=0) >= -(2**31)
+        and array.max(initial=0) < 2**31
+    ):
+        return array
     with np.errstate(over="ignore"):  # it becomes infinite, which is refused with its client
-        return array.astype(np.float32, copy=False) if array.dtype.kind == "f" else array
+        return array.astype(np.float32, copy=False)
 
 
 def as_classes(labels: np.ndarray) -> np.ndarray:

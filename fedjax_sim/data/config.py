@@ -75,7 +75,9 @@ class DataConfig:
     impute: str | None = setting(None, "Fill in missing features: mean, median or zero.")
     standardize: bool | None = setting(None, "Give features mean 0 and deviation 1 in training.")
     decimal: str | None = setting(None, "The decimal mark in a CSV file: point or comma.")
-    encoding: str | None = setting(None, "The text encoding of a CSV file (default: utf-8).")
+    encoding: str | None = setting(
+        None, "A CSV file's encoding (default: utf-8; sent140: latin-1)."
+    )
     pixel_scale: str | None = setting(
         None,
         "How a byte k reaches the model: unit (k/255), inverted (1 - k/255), signed (2k/255 - 1) "

@@ -23,6 +23,10 @@ def cache_folder() -> Path:
     return Path(pooch.os_cache("fedjax_sim"))
 
 
+def download_folder(dataset: str) -> Path:
+    return cache_folder() / "downloads" / dataset
+
+
 def key_of(*parts: Any) -> str:
     """A name that changes with any of `parts`. A Path stands for its files as they are now."""
     cache = cache_folder().resolve()

@@ -7,7 +7,7 @@ from typing import Any
 import pooch
 
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.data.disk import cache_folder
+from fedjax_sim.data.disk import download_folder
 
 
 @dataclass(frozen=True)
@@ -139,7 +139,7 @@ SOURCES: dict[str, dict[str, tuple[Remote, ...]]] = {
 
 def fetch(dataset: str) -> Path:
     """The file, or the folder of files, of the first source that is in the cache or answers."""
-    root = cache_folder() / "downloads" / dataset
+    root = download_folder(dataset)
     sources = SOURCES[dataset]
 
     def is_absent(name: str) -> bool:

@@ -11,6 +11,7 @@ from fedjax_sim.data.pool import SERVER, TEST, TRAIN, VAL, Coded, Pool
 
 DEFAULT_SPLIT = "0.8,0.2"
 DEFAULT_NUM_CLIENTS = 100
+OVERLAP_NOTE = "Test windows overlap training windows, which flatters the scores."
 _CAPPED_MIN_SIZE = 10  # as in FedNTD, which this partition comes from
 
 
@@ -177,8 +178,9 @@ def _split(
     clients, count = layout.clients, len(layout.client_ids)
     # A window shares tokens with this many of those that follow it.
     overlap = getattr(pool.fields["x"], "length", 0)
-    if overlap and (by == "example" or not layout.natural):
-        layout = layout.noting("Test windows overlap training windows, which flatters the scores.")
+    gap = overlap if config.split_gap is None else config.split_gap
+    if overlap and (by == "example" or not layout.natural or (by == "order" and gap < overlap)):
+        layout = layout.noting(OVERLAP_NOTE)
     rows = layout.rows
     unit_of: np.ndarray | slice = slice(None)
     if pool.units is not None and layout.natural and by in ("example", "order"):
@@ -188,7 +190,6 @@ def _split(
         strata = labels[rows] if config.stratify else None
         parts = splits.by_example(clients, fractions, rng, strata)
     elif by == "order":
-        gap = overlap if config.split_gap is None else config.split_gap
         parts = splits.in_order(clients, fractions, gap)
     elif by == "client":
         parts = splits.by_client(clients, fractions, rng)

@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedjax_sim.core.errors import UsageError, check_choice
+from fedjax_sim.core.settings import check_number
 from fedjax_sim.data import checks
 from fedjax_sim.data.assembly import build, number_labels
 from fedjax_sim.data.federated import FederatedData, Windows, offsets_of
-from fedjax_sim.data.layout import Layout
+from fedjax_sim.data.layout import OVERLAP_NOTE, Layout
 from fedjax_sim.data.loading import make_config, read_pool, with_defaults
 from fedjax_sim.data.pool import TEST, TRAIN, Pool
 
@@ -58,8 +59,7 @@ def leaf_preprocess(
     check_choice("split (-t)", split_by or "sample", ("user", "sample"))
     fractions = {"--sf": sample_fraction, "--iu": iid_user_fraction, "--tf": train_fraction}
     for flag, value in fractions.items():
-        if not 0 < value <= 1:
-            raise UsageError(f"{flag} must be above 0 and at most 1, not {value}.")
+        check_number(flag, value, most=1, positive=True)
     config = with_defaults(make_config(dataset=dataset, data=_all_data(data), **settings))
     pool = number_labels(read_pool(config), config)
     if pool.clients is None or (pool.parts is not None and pool.parts.any()):
@@ -98,7 +98,7 @@ def leaf_preprocess(
             f"Dropped {sampled - len(users):,} of {sampled:,} users as too small."
         )
     if window and sampling == "iid" and split_by:
-        layout = layout.noting("Test windows overlap training windows, which flatters the scores.")
+        layout = layout.noting(OVERLAP_NOTE)
     return build(pool, layout, config)
 
 

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import shutil
 from dataclasses import asdict, fields, replace
 from pathlib import Path
@@ -13,10 +14,11 @@ from fedjax_sim.core.errors import UsageError, check_choice
 from fedjax_sim.data import catalog, checks
 from fedjax_sim.data.archives import unpacked
 from fedjax_sim.data.assembly import assemble
-from fedjax_sim.data.config import DataConfig, parse_partition
-from fedjax_sim.data.disk import cache_folder, key_of
+from fedjax_sim.data.config import PIXEL_SCALES, DataConfig, parse_partition
+from fedjax_sim.data.disk import cache_folder, download_folder, key_of
 from fedjax_sim.data.federated import FederatedData
 from fedjax_sim.data.pool import SERVER, SPLIT_NAMES, Coded, Pool, join
+from fedjax_sim.data.preprocessing import Feature
 from fedjax_sim.data.store import is_store, open_store, save_store
 
 # The settings that still mean something once data has been read.
@@ -63,6 +65,8 @@ def load(config: DataConfig) -> FederatedData:
         except UsageError:
             shutil.rmtree(folder, ignore_errors=True)  # it is only a copy, and is made again
     data = assemble(read_pool(settled), settled, config)
+    if config.data is None:
+        folder = _store_folder(config)  # the source may have been downloaded just now
     try:
         save_store(data, folder)
     except UsageError as error:
@@ -75,7 +79,7 @@ def rearrange(data: FederatedData, **settings: Any) -> FederatedData:
     """Samples, partitions, splits or scales data that is in hand, by the settings of `load_data`.
 
     Data with only a train split is split 80/20 unless `split` says otherwise. Data that has been
-    split keeps its splits.
+    split keeps its splits. It refuses to split data whose preprocessing was fitted on all of it.
     """
     for name in settings:
         check_choice("setting of rearrange", name, sorted(_ARRANGING))
@@ -85,6 +89,17 @@ def rearrange(data: FederatedData, **settings: Any) -> FederatedData:
     given = DataConfig("custom", **settings)
     settled = replace(given, task="regression" if data.num_classes is None else task)
     result = assemble(_as_pool(data), settled, given)
+    # Without --split, an official test set is what the clients are tested on.
+    splits_anew = data.server_test is None or given.split or given.split_by
+    if (
+        splits_anew
+        and len(result.splits) > len(data.splits) == 1
+        and (what := _fitted(data, given))
+    ):
+        raise UsageError(
+            f"This data got its {what} before any split, so a test split made now may not be "
+            "unseen. Load it from its source with --split, or keep it whole with --split=1."
+        )
     rescaled = given.standardize or given.pixel_scale or data.scaling is None
     return result if rescaled else replace(result, scaling=data.scaling)
 
@@ -132,10 +147,20 @@ def read_pool(config: DataConfig) -> Pool:
 def _store_folder(config: DataConfig) -> Path:
     """Named by all that the result depends on: the settings, the files, and this code."""
     name, argument = parse_partition(config.partition or "natural")
-    files = [config.data, config.vocabulary, argument if name == "file" else None]
+    source = config.data or _usual_place(config.dataset)
+    files = [source, config.vocabulary, argument if name == "file" else None]
     paths = [file and Path(file).expanduser() for file in files]
     key = key_of(asdict(config) | {"data": None}, *paths, Path(__file__).parent)
     return cache_folder() / "stores" / f"{config.dataset.split(':')[0]}-{key}"
+
+
+def _usual_place(dataset: str) -> Path:
+    """Where the files of a data set lie when `--data` does not say."""
+    if not dataset.startswith("tfds:"):
+        return download_folder(dataset)
+    # TFDS's own rule. To import it for this would take longer than opening the store.
+    root = os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")
+    return Path(root, re.split("[:/]", dataset)[1])
 
 
 def _from_store(config: DataConfig) -> FederatedData:
@@ -147,7 +172,25 @@ def _from_store(config: DataConfig) -> FederatedData:
         raise UsageError(f"{config.data} is prepared data, on which --{fixed[0]} has no effect.")
     if config.task is not None and (config.task == "regression") != (data.num_classes is None):
         raise UsageError(f"{config.data} was not prepared for --task={config.task}.")
-    return rearrange(data, **given) if set(given) - {"data_seed"} else data
+    if not set(given) - {"data_seed"}:
+        return data
+    if len(data.splits) == 1 and data.server_test is None:
+        # As from its source: Shakespeare, for one, is split in order and not at random.
+        usual = catalog.lookup(config.dataset).settings
+        given = {name: usual[name] for name in ("split", "split_by") if name in usual} | given
+    return rearrange(data, **given)
+
+
+def _fitted(data: FederatedData, given: DataConfig) -> str | None:
+    """What was learnt from the training rows and would outlast the settings in `given`."""
+    known = data.preprocessing
+    if known.tokenizer in ("tweet", "comment"):
+        return "vocabulary"
+    if known.fill or any(one != Feature(one.column) for one in known.features or ()):
+        return "categories, fill values or means"
+    if known.scale is None or known.shift is None or given.standardize or given.pixel_scale:
+        return None
+    return None if (*known.scale, *known.shift) in PIXEL_SCALES.values() else "scaling"
 
 
 def _as_pool(data: FederatedData) -> Pool:

@@ -169,6 +169,8 @@ _BY_LABEL: dict[str, Callable[[np.ndarray, int, float, np.random.Generator], np.
 
 def _apportion(total: int, weights: np.ndarray, offset: float = 0.5) -> np.ndarray:
     """Whole numbers that sum to `total`, each within one of its share by `weights`."""
+    if not total:
+        return np.zeros(len(weights), np.int64)  # the weights may be all zero too
     cumulative = np.cumsum(weights, dtype=np.float64)
     offset = min(max(offset, 1e-6), 1 - 1e-6)  # so that rounding error never moves an exact cut
     cuts = np.floor(cumulative / cumulative[-1] * total + offset).astype(np.int64)

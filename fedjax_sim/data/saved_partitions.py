@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from fedjax_sim.data.config import DataConfig
 from fedjax_sim.data.disk import staged
 from fedjax_sim.data.federated import FederatedData
 from fedjax_sim.data.layout import Layout
-from fedjax_sim.data.pool import SPLIT_NAMES
+from fedjax_sim.data.pool import SERVER, SPLIT_NAMES, TRAIN, Pool
 from fedjax_sim.data.readers.files import open_text, reading
 
 FORMAT, FORMAT_VERSION = "fedjax-sim partition", 1
@@ -40,8 +41,8 @@ def save_partition(data: FederatedData, path: str | os.PathLike[str]) -> None:
         file.write_text(json.dumps(saved, separators=(",", ":")), encoding="utf-8")
 
 
-def read_layout(file: Path, labels: np.ndarray, given: DataConfig) -> Layout:
-    """The layout in `file`, once it is known to fit the source that has these labels."""
+def read_layout(file: Path, pool: Pool, labels: np.ndarray, given: DataConfig) -> Layout:
+    """The layout in `file`, once it is known to fit the pool, which has these labels."""
     for name in ("sample_fraction", "min_samples", "split", "split_by"):
         if getattr(given, name) is not None:
             raise UsageError(f"A saved partition fixes the clients and splits: leave --{name} out.")
@@ -65,7 +66,15 @@ def read_layout(file: Path, labels: np.ndarray, given: DataConfig) -> Layout:
         raise UsageError(f"{file} uses row {uses.argmax()} more than once.")
     if saved.get("labels_sha256") not in (None, _digest(labels[rows])):
         raise UsageError(f"{file} was saved from other data: the labels of its rows differ.")
-    return Layout(rows, np.repeat(clients, sizes), np.repeat(parts, sizes).astype(np.int8), ids)
+    layout = Layout(rows, np.repeat(clients, sizes), np.repeat(parts, sizes).astype(np.int8), ids)
+    trained = rows[layout.parts == TRAIN]
+    if pool.parts is not None and (official := trained[pool.parts[trained] == SERVER]).size:
+        raise UsageError(f"{file} trains on row {official[0]}, which is in the official test set.")
+    if pool.clients is None:
+        return layout
+    # The source's groups still hold if each example is with its own client.
+    own = pool.clients.lookup({name: index for index, name in enumerate(ids.tolist())})[rows]
+    return replace(layout, natural=bool((own == layout.clients).all()))
 
 
 def _digest(labels: np.ndarray) -> str | None:

@@ -47,3 +47,10 @@ def test_a_file_cut_in_its_last_label_is_refused(adult):
     file.write_text(file.read_text()[:-4])
     with pytest.raises(UsageError, match=r"adult.data, line 3: the income"):
         load_data("adult", adult)
+
+
+def test_a_missing_number_is_named_unless_it_is_imputed(adult, write):
+    write("adult.test.gz", row("?", "Army", "Doctorate", "White", ">50K."))
+    with pytest.raises(UsageError, match=r"test.gz, line 1, client 'doctorate'.*'age' is missing"):
+        load_data("adult", adult)
+    assert load_data("adult", adult, impute="mean").server_test["x"][0, 0] == 0

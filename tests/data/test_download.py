@@ -78,5 +78,13 @@ def test_offline_the_message_says_what_to_put_where(server, cache, tmp_path, mon
     assert load_data("sent140").num_examples == 10
 
 
+def test_a_store_is_reused_until_the_downloaded_file_is_replaced(server, cache, monkeypatch):
+    publish(monkeypatch, only=Remote(f"{server.url}/inner/tweets.csv"))
+    assert load_data("sent140").num_examples == load_data("sent140").num_examples == 10
+    assert len(list(cache.glob("stores/*"))) == 1
+    (cache / "downloads/sent140/only/tweets.csv").write_text(TWEETS * 2)
+    assert load_data("sent140").num_examples == 20
+
+
 def test_every_published_set_has_a_source():
     assert set(download.SOURCES) == set(DATASETS) - {"synthetic", "custom"}

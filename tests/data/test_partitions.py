@@ -12,7 +12,7 @@ from fedjax_sim.data.saved_partitions import save_partition
 from fedjax_sim.data.stats import describe
 
 BALANCED = np.arange(6000) % 10
-ALPHAS = st.sampled_from([1e-9, 1e-3, 0.1, 1.0, 1e6])
+ALPHAS = st.sampled_from([5e-324, 1e-9, 1e-3, 0.1, 1.0, 1e6])
 
 
 def counts(name, argument, clients=20, labels=BALANCED, min_size=1):
@@ -136,3 +136,15 @@ def test_sampling_keeps_whole_clients_of_the_least_size():
     assert some.num_clients == round(len(large) / 4)
     assert set(some.client_ids) < set(large)
     assert some.splits["train"].sizes.tolist() == [sizes[client] for client in some.client_ids]
+
+
+def test_a_saved_partition_cannot_train_on_the_official_test_set(tmp_path, write, write_idx):
+    write_idx(train=20, test=5)
+    saved = {"format": "fedjax-sim partition", "version": 1, "clients": ["a"]}
+    file = write("p.json", json.dumps(saved | {"rows": {"train": [[0, 1, 22]]}}))
+    with pytest.raises(UsageError, match="trains on row 22"):
+        load_data("mnist", tmp_path / "idx", partition=f"file:{file}")
+
+
+def test_shards_of_classes_that_have_one_example_each():
+    assert counts("shards", 2, 3, np.arange(6)).sum(axis=1).tolist() == [2, 2, 2]

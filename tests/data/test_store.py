@@ -133,3 +133,10 @@ def test_an_archive_holds_plain_files_of_a_limited_size(tmp_path, write, monkeyp
         patch.setattr(archives, "MAX_BYTES", 100)
         load_data("custom", tmp_path / "t.tar")
     assert load_data("custom", tmp_path / "t.tar").num_examples == 30
+
+
+def test_a_tar_that_holds_a_zip_is_still_a_tar(tmp_path, write):
+    np.savez(tmp_path / "t.npz", x=[[1], [2]], y=[0, 1], client=["a", "a"])
+    with tarfile.open(tmp_path / "t.tar", "w") as archive:
+        archive.add(tmp_path / "t.npz", "t.npz")
+    assert load_data("custom", tmp_path / "t.tar").num_examples == 2

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.data.loading import load_data
+from fedjax_sim.data.loading import load_data, rearrange
 from fedjax_sim.data.preprocessing import Preprocessing
 from fedjax_sim.data.readers import files
 
@@ -124,6 +124,7 @@ def test_a_folder_has_one_table_for_each_client_each_saved_in_its_own_way(tmp_pa
         ("client,id,y\n" + "".join(f"a,p{i},0\n" for i in range(30)), "'id'.*like an id"),
         (CLEAN.replace("north", "n\xf6rth").encode("cp1252"), "--encoding"),
         (CLEAN.encode("utf-16-le"), "--encoding"),
+        ("client,v,split,y\na,1,train,0\na,2,dev,1\n", "line 3, client 'a'.*'dev' is not train"),
         (HEADER, "holds no examples"),
         ("\n", "is empty"),
     ],
@@ -269,3 +270,54 @@ def test_pickled_arrays_are_never_opened(tmp_path):
     np.savez(tmp_path / "t.npz", x=np.ones((1, 2)), y=[0], client=np.array(["a"], object))
     with pytest.raises(UsageError, match=r"'client'.*pickled"):
         load(tmp_path / "t.npz")
+
+
+@pytest.mark.parametrize("name", ["{client}_{split}", "{split}-{client}", "{split}/{client}"])
+def test_a_clients_files_for_training_and_testing_are_one_client(tmp_path, write, name):
+    for client in ("007", "latest"):
+        for split, rows in (("train", 2), ("Test", 1)):
+            write(name.format(client=client, split=split) + ".csv", "v,y\n" + "1,0\n" * rows)
+    data = load(tmp_path)
+    assert data.client_ids.tolist() == ["007", "latest"]
+    assert [split.sizes.tolist() for split in data.splits.values()] == [[2, 2], [1, 1]]
+
+
+@pytest.mark.parametrize(
+    ("content", "note"),
+    [
+        ("age,outcome\n50,n\n60,y\n70,n\n", "Left out what stands above line 3 of t.csv."),
+        ("age,y\n50,1\n60,1\n70,0\n80,1\n260,3\n", None),
+        ("Ages,\nage,y\n50,1\n60,0\n", None),
+        ("age,y\n50,57\n60,0\n", "makes 58 classes, of which only 2 occur"),
+    ],
+    ids=["a row taken for the header", "one class absent", "a title", "a count taken for a class"],
+)
+def test_a_doubtful_reading_is_told(write, content, note):
+    notes = load(write("t.csv", content), partition="iid", num_clients=1).notes
+    others = [one for one in notes if not one.startswith("Features")]
+    assert [note in one for one in others] == ([True] if note else [])
+
+
+def test_nan_is_no_client_and_large_integers_do_not_wrap(tmp_path):
+    x = [[1_700_000_000_000], [-3]]
+    np.savez(file := tmp_path / "t.npz", x=x, y=[0, 1], client=[1.0, 1.0])
+    stored = load(file).splits["train"].fields["x"]
+    assert (stored.dtype, stored.tolist()) == (np.float32, np.float32(x).tolist())
+    np.savez(file, x=x, y=[0, 1], client=[1.0, np.nan])
+    with pytest.raises(UsageError, match="row 2: a value of 'client' is missing"):
+        load(file)
+
+
+def test_what_was_fitted_on_all_rows_is_not_split_afterwards(tmp_path, write):
+    table = write("t.csv", "client,v,y\n" + "".join(f"a,{v},0\n" for v in range(10)))
+    np.savez(arrays := tmp_path / "t.npz", x=np.arange(10.0)[:, None], y=[0] * 10, client=[0] * 10)
+    for file in (table, arrays):
+        for settings in ({"standardize": True}, {"impute": "mean"}):
+            whole = load(file, **settings)
+            assert rearrange(whole, split="1", partition="iid", num_clients=2).num_clients == 2
+            with pytest.raises(UsageError, match="before any split"):
+                rearrange(whole)
+    data = rearrange(load(table), standardize=True)
+    trained = data.splits["train"].fields["x"]
+    expected = (9 - trained.mean()) / trained.std()
+    assert data.preprocessing.apply({"v": [9]}).item() == pytest.approx(expected, rel=1e-5)

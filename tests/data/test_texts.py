@@ -6,8 +6,10 @@ import pytest
 
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data.export import export
-from fedjax_sim.data.loading import load_data
+from fedjax_sim.data.loading import load_data, rearrange
+from fedjax_sim.data.saved_partitions import save_partition
 from fedjax_sim.data.sets import reddit
+from fedjax_sim.data.store import save_store
 
 NOTICE = "<<THIS ELECTRONIC VERSION OF THE WORKS IS\nWITH PERMISSION.  ONE\nTWO\nTHREE.>>\n"
 
@@ -51,9 +53,23 @@ def test_no_test_window_touches_a_training_character(write):
     train, test = (data.splits[name] for name in ("train", "test"))
     last_targets = train.fields["x"].starts[train.offsets[1:] - 1] + 80
     assert (test.fields["x"].starts[test.offsets[:-1]] == last_targets + 1).all()
-    assert "overlap" in load_data("shakespeare", file, split_by="example").notes[0]
+    assert data.notes == ("pg.txt has only 2 of the edition's 36 plays.",)
+    for settings in ({"split_by": "example"}, {"split": "0.5,0.5", "split_gap": 79}):
+        assert "overlap" in load_data("shakespeare", file, **settings).notes[1]
     by_play = load_data("shakespeare", file, split_by="group")
     assert len(set(by_play.groups[by_play.splits["test"].sizes > 0])) == 1
+
+
+def test_a_saved_partition_or_an_unsplit_store_keeps_the_plays_and_the_gap(tmp_path, write):
+    data = load_data("shakespeare", file := write("pg.txt", BOOK), split="0.5,0.5")
+    save_partition(data, tmp_path / "roles.json")
+    save_store(load_data("shakespeare", file, split="1"), tmp_path / "store")
+    for again in (
+        load_data("shakespeare", file, partition=f"file:{tmp_path / 'roles.json'}"),
+        load_data("shakespeare", tmp_path / "store", split="0.5,0.5"),
+    ):
+        assert again.fingerprint == data.fingerprint
+        np.testing.assert_array_equal(again.groups, data.groups)
 
 
 @pytest.mark.parametrize(
@@ -109,12 +125,13 @@ def test_every_form_of_sent140_gives_the_same_data(write, write_leaf):
     with_header = "Text;User;Target\n" + "".join(f"{t};{u};{y}\n" for y, u, t in TWEETS)
     x = [["1", "Mon", "NO_QUERY", user, text, "training"] for _, user, text in TWEETS]
     leaf = write_leaf("a.json", {"007": ([x[0], x[2]], [1, 0]), "7": ([x[1]], [0])})
-    for file in (
-        write("a.csv", published(TWEETS).encode("latin-1")),
-        write("b.csv", with_header),
-        leaf,
-    ):
-        data = load_data("sent140", file, split="1", sequence_length=4)
+    marked = write("b.csv", with_header.encode("utf-8-sig"))
+    with pytest.raises(UsageError, match=r"b.csv is not text in the expected encoding"):
+        load_data("sent140", marked)
+    raw = write("a.csv", published(TWEETS).encode("latin-1"))
+    for file, encoding in ((raw, None), (marked, "utf-8"), (leaf, None)):
+        data = load_data("sent140", file, split="1", sequence_length=4, encoding=encoding)
+        assert any("Latin-1" in note for note in data.notes) == (file == raw)
         train = data.splits["train"]
         assert (data.client_ids.tolist(), train.fields["y"].tolist()) == (["007", "7"], [1, 0, 0])
         assert data.vocabulary == ("<pad>", "<unk>", "good", ",", "bad", "café", "it's", "so")
@@ -133,6 +150,8 @@ def test_a_vocabulary_comes_from_training_rows_or_a_text_file(write):
     assert load_data("sent140", file, vocabulary=glove).vocabulary[2:] == ("the", "shared")
     glove.write_text("other\n")
     assert load_data("sent140", file, vocabulary=glove).vocabulary[2:] == ("other",)
+    with pytest.raises(UsageError, match="vocabulary before any split"):
+        rearrange(load_data("sent140", file, split="1"), split_by="client")
     with pytest.raises(UsageError, match="pickle"):
         load_data("sent140", file, vocabulary=write("vocab.pck", b"\x80\x03"))
 

@@ -93,3 +93,13 @@ def test_the_error_says_when_tensorflow_is_needed(tmp_path, monkeypatch):
         load_data("tfds:needs_tensorflow", tmp_path)
     with pytest.raises(UsageError, match="has no data set 'no_such_birds'"):
         load_data("tfds:no_such_birds", tmp_path)
+
+
+def test_a_store_follows_the_default_folder_of_tfds(tmp_path, cache, monkeypatch):
+    for name in ("one", "other"):
+        monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / name))
+        monkeypatch.setattr(tfds.core.constants, "DATA_DIR", str(tmp_path / name))
+        for _ in range(2):
+            load_data("tfds:tiny_birds", num_clients=2)
+        assert (tmp_path / name / "tiny_birds").is_dir()
+    assert len(list(cache.glob("stores/*"))) == 2

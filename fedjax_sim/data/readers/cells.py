@@ -33,7 +33,10 @@ def is_scalar(column: Any) -> bool:
 def text(table: Table, name: str, trim: bool = True) -> pa.Array:
     """A column's cells as text, with "" for none."""
     try:
-        column = _arrow(table, name).cast(pa.large_string())
+        column = _arrow(table, name)
+        if pa.types.is_floating(column.type):
+            column = pc.if_else(pc.is_nan(column), None, column)
+        column = column.cast(pa.large_string())
     except pa.ArrowException:
         raise UsageError(f"The column {name!r} of {table.origin} is not text or numbers.") from None
     return (pc.utf8_trim_whitespace(column) if trim else column).fill_null("")

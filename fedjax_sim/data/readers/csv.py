@@ -45,7 +45,7 @@ def read_table(
             lines = iter(lambda: _line(stream, file), "")
             top = list(itertools.islice(lines, MAX_HEADER_LINE))
             top[:1] = [line.removeprefix("\ufeff") for line in top[:1]]
-            start, delimiter, header = _find_header(file, top, wanted, headerless)
+            first, start, delimiter, header = _find_header(file, top, wanted, headerless)
             rows = csv.reader(
                 itertools.chain(top[start:], lines),
                 delimiter=delimiter,
@@ -62,6 +62,10 @@ def read_table(
         for index, (name, column) in enumerate(zip(header, columns, strict=True))
         if not name and any(column.unique().to_pylist())
     ]
+    # A title is no loss, but what is skipped could also be rows above a wrongly chosen header.
+    above = top[:first]
+    if any(delimiter in line.strip(f"{delimiter} \n") for line in above):
+        notes.append(f"Left out what stands above line {first + 1} of {file.name}.")
     return Table(str(file), named, numbers, semicolons=delimiter == ";", notes=tuple(notes))
 
 
@@ -75,15 +79,16 @@ def _line(stream: IO[str], file: Path) -> str:
 def _encoding_error(file: Path) -> UsageError:
     return UsageError(
         f"{file} is not text in the expected encoding. Save it as CSV in UTF-8, or name its "
-        "encoding, as in --encoding=cp1252 or --encoding=utf-16."
+        "encoding, as in --encoding=cp1252, utf-16 or utf-8."
     )
 
 
 def _find_header(
     file: Path, top: list[str], wanted: Sequence[str], headerless: Sequence[str] | None
-) -> tuple[int, str, list[str]]:
-    """The number of lines before the first row, the delimiter, and the columns' names."""
-    if "\0" in "".join(top[:1]):
+) -> tuple[int, int, str, list[str]]:
+    """The lines before the table and before its first row, the delimiter, and the column names."""
+    # UTF-16, or UTF-8's byte-order mark, as another encoding shows them.
+    if re.search("\0|^\xef\xbb\xbf", "".join(top[:1])):
         raise _encoding_error(file)
     keys = {column_key(name) for name in wanted}
     candidates = []
@@ -104,15 +109,15 @@ def _find_header(
         if not fitting:
             raise UsageError(f"{file} does not have the columns {', '.join(headerless)}.")
         _, _, index, delimiter, _ = max(fitting, key=lambda one: one[2])
-        return -index, delimiter, list(headerless)
+        return -index, -index, delimiter, list(headerless)
     if len(names) > MAX_COLUMNS:
         raise UsageError(f"{file} has {len(names):,} columns, past the limit of {MAX_COLUMNS:,}.")
     if not found:  # the caller says which column is missing, with the names on the fullest line
-        return -index + 1, delimiter, list(dict.fromkeys(names)) + [""] * _repeats(names)
+        return -index, -index + 1, delimiter, list(dict.fromkeys(names)) + [""] * _repeats(names)
     names = [re.sub(r"^Unnamed: \d+$", "", name) for name in names]
     if _repeats(named := [name for name in names if name]):
         raise UsageError(f"{file} has two columns named {Counter(named).most_common(1)[0][0]!r}.")
-    return -index + 1, delimiter, names
+    return -index, -index + 1, delimiter, names
 
 
 def _repeats(names: Sequence[str]) -> int:

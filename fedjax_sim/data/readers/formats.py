@@ -11,7 +11,7 @@ from fedjax_sim.data import catalog
 from fedjax_sim.data.config import TABLE_SETTINGS, DataConfig, parse_names
 from fedjax_sim.data.pool import SERVER, TEST, Coded, Pool, join
 from fedjax_sim.data.readers import csv, hdf5, idx, leaf_json, npz, parquet, roles
-from fedjax_sim.data.readers.files import Source, entries, locate, stem, suffix
+from fedjax_sim.data.readers.files import PART_NAMES, Source, entries, locate, stem, suffix
 from fedjax_sim.data.readers.table import Table
 
 _TABLES = (*csv.SUFFIXES, *parquet.SUFFIXES, *npz.SUFFIXES)
@@ -121,11 +121,12 @@ def _table_pools(
             undropped = {name: None for name in undropped if not table.find(name)}
             if table.clients is None and not table.find(*client_names) and part != SERVER:
                 if by_file and config.client_column is None:
-                    if (other := files_of_clients.setdefault((stem(file), part), file)) != file:
-                        raise UsageError(f"Both {other} and {file} are client {stem(file)!r}.")
+                    client = _client_of(file, part)
+                    if (other := files_of_clients.setdefault((client, part), file)) != file:
+                        raise UsageError(f"Both {other} and {file} are client {client!r}.")
                     if not len(table):
-                        raise UsageError(f"{file}: client {stem(file)!r} has no examples.")
-                    table = replace(table, clients=Coded.runs([stem(file)], [len(table)]))
+                        raise UsageError(f"{file}: client {client!r} has no examples.")
+                    table = replace(table, clients=Coded.runs([client], [len(table)]))
                 elif config.client_column or not _can_do_without_clients(config):
                     table.require(*client_names, flag="client_column, or choose a --partition")
             pool = roles.to_pool(table, config, usual)
@@ -137,6 +138,13 @@ def _table_pools(
             yield file, adapt(pool) if len(pool) else pool
     for name in undropped:
         table.require(name, flag="drop_columns")
+
+
+def _client_of(file: Path, part: int | None) -> str:
+    """The file's name less the word for its split, so that a_train and a_test are one client."""
+    words = "|".join(word for word, named in PART_NAMES.items() if named == part)
+    plain = re.sub(rf"(?i)[-_. ]*(?<![a-z])({words})(?![a-z])", "", stem(file)).strip("-_. ")
+    return plain if words and plain else stem(file)
 
 
 def _has_a_file_for_each_client(sources: Sequence[Source]) -> bool:

@@ -17,7 +17,7 @@ from fedjax_sim.data.readers import cells
 from fedjax_sim.data.readers.files import PART_NAMES
 from fedjax_sim.data.readers.table import Table
 
-_IMPUTE = "Fill it in, or pass --impute=mean, median or zero."
+IMPUTE = "Fill it in, or pass --impute=mean, median or zero."
 _FILL_IN = "Fill it in, or remove the row."
 _FEW_CATEGORIES = 20
 
@@ -100,7 +100,7 @@ def to_pool(table: Table, config: DataConfig, usual: Usual) -> Pool:
         preprocessing=Preprocessing(label_names=table.class_names.get(label)),
         notes=tuple(notes),
     )
-    return pool if split is None else _with_split(pool, _complete(table, split))
+    return pool if split is None else _with_split(pool, table, split)
 
 
 def check_spelling(pool: Pool, config: DataConfig, usual: Usual) -> Pool:
@@ -141,16 +141,23 @@ def _split_column(table: Table, config: DataConfig) -> str | None:
     return None
 
 
-def _parts(values: Coded) -> dict[str, int] | None:
-    """The part that each value names, if all are words such as train and test."""
-    parts = {name: PART_NAMES.get(name.lower(), -1) for name in values.names}
-    return None if -1 in parts.values() else parts
+def _parts(values: Coded) -> dict[str, int]:
+    """The part that each value names, for those that are words such as train and test."""
+    return {name: PART_NAMES[name.lower()] for name in values.names if name.lower() in PART_NAMES}
 
 
-def _with_split(pool: Pool, values: Coded) -> Pool:
-    if parts := _parts(values):
-        return replace(pool, parts=values.lookup(parts).astype(np.int8))
-    return replace(pool, split_keys=values)
+def _with_split(pool: Pool, table: Table, name: str) -> Pool:
+    values = _complete(table, name)
+    if not (named := _parts(values)):
+        return replace(pool, split_keys=values)
+    # To split such a column at random would put rows marked test into training.
+    if ((parts := values.lookup(named)) < 0).any():
+        row = int(parts.argmin())
+        raise UsageError(
+            f"{table.where(row)}: {name!r} names the splits, and "
+            f"{values.names[values.codes[row]][:80]!r} is not train, val or test."
+        )
+    return replace(pool, parts=parts.astype(np.int8))
 
 
 def _complete(table: Table, name: str) -> Coded:
@@ -185,14 +192,14 @@ def _inputs(table: Table, names: Sequence[str], declared: set[str], config: Data
         if isinstance(x, np.ndarray):
             x = checks.as_numbers(x, tensors[0])
             if config.impute is None and x.dtype.kind == "f":
-                cells.require_values(table, tensors[0], x, _IMPUTE)
+                cells.require_values(table, tensors[0], x, IMPUTE)
         return x
     columns: dict[str, np.ndarray | Coded] = {}
     for name in names:
         read = cells.categories if name in declared else cells.numbers_or_categories
         column = columns[name] = read(table, name)
         if config.impute is None:
-            cells.require_values(table, name, column, _IMPUTE)
+            cells.require_values(table, name, column, IMPUTE)
         distinct = len(column.names) if isinstance(column, Coded) and name not in declared else 0
         if distinct > max(_FEW_CATEGORIES, len(table) // 2):
             raise UsageError(

@@ -62,7 +62,13 @@ def _read_file(file: Path, config: DataConfig) -> Pool:
         hidden = table.find(config.sensitive_column), table.find(config.label_column)
         chosen = [name for name in _CATEGORICAL if table.find(name) not in hidden]
         config = replace(config, columns=",".join(chosen))
-    # Only categories are missing, as "?". With imputing on, those become all zeros.
+    imputing = config.impute is not None
+    # The published files lack only categories, as "?". With imputing on, those become all zeros.
     declared = [*parse_names(config.categorical_columns), income]
     config = replace(config, impute="zero", categorical_columns=",".join(declared))
-    return roles.to_pool(replace(table, clients=clients), config, roles.Usual(label=(income,)))
+    table = replace(table, clients=clients)
+    pool = roles.to_pool(table, config, roles.Usual(label=(income,)))
+    for name, column in pool.fields["x"].columns.items():
+        if not imputing and not isinstance(column, Coded):
+            cells.require_values(table, name, column, roles.IMPUTE)
+    return pool

@@ -1,6 +1,5 @@
 """Sent140: each Twitter user is a client, and the label says whether a tweet is positive."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -11,8 +10,8 @@ from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data import text
 from fedjax_sim.data.config import DataConfig
 from fedjax_sim.data.pool import Coded, Pool, join
-from fedjax_sim.data.readers import cells, formats, leaf_json, roles
-from fedjax_sim.data.readers.files import open_bytes, reading
+from fedjax_sim.data.readers import cells, formats, leaf_json, parquet, roles
+from fedjax_sim.data.readers.files import suffix
 from fedjax_sim.data.readers.table import Table
 
 _PUBLISHED_COLUMNS = ("polarity", "id", "date", "query", "user", "text")
@@ -31,22 +30,21 @@ def read(path: Path, config: DataConfig) -> Pool:
     else:
         formats.refuse_table_settings(config, path, "client_column", "label_column", "columns")
         wanted = [*roles.header_names(config, _USUAL), "text"]
+        as_published = replace(config, encoding=config.encoding or "latin-1")
         pool = join(
             (file, _from_table(table, config, length).in_part(part))
             for file, part in found.sources
             for table in formats.tables_in(
-                file, _for_file(file, config), wanted, headerless=_PUBLISHED_COLUMNS
+                file, as_published, wanted, headerless=_PUBLISHED_COLUMNS
             )
         )
+        assumed = config.encoding is None and suffix(found.sources[0].file) not in parquet.SUFFIXES
+        if assumed and config.data is not None:
+            pool = pool.noting(
+                "Read as Latin-1, as published. A UTF-8 copy needs --encoding=utf-8."
+            )
     pool = pool.with_preprocessing(tokenizer="tweet", label_names=("negative", "positive"))
     return pool.noting(*found.notes)
-
-
-def _for_file(file: Path, config: DataConfig) -> DataConfig:
-    """The published form, which has no header, is in Latin-1. Any other is a table like others."""
-    with reading(file), open_bytes(file) as stream:
-        published = re.match(rb'"?[024]"?,', stream.read(4))
-    return replace(config, encoding=config.encoding or "latin-1") if published else config
 
 
 def _words(tweets: Iterable[str], length: int) -> Coded:
@@ -75,7 +73,7 @@ def _from_table(table: Table, config: DataConfig, length: int) -> Pool:
     names = (config.columns,) if config.columns else ("text", "x")
     tweets = cells.text(table, table.require(*names, flag="columns"))
     fields = {"x": _words(tweets.to_pylist(), length), "y": (polarity == positive).astype(np.int32)}
-    pool = Pool(fields, table.clients)
+    pool = Pool(fields, table.clients, notes=table.notes)
     if neutral := np.count_nonzero(polarity == 2):
         return pool.noting(f"{neutral:,} neutral tweets count as negative, as they do in LEAF.")
     return pool

@@ -18,6 +18,7 @@ from fedjax_sim.data.sets import plays
 from fedjax_sim.data.text import ALPHABET, character_ids
 
 _CLIENT = ("client", "character_id")
+_PLAYS = 36
 _BLOCK_ROWS = 2**16
 
 
@@ -50,6 +51,9 @@ def _is_book(file: Path) -> bool:
 def _from_book(file: Path, length: int) -> Pool:
     long_enough = [role for role in plays.read_roles(file) if len(role.text) > length]
     pool = _from_texts([(role.id, role.text) for role in long_enough], length)
+    # A book that is cut between two plays looks whole.
+    if (count := len({role.play for role in long_enough})) < _PLAYS:
+        pool = pool.noting(f"{file.name} has only {count} of the edition's {_PLAYS} plays.")
     return replace(pool, groups={role.id: role.play for role in long_enough})
 
 
