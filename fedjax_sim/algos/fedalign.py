@@ -46,6 +46,7 @@ def fedalign(*, mu: float | Schedule = 0.45) -> Algorithm:
     return compose(part)
 
 
+@jax.jit  # or else debug mode compiles its loop anew at every step
 def lipschitz(before: jax.Array, after: jax.Array) -> jax.Array:
     """For each example, the top singular value of X = before * after^T / positions."""
     _, height, width, _ = after.shape

@@ -20,16 +20,13 @@ def fedyogi(
         v -= (1 - b2) * D^2 * sign(v - D^2)
         w += server_lr * m / (sqrt(v) + tau)
 
-    A step moves each weight by about `server_lr`, so set that to 0.01 or thereabouts.
+    Unlike Adam's, this v shrinks by no more than (1 - b2) * D^2 a round, so small updates do not
+    quickly enlarge the step. Set `server_lr` to 0.01 or thereabouts.
 
     Reddi et al., "Adaptive Federated Optimization", ICLR 2021.
 
     Args:
-        b1: The decay of m.
-        b2: The decay of v: by default 0.99 for "paper" and 0.999 for "code".
-        tau: The larger it is, the less the step adapts.
-        form: "paper" starts v at tau^2. "code" starts it at 0, and multiplies step t, from 1, by
-            sqrt(1 - b2^t) / (1 - b1^t).
+        b1, b2, tau, form: As in `fedadam`.
 
     >>> fedyogi(form="code").hparams
     {'b1': 0.9, 'b2': 0.999, 'tau': 0.001}

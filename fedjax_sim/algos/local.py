@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -13,7 +14,7 @@ from fedjax_sim.core.algorithm import Algorithm, Client, Context, Pass, Upload
 from fedjax_sim.core.batch import Batch
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.settings import check_number
-from fedjax_sim.core.task import Model
+from fedjax_sim.core.task import Examples, Model
 from fedjax_sim.core.training import Batches
 from fedjax_sim.core.trees import Tree
 
@@ -31,9 +32,10 @@ def local(*, rates: Sequence[float] | float | None = DECADES) -> Algorithm:
     """No federation: each client runs y -= lr * g(y) on its own examples, and sends nothing.
 
     A client trains one model for each learning rate, from the common initial model, and goes on
-    from round to round with the optimizers' states kept. It is evaluated with the model of least
-    loss on its own validation examples, or, if it has none, that of the rate nearest `client_lr`.
-    All of this is charged as FLOPs. The global model stays the initial one.
+    from round to round with the optimizers' states kept. It is evaluated with the one that is most
+    accurate on its own validation examples. The least loss decides ties, and tasks that are no
+    classification. Without validation examples it takes the rate nearest `client_lr`. All of this
+    is charged as FLOPs. The global model stays the initial one.
 
     The "local" baseline of Caldas et al., "LEAF: A Benchmark for Federated Settings",
     arXiv:1812.01097.
@@ -74,9 +76,9 @@ def local(*, rates: Sequence[float] | float | None = DECADES) -> Algorithm:
         return own._replace(runs=step(own.runs, current(client)))
 
     def choose(own: Candidates, validation: Batch, client: Client) -> Candidates:
-        losses = jax.vmap(validation.loss)(own.runs.model)
-        # A rate that diverges loses the contest, and does not end the simulation.
-        return own._replace(best=jnp.where(jnp.isnan(losses), jnp.inf, losses).argmin())
+        loss, hits = jax.vmap(partial(_score, validation))(own.runs.model)
+        # The last key leads. A rate that diverges loses, and does not end the simulation.
+        return own._replace(best=jnp.lexsort((loss, -hits, ~jnp.isfinite(loss)))[0])
 
     def end(own: Candidates, client: Client) -> Upload:
         metrics = {"train_loss": own.runs.mean_loss, "chosen_lr": current(client)}
@@ -99,6 +101,20 @@ def local(*, rates: Sequence[float] | float | None = DECADES) -> Algorithm:
         client_model=lambda model, client: _pick(client.state.runs.model, client.state.best),
         everyone_by_default=True,
     )
+
+
+def _score(batch: Batch, model: Model) -> tuple[jax.Array, jax.Array]:
+    """The summed loss, and the number of examples that are classified correctly."""
+    task = batch.task
+
+    def each(examples: Examples) -> tuple[jax.Array, jax.Array]:
+        outputs = task.apply(model, examples, train=False).outputs
+        loss = task.loss(outputs, examples)
+        if task.kind not in ("multiclass", "binary"):
+            return loss, jnp.zeros_like(loss)
+        return loss, 1.0 * task.metrics["accuracy"].statistic(outputs, examples)
+
+    return batch.sum(each)
 
 
 def _pick(stacked: Tree, position: jax.Array) -> Tree:

@@ -103,9 +103,12 @@ def test_local_chooses_each_clients_rate_on_its_validation_examples_and_sends_no
     for i in range(len(SIZES)):
         stream = [b for t in range(3) if i in sim.plan(t).clients for b in batches(sim, t, i)]
         models = [sgd(initial(sim), stream, lr=rate, momentum=0.5) for rate in rates]
-        losses = [softmax_loss_and_gradient(y, *examples(sim.data, i, "val"))[0] for y in models]
-        assert_close(matrix(sim.model(state, i).params), models[np.argmin(losses)])
-        winners[i] = rates[np.argmin(losses)]
+        x, labels = examples(sim.data, i, "val")
+        errors = [np.sum(loops.logits(y, x).argmax(axis=1) != labels) for y in models]
+        losses = [softmax_loss_and_gradient(y, x, labels)[0] for y in models]
+        *_, best = min(zip(errors, losses, range(len(rates)), strict=True))
+        assert_close(matrix(sim.model(state, i).params), models[best])
+        winners[i] = rates[best]
     assert len({winners[i] for i in seen}) > 1
     last = history[-1].by_client
     assert_close(last["chosen_lr"], np.array([winners[i] for i in last["client"]]))
