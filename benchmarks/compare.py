@@ -19,7 +19,9 @@ from absl import app, flags
 from benchmarks.workloads import WORKLOADS, make_job
 
 _WORKLOADS = flags.DEFINE_list("workloads", "logreg,mlp,cnn3,cnn35", f"From {list(WORKLOADS)}.")
-_SYSTEMS = flags.DEFINE_list("systems", "ours,pytorch,pfl,fedjax", "ours:N fixes the chunk size.")
+_SYSTEMS = flags.DEFINE_list(
+    "systems", "ours,pytorch,pfl,fedjax", "ours:N fixes the chunk size; pytorch:1 is channels-last."
+)
 _PEERS_PYTHON = flags.DEFINE_string("peers_python", sys.executable, "A Python with the peers.")
 _DATA = flags.DEFINE_string("data", None, "A folder with femnist/ and mnist/ (else generated).")
 _TURNS = flags.DEFINE_integer("turns", 5, "Timed turns of each system.", lower_bound=1)
@@ -37,7 +39,8 @@ class Result(NamedTuple):
 def measure(name: str) -> dict[str, Result]:
     rounds, turns = WORKLOADS[name].rounds_per_turn, _TURNS.value
     job = make_job(name, Path(_DATA.value) if _DATA.value else None, turns)
-    answers: dict[str, list[dict[str, float]]] = {system: [] for system in _SYSTEMS.value}
+    systems = sorted(_SYSTEMS.value, key=lambda system: not system.startswith("ours"))
+    answers: dict[str, list[dict[str, float]]] = {system: [] for system in systems}
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         job.save(path := Path(folder, "job.npz"))
         workers = {system: stack.enter_context(_start(system, path, rounds)) for system in answers}
@@ -79,7 +82,7 @@ def report(name: str, results: dict[str, Result]) -> None:
     for system, one in results.items():
         ratios[system] = np.median(one.step_ms / first.step_ms)
         spread = f"({one.step_ms.min():.3g} to {one.step_ms.max():.3g})"
-        unlike = abs(one.loss - first.loss) > _LIKE_LOSS * first.loss
+        unlike = not abs(one.loss - first.loss) <= _LIKE_LOSS * first.loss
         print(
             f"{system:10} {np.median(one.step_ms):9.3g}  {spread:20} {ratios[system]:5.2f}"
             f"{one.first_round_seconds:11.1f} s{one.peak_bytes / 1e9:10.2f} GB{one.loss:8.3f}"

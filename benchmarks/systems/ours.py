@@ -9,7 +9,7 @@ import numpy as np
 
 import fedjax_sim as fs
 from benchmarks.job import Job
-from benchmarks.workloads import simulation
+from benchmarks.workloads import WORKLOADS, simulation
 from fedjax_sim.records.writer import TRAINING, RunWriter
 
 
@@ -22,6 +22,8 @@ def train(job: Job, after_round: Callable[[], None], chunk_size: int = 0) -> flo
             state, metrics = sim.step(state)
             writer.add_clients(state.round, TRAINING, metrics.by_client)
             writer.end_round(metrics)
+            if (state.round - 1) % WORKLOADS[job.workload].rounds_per_turn == 0:
+                writer.flush()  # more often than a run does, so that every turn pays for it
             assert np.array_equal(metrics.by_client["client"], cohort)
             after_round()
     probe = fs.Examples({"x": job.x[job.probe], "y": job.y[job.probe]}, jax.random.key(0))

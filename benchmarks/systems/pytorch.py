@@ -41,8 +41,10 @@ def probe_loss(job: Job, model: nn.Module, x: torch.Tensor, y: torch.Tensor) -> 
         return nn.functional.cross_entropy(model(x[job.probe]), y[job.probe]).item()
 
 
-def train(job: Job, after_round: Callable[[], None]) -> float:
+def train(job: Job, after_round: Callable[[], None], channels_last: int = 0) -> float:
     model, (x, y) = build(job), tensors(job)
+    if channels_last:
+        model = model.to(memory_format=torch.channels_last)
     params = list(model.parameters())
     optimizer = torch.optim.SGD(params, lr=job.lr)
     server = [param.detach().clone() for param in params]

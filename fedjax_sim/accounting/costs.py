@@ -51,7 +51,7 @@ class ClientCosts:
 
     @cached_property
     def bytes_down(self) -> int:
-        return 0 if self.algorithm.pooled else trees.nbytes(self.client.down)
+        return 0 if self.algorithm.pooled else trees.nbytes(_sent(self.client.down))
 
     @cached_property
     def bytes_up(self) -> int:

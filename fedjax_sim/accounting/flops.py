@@ -26,7 +26,7 @@ class Memory(NamedTuple):
 
 def count_flops(function: Callable[..., Any], *args: Any) -> float:
     """The FLOPs of one call on arguments of these shapes, or NaN where they cannot be known."""
-    traced = jax.make_jaxpr(function)(*args).jaxpr
+    traced = jaxprs.edit(jax.make_jaxpr(function)(*args).jaxpr, _without_randomness)
     live, _ = dce_jaxpr(traced, [True] * len(traced.outvars), instantiate=True)
     if any(one.primitive.name in _OPAQUE for one in jaxprs.equations(live)):
         return math.nan
@@ -46,6 +46,14 @@ def measure_memory(function: Callable[..., Any], *args: Any) -> Memory:
     analysis: Any = compiled.cost_analysis()
     hidden = names & {"scan", *_OPAQUE}
     return Memory(math.nan if hidden else analysis.get("bytes accessed", 0.0), peak)
+
+
+def _without_randomness(equation: JaxprEqn) -> JaxprEqn:
+    """XLA would count the integer work of drawing random bits: some 40 FLOPs a dropout unit."""
+    if equation.primitive.name != "random_bits":
+        return equation
+    (bits,) = jaxprs.abstract(equation.outvars)
+    return jaxprs.substitute(equation, lambda key: jax.numpy.zeros(bits.shape, bits.dtype))
 
 
 def _cpu() -> Any:

@@ -10,11 +10,15 @@ from fedjax_sim.core.algorithm import Context
 from fedjax_sim.core.errors import check_choice
 
 NAMES = ("sgd", "adam", "adamw", "adagrad", "adadelta", "rmsprop", "yogi", "nadam", "lion", "lamb")
+_DECOUPLED = ("adamw", "lion", "lamb")  # these decay weights apart from the gradient
 
 
 def client_optimizer(context: Context) -> optax.GradientTransformation:
     """Weight decay, then momentum, then the optimizer: the order of PyTorch's SGD."""
     hparams = context.hparams
+    if context.training.client_optimizer in _DECOUPLED:
+        build = getattr(optax, str(context.training.client_optimizer))
+        return build(hparams["client_lr"], weight_decay=hparams.get("weight_decay", 0.0))
     chain = []
     if "weight_decay" in hparams:
         chain.append(optax.add_decayed_weights(hparams["weight_decay"]))
@@ -36,4 +40,4 @@ def _build(
     if callable(chosen):
         return chosen(rate)
     check_choice(what, chosen, NAMES)
-    return getattr(optax, chosen)(rate)
+    return getattr(optax, chosen)(rate, **{"weight_decay": 0.0} if chosen in _DECOUPLED else {})

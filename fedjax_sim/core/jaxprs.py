@@ -33,6 +33,12 @@ def edit(jaxpr: Any, change: Callable[[JaxprEqn], JaxprEqn]) -> Any:
     )
 
 
+def substitute(equation: JaxprEqn, function: Callable[..., Any]) -> JaxprEqn:
+    """An equation that computes the same variables by `function`, which must hold no arrays."""
+    (call,) = jax.make_jaxpr(jax.jit(function))(*abstract(equation.invars)).eqns
+    return call.replace(invars=equation.invars, outvars=equation.outvars)
+
+
 def abstract(variables: Any) -> list[jax.ShapeDtypeStruct]:
     """Stand-ins with which to trace a function of these variables of a program."""
     return [

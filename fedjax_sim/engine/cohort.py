@@ -26,6 +26,7 @@ from fedjax_sim.engine.program import Clock, Program
 from fedjax_sim.engine.walks import Route, Walk
 
 AXIS = "clients"
+_SMALL_LEAF = 2**14
 
 
 class Shared(NamedTuple):
@@ -200,7 +201,21 @@ class CompiledCohort:
         else:
             batch = Batch(self.program.task, size, total)
             new = accelerated(route.one.step, platform)(carry, batch, client)
-        return new if self.chunk_size == 1 else trees.where(active, new, carry), table
+        return trees.where(_after_small_leaves(active, new), new, carry), table
+
+
+def _after_small_leaves(active: jax.Array, new: Tree) -> jax.Array:
+    """`active`, made to depend on a step's small results, such as the first layer's bias.
+
+    XLA updates a large weight in place only if every read of it provably comes first, and
+    otherwise copies it in every step. Those results end the backward pass, so this is the proof.
+    """
+    leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(new)]
+    if all(leaf.size <= _SMALL_LEAF for leaf in leaves):
+        return active
+    firsts = [a.ravel()[0] for a in leaves if 0 < a.size <= _SMALL_LEAF and a.dtype == "float32"]
+    probe = sum(firsts, jnp.zeros(()))
+    return active & ~((probe < 0) & (probe > 0))  # never both, but XLA does not work that out
 
 
 @jax.custom_batching.custom_vmap

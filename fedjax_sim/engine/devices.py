@@ -7,9 +7,14 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
 from fedjax_sim.engine.cohort import AXIS
+
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "cpu": {"xla_cpu_prefer_vector_width": 512},  # where the processor has such vectors
+    "gpu": {"xla_gpu_deterministic_ops": True},  # or a rerun would differ in its last bits
+}
 
 
 class Devices:
@@ -24,7 +29,7 @@ class Devices:
         self.compile_seconds = 0.0
         self.whole: Any = NamedSharding(self.mesh, PartitionSpec())
         if self.count == 1:
-            self.whole = SingleDeviceSharding(chosen[0])
+            self.whole = make_single_device_sharding(chosen[0])
 
     @property
     def memory(self) -> int:
@@ -46,10 +51,8 @@ class Devices:
 
         if self.debug:
             return traced
-        if self.platform == "gpu":  # or a rerun would differ in its last bits
-            options["compiler_options"] = {"xla_gpu_deterministic_ops": True}
         traced.__name__ = getattr(function, "__name__", type(function).__name__)
-        jitted = jax.jit(traced, **options)
+        jitted = jax.jit(traced, compiler_options=_OPTIONS.get(self.platform), **options)
 
         def call(*args: Any) -> Any:
             before, started = traces, time.perf_counter()

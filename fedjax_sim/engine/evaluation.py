@@ -32,7 +32,8 @@ Statistics = dict[str, np.ndarray]  # for each metric, [examples, ...]
 
 _SLICE_INPUTS = {"cpu": 2**16}  # input numbers scored at once; the CPU's caches like few
 _SLICE_INPUTS_ELSEWHERE = 2**20
-_SLICE_ROWS = 2**13
+_FEWEST_ROWS, _SLICE_ROWS = 16, 2**13
+_TOKEN_WIDTH = 32  # a token id becomes a vector, and counts as this many numbers
 _GROUP_BYTES = 2**28  # of client state read at once
 _GROUP_CLIENTS = 2**12
 _CLIENT_BATCH = 32
@@ -54,13 +55,13 @@ class GlobalScorer:
 
         fast = devices.platform == "cpu" and not devices.debug
         self._run = devices.compile(accelerated(run, devices.platform) if fast else run)
-        inputs = np.prod(program.splits["train"].fields["x"].shape[1:], dtype=int)
+        x = program.splits["train"].fields["x"]
+        tokens = program.scaling is None and x.dtype.kind in "iu"
+        inputs = np.prod(x.shape[1:], dtype=int) * (_TOKEN_WIDTH if tokens else 1)
         budget = _SLICE_INPUTS.get(devices.platform, _SLICE_INPUTS_ELSEWHERE)
-        self._rows = int(np.clip(budget // inputs, 16, _SLICE_ROWS))
+        self._rows = int(np.clip(budget // inputs, _FEWEST_ROWS, _SLICE_ROWS))
         if program.task.batch_statistics == "always":  # then the slice size affects the scores
             self._rows = 256
-        elif not np.issubdtype(program.splits["train"].fields["x"].dtype, np.floating):
-            self._rows = min(self._rows, LARGEST_MICROBATCH)
 
     def __call__(self, model: Model, fields: Mapping[str, Column], clock: Clock) -> Statistics:
         total = len(fields["x"])

@@ -3,6 +3,7 @@
 A slot is a place for one client. Slots run by device, then by chunk, then by lane.
 """
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -79,7 +80,7 @@ class Arranger:
         # An empty slot takes no steps, and has sizes of 1 so that nothing divides by zero.
         empty = (0, 0, 0, 1, *Walk(first=0, size=1, drawn=1, batch=1, steps=0) * len(walks))
         table[:] = np.array(empty)[:, None]
-        for row, values in zip(table, sum(walks, lane), strict=True):
+        for row, values in zip(table, itertools.chain(lane, *walks), strict=True):
             row[slots] = values
         return Layout(np.ascontiguousarray(table.T), order, slots, tuple(walks), self._examples)
 

@@ -33,7 +33,7 @@ class Planner:
                 f"{algorithm.name} needs all {everyone} clients in every round, and "
                 f"clients_per_round is {count}."
             )
-        self.count = count
+        self.count = int(count)
 
     def draw(self, generator: np.random.Generator) -> Plan:
         drawn = np.asarray(self._sampler(generator, self._eligible_sizes, self.count), np.int64)

@@ -10,8 +10,6 @@ from fedjax_sim.accounting.costs import ClientCosts
 from fedjax_sim.accounting.flops import count_flops
 from fedjax_sim.core import trees
 from fedjax_sim.core.algorithm import Client, Upload, Uploads
-from fedjax_sim.core.errors import UsageError
-from fedjax_sim.core.task import flatten
 from fedjax_sim.core.trees import Tree
 from fedjax_sim.engine import server
 from fedjax_sim.engine.cohort import conclude, contribution
@@ -29,7 +27,7 @@ class Rehearsal:
         self.costs = ClientCosts(program.algorithm, client, self.initial.example)
         self.upload = jax.eval_shape(partial(conclude, program), self.costs.carries[-1], client)
         name = program.algorithm.name
-        check_same_shapes(f"{name}'s client state", self.initial.client, self.upload.state)
+        server.check_same_shapes(f"{name}'s client state", self.initial.client, self.upload.state)
 
     def server_flops(self, delivered: int) -> float:
         """The FLOPs of receiving, adding up and applying this many uploads, or NaN."""
@@ -54,17 +52,3 @@ class Rehearsal:
         client = self._program.context(self._clock).client(one, one, one)
         down = self._program.algorithm.broadcast(initial.server, client)
         return replace(client, down=down, state=initial.client)
-
-
-def check_same_shapes(what: str, before: Tree, after: Tree) -> None:
-    """Refuses a state that does not come back as it went in."""
-    old, new = (
-        {name: f"{leaf.dtype}{list(leaf.shape)}" for name, leaf in flatten(tree).items()}
-        for tree in (before, after)
-    )
-    for name in old | new:
-        if old.get(name) != new.get(name):
-            raise UsageError(
-                f"{what} must keep its shapes and types, but {name} goes from "
-                f"{old.get(name, 'nothing')} to {new.get(name, 'nothing')}."
-            )

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 
 from fedjax_sim.core import keys
 from fedjax_sim.core.algorithm import Each, Upload, Uploads
+from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.task import flatten
 from fedjax_sim.core.trees import Tree
 from fedjax_sim.engine.program import Clock, Program
 
@@ -46,7 +48,16 @@ def update(
         sent = (arrivals.uploads.message, arrivals.uploads.weight)
         messages, weights = jax.tree.map(lambda leaf: leaf[arrivals.slots], sent)
         uploads = uploads._replace(each=Each(messages, weights, arrivals.clients))
-    return _settled(program.algorithm.update(server, uploads, program.context(clock)))
+    new, found = _settled(program.algorithm.update(server, uploads, program.context(clock)))
+    if jax.tree.structure(new) == jax.tree.structure(server):
+        new = jax.tree.map(_as_precise_as, server, new)
+    check_same_shapes(f"{program.algorithm.name}'s server state", server, new)
+    return new, found
+
+
+def _as_precise_as(old: jax.Array, new: jax.Array) -> jax.Array:
+    """Sums are taken in float32, and must not widen a bfloat16 model."""
+    return new.astype(old.dtype) if jnp.issubdtype(old.dtype, jnp.floating) else new
 
 
 def is_finite(server: Tree) -> jax.Array:
@@ -57,3 +68,17 @@ def is_finite(server: Tree) -> jax.Array:
 def _settled(tree: Tree) -> Tree:
     """Gives Python numbers a definite type; otherwise the second round would compile anew."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.asarray(leaf).dtype), tree)
+
+
+def check_same_shapes(what: str, before: Tree, after: Tree) -> None:
+    """Refuses a state that does not come back as it went in."""
+    old, new = (
+        {name: f"{leaf.dtype}{list(leaf.shape)}" for name, leaf in flatten(tree).items()}
+        for tree in (before, after)
+    )
+    for name in old | new:
+        if old.get(name) != new.get(name):
+            raise UsageError(
+                f"{what} must keep its shapes and types, but {name} goes from "
+                f"{old.get(name, 'nothing')} to {new.get(name, 'nothing')}."
+            )

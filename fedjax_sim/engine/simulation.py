@@ -1,6 +1,7 @@
 """Simulation: an algorithm on a task and its data, one round at a time."""
 
 import math
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -15,11 +16,10 @@ from fedjax_sim.core.errors import DivergedError, UsageError
 from fedjax_sim.core.plan import Plan, Sampler
 from fedjax_sim.core.settings import check_count
 from fedjax_sim.core.task import Model, Task
-from fedjax_sim.core.training import Training
+from fedjax_sim.core.training import Batches, Training
 from fedjax_sim.core.trees import Tree
 from fedjax_sim.data.federated import FederatedData, Split
 from fedjax_sim.engine import columns, evaluation, server
-from fedjax_sim.engine.chunking import choose_chunk_size
 from fedjax_sim.engine.devices import Devices
 from fedjax_sim.engine.kernels import accelerated
 from fedjax_sim.engine.layout import Lane, Layout
@@ -27,10 +27,9 @@ from fedjax_sim.engine.planning import Planner
 from fedjax_sim.engine.program import Program
 from fedjax_sim.engine.rehearsal import Rehearsal
 from fedjax_sim.engine.runner import Runner
+from fedjax_sim.engine.sizing import Sizing
 from fedjax_sim.engine.state import Metrics, State, Stores
 from fedjax_sim.engine.store import ExampleStore, make_store
-
-_EACH_SHARE = 0.25  # of a device's memory for a cohort's messages; the server works on copies
 
 
 class Simulation:
@@ -78,17 +77,17 @@ class Simulation:
         self.clients_per_round = self._planner.count
         self._devices = on = Devices(devices, debug=debug)
         self._rehearsal = Rehearsal(program)
-        self._check_messages_fit()
+        self._sizing = Sizing(program, self._rehearsal, on)
+        self._sizing.check_fits(self.clients_per_round)
         if algorithm.check_client:
             train = data.splits["train"]
             for index in np.flatnonzero(train.sizes).tolist():
                 algorithm.check_client(str(data.client_ids[index]), train.client(index))
-        route, costs = program.routes[program.main], self._rehearsal.costs
-        chosen = chunk_size or choose_chunk_size(costs, route, self.clients_per_round, on)
+        chosen = int(chunk_size) or self._sizing.chunk_size(self.clients_per_round)
         self.chunk_size = 1 if debug else min(chosen, math.ceil(self.clients_per_round / on.count))
 
         self._on_device = cache(lambda split: columns.place(data.splits[split].fields, on.whole))
-        self._runner = self._make_runner(program)
+        self._runner = self._make_runner(program, self.chunk_size)
         self._initialize = on.compile(partial(server.initialize, program), out_shardings=on.whole)
         self._update = on.compile(self._server_half, out_shardings=on.whole)
         self._global_model = on.compile(
@@ -104,6 +103,11 @@ class Simulation:
     def compile_seconds(self) -> float:
         """The time spent so far on tracing and compiling."""
         return self._devices.compile_seconds
+
+    @property
+    def batches(self) -> Batches:
+        """The batch plan of local training: the Training's, unless the algorithm has its own."""
+        return self._program.routes[self._program.main].batches
 
     def init(self) -> State:
         """The state before the first round."""
@@ -240,10 +244,13 @@ class Simulation:
     ) -> Metrics:
         costs, main = self._rehearsal.costs, self._program.main
         steps, examples = [w.steps for w in layout.walks], [w.examples for w in layout.walks]
+        started = time.perf_counter()
+        flops = costs.flops(steps, examples)  # the first call lowers the client's hooks
+        self._devices.compile_seconds += time.perf_counter() - started
         spent = {
             "local_steps": steps[main],
             "examples_trained": examples[main],
-            "flops": costs.flops(steps, examples),
+            "flops": flops,
             "bytes_down": np.full(len(plan.clients), costs.bytes_down),
             "bytes_up": costs.bytes_up * plan.delivered,
         }
@@ -260,26 +267,15 @@ class Simulation:
         table = {"client": plan.clients, "num_examples": sizes, "delivered": plan.delivered}
         return Metrics(overall, table | spent | found)
 
-    def _make_runner(self, program: Program) -> Runner:
-        return Runner(
-            program, self.chunk_size, self._devices, self._on_device, self.data.client_ids
-        )
+    def _make_runner(self, program: Program, chunk_size: int) -> Runner:
+        return Runner(program, chunk_size, self._devices, self._on_device, self.data.client_ids)
 
     def _make_client_scorer(self, split: str, finetune: Training | None) -> evaluation.ClientScorer:
-        state_bytes = trees.nbytes(self._rehearsal.initial.client)
-        return evaluation.ClientScorer(
-            self._by_client, split, finetune, self._make_runner, state_bytes
-        )
+        def make_runner(scoring: Program) -> Runner:
+            return self._make_runner(scoring, min(self.chunk_size, self._sizing.widest(scoring)))
 
-    def _check_messages_fit(self) -> None:
-        needed = self.clients_per_round * trees.nbytes(self._rehearsal.upload.message)
-        allowed = _EACH_SHARE * self._devices.memory
-        if self.algorithm.needs_each and needed > allowed:
-            raise UsageError(
-                f"{self.algorithm.name} holds all {self.clients_per_round} updates of a cohort at "
-                f"once: {needed / 1e9:.1f} GB, where {allowed / 1e9:.1f} GB fit. Lower "
-                "clients_per_round."
-            )
+        state_bytes = trees.nbytes(self._rehearsal.initial.client)
+        return evaluation.ClientScorer(self._by_client, split, finetune, make_runner, state_bytes)
 
 
 def _pooled(program: Program) -> Program:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -85,40 +86,50 @@ def from_nnx(module: nnx.Module, rebuild: Callable[[nnx.Rngs], nnx.Module] | Non
 def from_linen(module: linen.Module, x: jax.Array) -> Network:
     """Adapts `module`, which is initialized on the input `x`."""
 
-    def variables(key: jax.Array) -> dict[str, Any]:
-        streams = {"params": key, "dropout": keys.derive(key, "dropout")}
-        return dict(module.init(streams, x, **_accepted(module.__call__, _modes(True))))
+    def in_mode(train: bool) -> tuple[linen.Module, dict[str, Any]]:
+        """The module and its arguments. Linen modules take their mode in either place."""
+        if arguments := _accepted(module.__call__, _modes(train)):
+            return module, arguments
+        return module.clone(**_accepted(type(module), _modes(train))), {}
 
-    def named(collections: Any, name: str) -> Params:
-        return traverse_util.flatten_dict(collections.get(name, {}), sep="/")
+    def variables(key: jax.Array) -> dict[tuple[str, ...], Any]:
+        live, arguments = in_mode(True)
+        streams = {"params": key, "dropout": keys.derive(key, "dropout")}
+        return traverse_util.flatten_dict(live.init(streams, x, **arguments))
+
+    def named(flat: dict[tuple[str, ...], Any], collection: str) -> Params:
+        return {_name(path[1:]): value for path, value in flat.items() if path[0] == collection}
 
     def init(key: jax.Array) -> Model:
         drawn = variables(key)
         return Model(named(drawn, "params"), named(drawn, "batch_stats"))
 
-    constants = variables(jax.random.key(0))
-    for trained in ("params", "batch_stats"):
-        constants.pop(trained, None)
+    # Names cannot be split back into paths: some of Linen's own have a "/" in them.
+    first = variables(jax.random.key(0))
+    paths = [path for path in first if path[0] in ("params", "batch_stats")]
+    constants = {path: value for path, value in first.items() if path not in paths}
 
     def apply(model: Model, x: jax.Array, key: jax.Array, train: bool) -> tuple[Any, Params]:
-        params, buffers = (traverse_util.unflatten_dict(arrays, sep="/") for arrays in model)
-        with linen.intercept_methods(_mask_linen):
-            outputs, changed = module.apply(
-                {**constants, "params": params, "batch_stats": buffers},
+        live, arguments = in_mode(train)
+        arrays = model.params | model.buffers
+        flat = constants | {path: arrays[_name(path[1:])] for path in paths}
+        with linen.intercept_methods(partial(_intercept_linen, train)):
+            outputs, changed = live.apply(
+                traverse_util.unflatten_dict(flat),
                 x,
                 # Linen falls back on "params" for any stream that it is not given.
                 rngs={"params": keys.derive(key, "other"), "dropout": key},
                 mutable=["batch_stats"],
-                **_accepted(module.__call__, _modes(train)),
+                **arguments,
             )
-        return outputs, named(changed, "batch_stats")
+        return outputs, named(traverse_util.flatten_dict(changed), "batch_stats")
 
     return Network(init, apply)
 
 
 def _modes(train: bool) -> dict[str, Callable[[], Any]]:
     """The usual names of the argument that tells training from evaluation."""
-    same = dict.fromkeys(("train", "training", "is_training"), lambda: train)
+    same = dict.fromkeys(("train", "training", "is_train", "is_training"), lambda: train)
     return same | dict.fromkeys(("deterministic", "use_running_average"), lambda: not train)
 
 
@@ -161,7 +172,15 @@ def _masked(base: type) -> type:
     return type(base)(base.__name__, (base,), {"__call__": call})
 
 
-def _mask_linen(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+def _intercept_linen(
+    train: bool, call: Callable[..., Any], args: Any, kwargs: Any, context: Any
+) -> Any:
+    if (
+        isinstance(context.module, linen.Dropout)
+        and context.method_name == "__call__"
+        and not train
+    ):
+        return args[0] if args else kwargs["inputs"]  # whatever the model calls its mode
     if isinstance(context.module, linen.BatchNorm) and context.method_name == "__call__":
         return _with_mask(call, context.module, *args, **kwargs)
     return call(*args, **kwargs)

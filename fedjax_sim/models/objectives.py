@@ -30,8 +30,9 @@ def multiclass(num_classes: int | None, label_shape: tuple[int, ...]) -> Objecti
     """Softmax cross-entropy on one logit for each class."""
     if num_classes is None or label_shape:
         raise UsageError(
-            "A multiclass task needs one integer class for each example. If the labels are "
-            "quantities, the task is 'regression', and if they are sequences, 'next_token'."
+            "A multiclass task needs one integer class for each example, as an array of shape "
+            "[examples]. If the labels are quantities, "
+            "the task is 'regression', and if they are sequences, 'next_token'."
         )
 
     def loss(logits: jax.Array, examples: Examples) -> jax.Array:

@@ -1,7 +1,9 @@
 """Joins a model and an objective into a Task."""
 
+import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -24,18 +26,22 @@ def build_task(
     kind: str,
     objective: Objective,
     spec: ModelSpec,
-    x: jax.Array,
+    sample: Examples,
     summed_loss: bool | None,
 ) -> Task:
-    """A Task from a model or its builder. `x` is a batch of inputs as the model will get them."""
+    """A Task from a model or its builder. `sample` is a batch as the model will get it."""
+    x = sample.x
+    _check_objective(objective, sample)
     rebuild: Callable[[nnx.Rngs], Any] | None = None
     if callable(model) and not isinstance(model, _MODELS):
+        _check_builder(model)
         rebuild = partial(model, spec)
         model = rebuild(nnx.Rngs(0))
     if isinstance(model, nnx.Module):
         network = adapters.from_nnx(model, rebuild)
     elif isinstance(model, linen.Module):
-        network = adapters.from_linen(model, x)
+        with _blaming_the_model(x):
+            network = adapters.from_linen(model, x)
     elif isinstance(model, adapters.Function):
         network = adapters.from_function(model)
     else:
@@ -72,6 +78,31 @@ def build_task(
     )
 
 
+def _check_builder(builder: Callable[..., Any]) -> None:
+    needs = "A model's builder takes (spec, rngs) and returns the model"
+    if isinstance(builder, type) and issubclass(builder, linen.Module):
+        raise UsageError(f"{needs}. {builder.__name__} is a Linen class: give an instance of it.")
+    try:
+        inspect.signature(builder).bind(None, None)
+    except TypeError as error:
+        raise UsageError(f"{needs}. This one cannot be called so: {error}.") from None
+
+
+def _check_objective(objective: Objective, sample: Examples) -> None:
+    rows = len(sample.x)
+    outputs = jax.ShapeDtypeStruct((rows, *objective.output_shape), jnp.result_type(float))
+    if (shape := jax.eval_shape(objective.loss, outputs, sample).shape) != (rows,):
+        raise UsageError(
+            f"A loss must give one number for each example. For {rows} it gives the shape {shape}."
+        )
+    for name, metric in objective.metrics.items():
+        if (shape := jax.eval_shape(metric.statistic, outputs, sample).shape)[:1] != (rows,):
+            raise UsageError(
+                f"The statistic of the metric {name!r} must have a row for each example. For "
+                f"{rows} it has the shape {shape}."
+            )
+
+
 def _by_name(returned: Any) -> dict[str, Any]:
     named = dict(returned) if isinstance(returned, Mapping) else {"outputs": returned}
     if not hasattr(named.get("outputs"), "shape"):
@@ -90,10 +121,16 @@ def _rehearse(network: adapters.Network, x: jax.Array, train: bool) -> tuple[dic
         consulted.append(seen.consulted)
         return returned
 
-    try:
+    with _blaming_the_model(x):
         returned = jax.eval_shape(run, jax.random.key(0), x)
+    return _by_name(returned), consulted[0]
+
+
+@contextmanager
+def _blaming_the_model(x: jax.Array) -> Iterator[None]:
+    try:
+        yield
     except (TypeError, ValueError) as error:
         raise UsageError(
             f"The model fails on a batch of shape {x.shape} and type {x.dtype}: {error}"
         ) from error
-    return _by_name(returned), consulted[0]

@@ -44,7 +44,7 @@ def make_task(
     fields = data.splits["train"].fields
     label_shape = fields["y"].shape[1:]
     if kind is None:
-        of_classes = "next_token" if label_shape else "multiclass"
+        of_classes = "next_token" if math.prod(label_shape) > 1 else "multiclass"
         kind = "regression" if data.num_classes is None else of_classes
     check_choice("task", kind, OBJECTIVES)
     objective = OBJECTIVES[kind](data.num_classes, label_shape)
@@ -54,12 +54,13 @@ def make_task(
     spec = ModelSpec(
         input_shape=fields["x"].shape[1:],
         num_outputs=math.prod(objective.output_shape) // objective.positions,
-        vocab_size=data.vocab_size or (_count_ids(data) if kind == "next_token" else None),
+        vocab_size=data.vocab_size or _count_ids(data),
     )
     if isinstance(model, str):
         model = resolve("model", model, MODELS)
-    x = decode({"x": np.zeros((2, *spec.input_shape), fields["x"].dtype)}, data.scaling)["x"]
-    return build_task(model, kind, objective, spec, x, summed_loss)
+    blank = {name: np.zeros((2, *one.shape[1:]), one.dtype) for name, one in fields.items()}
+    sample = Examples(decode(blank, data.scaling), jax.random.key(0))
+    return build_task(model, kind, objective, spec, sample, summed_loss)
 
 
 def _count_ids(data: FederatedData) -> int | None:

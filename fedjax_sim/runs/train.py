@@ -15,15 +15,16 @@ import numpy as np
 
 import fedjax_sim
 from fedjax_sim.core import trees
-from fedjax_sim.core.errors import DivergedError
+from fedjax_sim.core.errors import DivergedError, UsageError
 from fedjax_sim.core.task import Model
 from fedjax_sim.core.training import Training
+from fedjax_sim.data.config import DataConfig
 from fedjax_sim.data.federated import FederatedData
 from fedjax_sim.data.preprocessing import Preprocessing
 from fedjax_sim.engine.simulation import Simulation
 from fedjax_sim.engine.state import State
 from fedjax_sim.records.writer import FINETUNED, TRAINING, RunWriter, check_unused
-from fedjax_sim.runs.config import RunConfig
+from fedjax_sim.runs.config import RunConfig, declared
 from fedjax_sim.runs.diagnostics import SERVER, Diagnostics
 from fedjax_sim.runs.setup import make_simulation
 
@@ -47,6 +48,12 @@ def train(*, callback: Callback | None = None, **settings: Any) -> dict[str, Any
     """
     data = settings.pop("data") if isinstance(settings.get("data"), FederatedData) else None
     if data is not None:
+        arranging = {one.name for one in declared(DataConfig)} - {"dataset", "task", "data_seed"}
+        if idle := sorted(name for name in arranging if settings.get(name) is not None):
+            raise UsageError(
+                f"{', '.join(idle)} cannot change data that is already a FederatedData. Give such "
+                "settings to load_data or rearrange."
+            )
         settings.setdefault("dataset", "custom")
     return Run(RunConfig.from_settings(settings), data).execute(callback)
 
@@ -199,9 +206,8 @@ def _description(config: RunConfig, simulation: Simulation) -> dict[str, Any]:
         "resolved": {
             "task": simulation.task.kind,
             "algorithm": simulation.algorithm.name,
-            "hparams": {
-                k: None if callable(v) else np.asarray(v).item() for k, v in hparams.items()
-            },
+            "hparams": {name: _plain(value) for name, value in hparams.items()},
+            "batches": {name: _plain(value) for name, value in vars(simulation.batches).items()},
             "clients_per_round": simulation.clients_per_round,
             "chunk_size": simulation.chunk_size,
         },
@@ -210,3 +216,8 @@ def _description(config: RunConfig, simulation: Simulation) -> dict[str, Any]:
         | {package: version(package) for package in _PACKAGES},
         "devices": [device.device_kind for device in jax.local_devices()],
     }
+
+
+def _plain(number: Any) -> Any:
+    """A number as JSON holds it. A schedule is null."""
+    return None if callable(number) else np.asarray(number).item()

@@ -129,3 +129,10 @@ def test_loops_of_known_length_are_counted(function, products):
 )
 def test_a_cost_that_cannot_be_known_is_not_guessed(function):
     assert np.isnan(count_flops(function, MATRIX))
+
+
+def test_drawing_random_bits_is_not_arithmetic():
+    def dropout(key, a):
+        return jnp.where(jax.random.bernoulli(jax.random.fold_in(key, 1), shape=a.shape), a, 0)
+
+    assert 0 < count_flops(dropout, jax.random.key(0), MATRIX) <= 10 * 50**2

@@ -103,3 +103,10 @@ def test_one_client_is_centralized_sgd_and_logs_its_running_loss():
     state, (metrics,) = run(sim, 1)
     assert_close(matrix(sim.model(state).params), w)
     assert metrics["train_loss"] == pytest.approx(np.mean(losses), rel=1e-5)
+
+
+def test_adamw_takes_the_weight_decay_as_its_own():
+    training = fs.Training(client_optimizer="adamw", weight_decay=0.5, batch_size=4, local_steps=1)
+    sim = simulate(fs.fedavg(), training=training)
+    expected = reference(sim, 2, lambda y, g, *_: (y - 0.1 * (g / (abs(g) + 1e-8) + 0.5 * y), 0))
+    assert_close(matrix(sim.model(run(sim, 2)[0]).params), expected, 1e-4)

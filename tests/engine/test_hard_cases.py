@@ -75,6 +75,12 @@ def test_a_cohort_whose_updates_cannot_all_be_held_is_refused():
     huge = sketch(end=lambda _, client: fs.Upload(jnp.zeros((10**6, 10**6)), 1.0), needs_each=True)
     with pytest.raises(fs.UsageError, match="holds all 4 updates of a cohort at once"):
         simulate(huge)
+    hoarder = sketch(
+        init_client=lambda model, context: jnp.zeros((10**6, 10**6)),
+        end=lambda _, client: fs.Upload(None, 1.0, client.state),
+    )
+    with pytest.raises(fs.UsageError, match="holds all 4 client states"):
+        simulate(hoarder)
 
 
 def test_the_server_can_hold_a_model_for_each_client():

@@ -70,6 +70,17 @@ def test_pooling_and_its_gradient_are_unchanged_even_among_ties(window, padding)
     assert not primitives(fast, x) & {"reduce_window_max", "select_and_scatter_add"}
 
 
+@pytest.mark.parametrize(("inputs", "units"), [(60, 5), (1024, 1030)])
+def test_a_dense_layers_gradients_are_unchanged(inputs, units):
+    rng = np.random.default_rng(0)
+    x, w = (rng.normal(size=shape).astype("float32") for shape in ((10, inputs), (inputs, units)))
+    fast = accelerated(jax.grad(lambda x, w: jnp.square(x @ w).sum() / 2, (0, 1)), "cpu")
+    with jax.default_matmul_precision("float32"):
+        assert_close(jax.jit(fast)(x, w)[0], x @ w @ w.T)
+        assert_close(jax.jit(fast)(x, w)[1], x.T @ (x @ w))
+    assert "optimization_barrier" in primitives(fast, x, w)
+
+
 class UsersCnn(nnx.Module):
     def __init__(self, spec, rngs):
         self.first, self.second = (

@@ -65,7 +65,7 @@ def test_stock_batch_norm_on_short_last_batches_matches_an_unpadded_loop(model):
 
     running = expected.buffers["norm/mean"], expected.buffers["norm/var"]
     loss, _ = mean_loss(expected.params, *examples(data, 1, "test"), running)
-    assert sim.evaluate(state).by_client["loss"][1] == pytest.approx(loss, rel=1e-4)
+    assert sim.evaluate(state).by_client["loss"][1] == pytest.approx(float(loss), rel=1e-4)
 
 
 def test_local_batch_norm_stays_on_the_client_and_costs_no_bytes():
@@ -96,6 +96,20 @@ class LinenDropout(linen.Module):
         return linen.Dropout(0.5)(x, deterministic)
 
 
+class LinenDropoutByField(linen.Module):
+    train: bool = False
+
+    @linen.compact
+    def __call__(self, x):
+        return linen.Dropout(0.5, deterministic=not self.train)(x)
+
+
+class LinenDropoutAlways(linen.Module):
+    @linen.compact
+    def __call__(self, x):
+        return linen.Dropout(0.5, deterministic=False)(x)
+
+
 def plain_dropout(params, x, key, train):
     return 2 * x * jax.random.bernoulli(key, shape=x.shape) if train else x
 
@@ -106,9 +120,11 @@ def plain_dropout(params, x, key, train):
         lambda spec, rngs: NnxDropout(rngs),
         lambda spec, rngs: NnxDropoutGivenKeys(),
         LinenDropout(),
+        LinenDropoutByField(),
+        LinenDropoutAlways(),
         fs.Function(lambda key: {}, plain_dropout),
     ],
-    ids=["nnx", "nnx with rngs", "linen", "function"],
+    ids=["nnx", "nnx with rngs", "linen", "linen field", "linen without a mode", "function"],
 )
 def test_dropout_follows_the_key_in_training_and_is_off_in_evaluation(model):
     ones = np.ones((4, 100), "float32")
@@ -186,9 +202,45 @@ def test_leafs_logreg_steps_on_the_summed_loss_of_sigmoid_outputs():
         ("no_such_module:build", None, "Cannot load the model"),
         (fs.Function(lambda key: {}, lambda params, x: x), None, r"needs \(2, 3\)"),
         (fs.Function(lambda key: jnp.ones((4, 3)), lambda w, x: x @ w), None, "fails on a batch"),
+        (LinenNormed, None, "give an instance"),
+        (lambda rngs: None, None, r"takes \(spec, rngs\)"),
         (7, None, "This is a int"),
     ],
 )
 def test_a_model_that_does_not_fit_is_refused(model, kind, message):
     with pytest.raises(fs.UsageError, match=message):
         fs.make_task(model, support.federation(), kind)
+
+
+def test_a_loss_a_metric_or_labels_of_the_wrong_shape_are_refused():
+    data = support.federation()
+    with pytest.raises(fs.UsageError, match="one number for each example"):
+        fs.make_task("logreg", data, loss=lambda outputs, examples: outputs.mean())
+    with pytest.raises(fs.UsageError, match="metric 'top'"):
+        fs.make_task("logreg", data, metrics={"top": fs.Metric.of_means(lambda o, e: o.max())})
+    column = fs.FederatedData.from_arrays(np.ones((3, 2)), [[0], [1], [2]], [0, 0, 1])
+    with pytest.raises(fs.UsageError, match=r"shape \[examples\]"):
+        fs.make_task("logreg", column)
+
+
+def test_linen_variables_with_a_slash_in_their_names_reach_their_layer():
+    class Normalized(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            return linen.WeightNorm(linen.Dense(support.CLASSES, use_bias=False))(x)
+
+    task = fs.make_task(Normalized(), support.federation())
+    given = fs.Examples({"x": jnp.eye(support.FEATURES)}, jax.random.key(0))
+    params = task.init(given.key).params
+    params |= {name: jnp.array([1.0, 2, 3]) for name in params if name.endswith("scale")}
+    outputs = task.apply(fs.Model(params, {}), given, train=False).outputs
+    assert_close(np.linalg.norm(outputs, axis=0), np.array([1, 2, 3]), 1e-3)
+
+
+def test_a_bfloat16_model_stays_one_and_is_charged_two_bytes_a_parameter():
+    data = support.federation()
+    module = nnx.Linear(6, 3, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    sim = simulate(fs.fedavg(), data, fs.make_task(module, data))
+    state, history = run(sim, 2)
+    assert sim.model(state).params["kernel"].dtype == jnp.bfloat16
+    assert history[1]["bytes_up"] == 4 * 21 * 2

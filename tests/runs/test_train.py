@@ -42,7 +42,8 @@ def test_the_run_folder_agrees_with_itself_and_with_a_loop_over_step(tmp_path):
 
 
 def test_zero_rounds_evaluate_and_save_the_initial_model(tmp_path):
-    summary = fs.train(data=support.federation(), rounds=0, out=tmp_path)
+    numbers = dict(zip(("rounds", "clients_per_round", "batch_size"), np.arange(3), strict=True))
+    summary = fs.train(data=support.federation(), out=tmp_path, **numbers)
     sim = support.simulate(fs.fedavg())
     support.assert_close(dict(np.load(tmp_path / "params.npz")), sim.model(sim.init()).params, 0)
     assert summary["flops"] == 0
@@ -77,3 +78,8 @@ def test_fedavg_at_leafs_settings_lands_near_the_published_accuracy():
 def test_mnist_learns_and_is_scored_on_the_official_test_set(real_data, tmp_path):
     summary = fs.train(dataset="mnist", data=real_data / "mnist", rounds=5, out=tmp_path)
     assert summary["global_test_accuracy"] > 0.85
+
+
+def test_settings_that_cannot_change_given_data_are_refused(tmp_path):
+    with pytest.raises(fs.UsageError, match="min_samples, split cannot change"):
+        fs.train(data=support.federation(), split="0.5,0.5", min_samples=3, out=tmp_path)

@@ -1,0 +1,90 @@
+"""How many clients fit, and how many should run side by side.
+
+Both follow from shapes, the backend and total memory alone, so a rerun chooses the same.
+"""
+
+import math
+from functools import cached_property
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import JaxprEqn
+
+from fedjax_sim.core import jaxprs, trees
+from fedjax_sim.core.errors import UsageError
+from fedjax_sim.engine.devices import Devices
+from fedjax_sim.engine.program import Program
+from fedjax_sim.engine.rehearsal import Rehearsal
+
+
+class Backend(NamedTuple):
+    """A rough model of a step's time, in units of the time that one byte of a lane's work takes."""
+
+    overhead: float  # of one iteration, whatever its width
+    largest_lane: float  # bytes above which `vmap` only slows a step down
+    memory_share: float  # of the device that a chunk may fill
+
+
+_CPU = Backend(overhead=6e4, largest_lane=1e6, memory_share=0.1)
+_ACCELERATOR = Backend(overhead=5e8, largest_lane=math.inf, memory_share=0.4)
+_COHORT_SHARE = 0.25  # of memory for a cohort's messages, or its state; both get copied once
+
+
+class Sizing:
+    """Sizes for one program on some devices."""
+
+    def __init__(self, program: Program, rehearsal: Rehearsal, devices: Devices) -> None:
+        self._program, self._rehearsal, self._devices = program, rehearsal, devices
+        self._backend = _CPU if devices.platform == "cpu" else _ACCELERATOR
+        self._route = program.routes[program.main]
+
+    def check_fits(self, cohort: int) -> None:
+        """Refuses a cohort that is too large for what a round holds of all its clients at once."""
+        algorithm, allowed = self._program.algorithm, _COHORT_SHARE * self._devices.memory
+        held = {"client states": self._rehearsal.initial.client}
+        if algorithm.needs_each:
+            held["updates"] = self._rehearsal.upload.message
+        for what, one in held.items():
+            if (needed := cohort * trees.nbytes(one)) > allowed:
+                raise UsageError(
+                    f"{algorithm.name} holds all {cohort} {what} of a cohort at once: "
+                    f"{needed / 1e9:.1f} GB, where {allowed / 1e9:.1f} GB fit. Lower "
+                    "clients_per_round."
+                )
+
+    def widest(self, program: Program) -> int:
+        """The most lanes that fit with the largest microbatch of `program`, on the same model."""
+        growth = max(route.microbatch for route in program.routes) / self._route.microbatch
+        room = self._backend.memory_share * self._devices.memory
+        return max(1, int(room / (self._lane_bytes * max(growth, 1))))
+
+    def chunk_size(self, cohort: int) -> int:
+        """The width at which a typical cohort is estimated to finish soonest.
+
+        Wider chunks share the overhead of an iteration. Narrower ones waste less on padded steps.
+        """
+        backend, lane = self._backend, self._lane_bytes
+        convolves = any(one.primitive.name == "conv_general_dilated" for one in self._step)
+        if lane > backend.largest_lane or (convolves and backend is _CPU):
+            return 1
+        share, everyone = math.ceil(cohort / self._devices.count), self._route.everyone
+        work = everyone.steps * -(-everyone.batch // self._route.microbatch)
+        typical = np.quantile(work, 1 - (np.arange(share) + 0.5) / share)
+
+        def estimate(width: int) -> float:
+            return typical[::width].sum() * (backend.overhead + width * lane)
+
+        even = {math.ceil(share / chunks) for chunks in range(1, share + 1)}
+        widest = self.widest(self._program)
+        return min(sorted(width for width in even if width <= widest), key=estimate)
+
+    @cached_property
+    def _step(self) -> list[JaxprEqn]:
+        step, *args = self._rehearsal.costs.training_step(self._route.microbatch)
+        return list(jaxprs.equations(jax.make_jaxpr(step)(*args).jaxpr))
+
+    @cached_property
+    def _lane_bytes(self) -> int:
+        """The bytes of every intermediate value in one client's step."""
+        return 1 + sum(trees.nbytes(jaxprs.abstract(one.outvars)) for one in self._step)
