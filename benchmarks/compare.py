@@ -19,9 +19,7 @@ from absl import app, flags
 from benchmarks.workloads import WORKLOADS, make_job
 
 _WORKLOADS = flags.DEFINE_list("workloads", "logreg,mlp,cnn3,cnn35", f"From {list(WORKLOADS)}.")
-_SYSTEMS = flags.DEFINE_list(
-    "systems", "ours,pytorch,pfl,fedjax", "ours:N fixes the chunk size; pytorch:1 is channels-last."
-)
+_SYSTEMS = flags.DEFINE_list("systems", "ours,pytorch,pfl,fedjax", "ours:N fixes the chunk size.")
 _PEERS_PYTHON = flags.DEFINE_string("peers_python", sys.executable, "A Python with the peers.")
 _DATA = flags.DEFINE_string("data", None, "A folder with femnist/ and mnist/ (else generated).")
 _TURNS = flags.DEFINE_integer("turns", 5, "Timed turns of each system.", lower_bound=1)

@@ -27,7 +27,8 @@ def build(job: Job) -> nn.Sequential:
             weight, channels = weight.reshape(kernel.shape).T, 0
         layer.load_state_dict({"weight": weight, "bias": torch.tensor(bias)})
         modules += [layer, *([nn.MaxPool2d(2)] if pooled else []), nn.ReLU()]
-    return nn.Sequential(*modules[:-1]).to(DEVICE)
+    # Channels-last weights are the faster layout for these convolutions.
+    return nn.Sequential(*modules[:-1]).to(DEVICE, memory_format=torch.channels_last)
 
 
 def tensors(job: Job) -> tuple[torch.Tensor, torch.Tensor]:
@@ -41,10 +42,8 @@ def probe_loss(job: Job, model: nn.Module, x: torch.Tensor, y: torch.Tensor) -> 
         return nn.functional.cross_entropy(model(x[job.probe]), y[job.probe]).item()
 
 
-def train(job: Job, after_round: Callable[[], None], channels_last: int = 0) -> float:
+def train(job: Job, after_round: Callable[[], None]) -> float:
     model, (x, y) = build(job), tensors(job)
-    if channels_last:
-        model = model.to(memory_format=torch.channels_last)
     params = list(model.parameters())
     optimizer = torch.optim.SGD(params, lr=job.lr)
     server = [param.detach().clone() for param in params]
