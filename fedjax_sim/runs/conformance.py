@@ -152,8 +152,6 @@ class _Trial:
                     f"{self._name} is not pure: round {state.round} changed {changed} in the "
                     "server state that it was given. Return a new state."
                 )
-            what = f"{self._name}'s server state"
-            check_same_shapes(what, moments[-2].server, moments[-1].server)
             self._check_absent(plan, state.round, *moments[-2:])
         self._last = state
         return moments

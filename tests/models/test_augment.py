@@ -1,6 +1,7 @@
 """Crop, flip and Cutout: each image must be one of those that NumPy says are possible."""
 
 import itertools
+from functools import cache
 
 import jax
 import numpy as np
@@ -24,9 +25,14 @@ def cut_out(image, row, column):
     return image
 
 
+@cache
+def compiled(names):
+    return jax.jit(augmentation(names, IMAGE.shape))
+
+
 def drawn(names, count, seed=0):
     images = np.repeat(IMAGE[None], count, axis=0)
-    return np.asarray(jax.jit(augmentation(names, IMAGE.shape))(jax.random.key(seed), images))
+    return np.asarray(compiled(names)(jax.random.key(seed), images))
 
 
 CROPS = [cropped(IMAGE, *corner) for corner in itertools.product(range(9), repeat=2)]
