@@ -1,5 +1,7 @@
 """`fedjax-sim data prepare | stats | export`. None of them needs JAX."""
 
+import re
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -42,9 +44,13 @@ class Prepare:
         print(_counts(data))
         if self.out:
             save_store(data, self.out)
-            print(f"Train on it with --dataset={config.dataset} --data={self.out}")
+            store = shlex.quote(self.out)
+            task = f" --task={config.task}" if config.task else ""
+            print(f"Train on it with --dataset={config.dataset} --data={store}{task}")
         elif (config.dataset == "synthetic" and config.data is None) or _is_prepared(config):
             print("This data needs no cache. Give --out to keep a copy.")
+        elif any("not cached" in note for note in data.notes):
+            raise UsageError("Nothing was kept. Give --out, or another folder in FEDJAX_SIM_CACHE.")
         elif config.cache:
             print(f"The same flags now find it in {cache_folder()}")
         if self.save_partition:
@@ -59,15 +65,16 @@ class Stats:
     out: str | None = setting(None, "The picture's PNG file (default: DATASET_stats.png).")
 
     def execute(self, config: DataConfig) -> None:
-        from fedjax_sim.report.population import draw_population
+        from fedjax_sim.report.population import check_replaceable, draw_population
 
-        picture = Path(self.out or f"{config.dataset.replace(':', '_')}_stats.png").expanduser()
+        picture = Path(self.out or re.sub(r"\W", "_", config.dataset) + "_stats.png").expanduser()
         if picture.suffix.lower() != ".png":
             raise UsageError(f"--out must be a .png file, not {self.out}.")
+        check_replaceable(picture)
         if _is_whole_leaf_set(config):
             # LEAF counts before it splits, and a split would drop the smallest clients.
             data = load(replace(config, split="1"))
-            show_notes(note for note in data.notes if "--split" not in note)
+            show_notes(note for note in data.notes if "comes split" not in note)
         else:
             data = _load(config)
         found = describe(data)
@@ -84,8 +91,9 @@ class Stats:
             *(f"{edge}\t{count}" for edge, count in zip(edges[:-1], counts, strict=False)),
             f"{edges[-1]}+\t{counts[-1]}",
         ]
+        print(*lines, sep="\n")
         draw_population(picture, config.dataset, found.sizes, found.label_counts, data.label_names)
-        print(*lines, f"\nThe picture is in {picture}", sep="\n")
+        print(f"\nThe picture is in {picture}")
 
 
 @dataclass(frozen=True)

@@ -193,9 +193,10 @@ def _preprocess(dataset: str, start: Path | None, recipe: Recipe, given: dict[st
         leaf_data.verify(folder, Path(given["verify"]).expanduser())
         print("The JSON files match the checksums.")
         return
-    data, written = leaf_data.preprocess(dataset, folder, recipe)
+    data, source, written = leaf_data.preprocess(dataset, folder, recipe)
     show_notes(data.notes)
     places = " and ".join(map(str, written))
-    print(f"Wrote {data.num_clients:,} users with {data.num_examples:,} samples to {places}")
+    counts = f"{data.num_clients:,} users with {data.num_examples:,} samples"
+    print(f"Wrote {counts} from {source} to {places}")
     if "nochecksum" not in given:
         print(f"Wrote checksums to {leaf_data.write_checksums(folder)}")

@@ -66,6 +66,7 @@ class LeafFiles:
     def write_model(self, arrays: Mapping[str, Any]) -> None:
         with replacing(self.checkpoint) as draft:
             np.savez(draft, allow_pickle=False, **arrays)
+            _move_aside([self.checkpoint])  # a run beside this one may have ended meanwhile
 
     def _add(self, path: Path, round: int, split: str, clients: np.ndarray, *columns: Any) -> None:
         rows = (
@@ -82,6 +83,7 @@ def _append(path: Path, rows: Iterable[Sequence[Any]]) -> None:
 
 def _as_text(name: str) -> str:
     """A leading apostrophe stops a spreadsheet from running a name as a formula."""
+    name = name.replace("\r", r"\r")  # older Pythons leave it unquoted, and it would end the row
     return f"'{name}" if re.match(r"\s*[=+\-@]", name) and not re.fullmatch(r"-\d+", name) else name
 
 

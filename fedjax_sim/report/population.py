@@ -1,13 +1,15 @@
 """A picture of a population: how large its clients are, and which labels they hold."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from matplotlib import colormaps, rc_context, ticker
+from matplotlib import colormaps, style, ticker
 from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
+from PIL import Image
 
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.records.files import replacing
@@ -17,6 +19,16 @@ _MOST_CLIENTS = 100
 _MOST_COLOURS = 10  # more classes than this are drawn as a heat map
 _MOST_CLASSES = 100
 _MOST_TICKS = 31
+_SOFTWARE = "fedjax-sim data stats"
+
+
+def check_replaceable(path: Path) -> None:
+    """Refuses a file that exists, unless it is a picture that `draw_population` made."""
+    if path.exists():
+        with suppress(OSError), Image.open(path) as picture:
+            if picture.info.get("Software") == _SOFTWARE:
+                return
+        raise UsageError(f"{path} exists already. Choose another file with --out.")
 
 
 def draw_population(
@@ -27,13 +39,13 @@ def draw_population(
     label_names: Sequence[str] | None = None,
 ) -> None:
     """Writes `population_figure` as a PNG file."""
-    # Otherwise a label such as "$5 to $10" would be set as a formula.
-    with rc_context({"text.parse_math": False}):
+    # Otherwise a label such as "$5 to $10" would be set as a formula, or by a user's TeX.
+    with style.context(["default", {"text.parse_math": False}]):
         figure = population_figure(title, sizes, label_counts, label_names)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(path) as draft:
-                figure.savefig(draft, format="png", dpi=120)
+                figure.savefig(draft, format="png", dpi=120, metadata={"Software": _SOFTWARE})
         except OSError as error:
             raise UsageError(f"Cannot write {path}: {error.strerror}.") from error
 

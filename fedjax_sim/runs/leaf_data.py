@@ -8,9 +8,9 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ijson
 import numpy as np
@@ -47,6 +47,12 @@ class Recipe:
         return self.sampling is None and self.min_samples is None and self.split_by is None
 
 
+class Written(NamedTuple):
+    data: FederatedData
+    source: Path
+    folders: list[Path]
+
+
 def find_folder(dataset: str, given: Path | None) -> Path | None:
     """The folder with all_data or train, within `given`, or else near the current folder."""
     own = f"{dataset}/data"
@@ -69,25 +75,39 @@ def dataset_at(folder: Path) -> str | None:
 def read(dataset: str, given: Path | None, recipe: Recipe, vocabulary: str | None) -> FederatedData:
     """The data that main.py would train on after preprocess.sh had been run with `recipe`."""
     folder = find_folder(dataset, given)
+    other = given and _own_part(dataset, given)
     settings: dict[str, Any] = {"pixel_scale": _PIXELS.get(dataset), "vocabulary": vocabulary}
     if not recipe.is_empty:
         if recipe.split_by is None:
             raise UsageError("Training needs a test set: add -t sample or -t user.")
-        return _apply(dataset, _source(folder, recipe) if folder else given, recipe, settings)
-    if folder is None and given is None:
+        return _apply(dataset, _source(folder, recipe) if folder else other, recipe, settings)
+    # Reddit is published split, so it can be fetched without a recipe.
+    if folder is None and given is None and dataset != "reddit":
         raise UsageError(
             f"Found no data/{dataset}/data from here. Give LEAF's folder with --data, or add the "
             "flags of preprocess.sh, such as -s niid --sf 0.05 -t sample, to fetch the data."
         )
     if folder is None:
-        return load_data(dataset, given, **settings)
+        data = load_data(dataset, other, **settings)
+        counts = ", ".join(f"{len(split):,} {name}" for name, split in data.splits.items())
+        note = f"Split as it came, or else by the defaults of {dataset}: {counts} examples."
+        return replace(data, notes=(*data.notes, note))
     if not (_shards(folder / "train") and _shards(folder / "test")):
         raise UsageError(f"{folder} has no train and test files yet. Add -t sample to split it.")
     return load_data(dataset, folder, min_samples=0, **settings)
 
 
-def preprocess(dataset: str, folder: Path, recipe: Recipe) -> tuple[FederatedData, list[Path]]:
-    """Writes the folders of the recipe's last stage, and the seeds. Returns those folders."""
+def preprocess(dataset: str, folder: Path, recipe: Recipe) -> Written:
+    """Writes the folders of the recipe's last stage, and the seeds."""
+    # A stage that is not written is refused too: meta/ may hold the only record of its seed.
+    for stage, value in {
+        "sampled_data": recipe.sampling,
+        "rem_user_data": recipe.min_samples,
+    }.items():
+        if value is not None and _shards(folder / stage):
+            raise UsageError(
+                f"{folder / stage} exists already. Remove it, or leave out the flags that made it."
+            )
     last = "sampled_data" if recipe.min_samples is None else "rem_user_data"
     targets = {"train": "train", "test": "test"} if recipe.split_by else {"train": last}
     source = _source(folder, recipe)
@@ -103,7 +123,7 @@ def preprocess(dataset: str, folder: Path, recipe: Recipe) -> tuple[FederatedDat
     ):
         if asked:
             _write_meta(folder, f"{stage}_seed.txt", f"# The seed of the {stage}\n{seed}\n")
-    return data, [folder / name for name in targets.values()]
+    return Written(data, source, [folder / name for name in targets.values()])
 
 
 def write_checksums(folder: Path) -> Path:
@@ -125,6 +145,14 @@ def verify(folder: Path, listing: Path) -> None:
     if wrong := sorted({name for name, _ in listed.items() ^ found.items()}):
         more = f" and {len(wrong) - 5} more" if len(wrong) > 5 else ""
         raise UsageError(f"Not as in {listing}: {', '.join(wrong[:5])}{more}.")
+
+
+def _own_part(dataset: str, given: Path) -> Path:
+    """In a checkout, the data set's folder: a search of the whole could find another set."""
+    for parent in (given / "data", given):
+        if any((parent / name).is_dir() for name in PRESETS):
+            return parent / dataset
+    return given
 
 
 def _shards(folder: Path) -> list[Path]:
@@ -172,8 +200,8 @@ def _copy_examples(
             first += len(own["y"])
         for name, folder in folders.items():
             content = _shard(data, data.splits.get(name), range(start, first), examples)
-            with open(folder / f"{stem(shard)}{_tags(recipe, name)}.json", "w") as file:
-                json.dump(content, file)
+            # Only `dumps` uses the encoder that is written in C.
+            (folder / f"{stem(shard)}{_tags(recipe, name)}.json").write_text(json.dumps(content))
 
 
 def _rows(split: Split) -> np.ndarray:

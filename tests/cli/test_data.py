@@ -44,6 +44,33 @@ def test_stats_counts_a_leaf_set_before_its_split_unless_one_is_asked_for(capsys
     assert "1 users\n5 samples" in printed.out and "dropped 1 of 2" in printed.err
 
 
+def test_stats_replaces_its_own_picture_and_no_other(capsys):
+    Image.new("L", (1, 1)).save("mine.png")
+    assert execute(["data", "stats", *TABLE, "--out=mine.png"]) == 2
+    assert "mine.png exists already" in capsys.readouterr().err
+    assert Image.open("mine.png").size == (1, 1)
+    assert [execute(["data", "stats", *TABLE]) for _ in range(2)] == [0, 0]
+
+
+def test_stats_blames_no_flags_that_were_not_given_and_prints_though_it_cannot_draw(capsys):
+    assert execute(["data", "export", *TABLE, "--out=copy"]) == 0
+    assert execute(["data", "stats", "--data=copy", "--out=rows.csv/a.png"]) == 2
+    printed = capsys.readouterr()
+    assert "3 users\n30 samples" in printed.out
+    assert "Cannot write" in printed.err and "flags" not in printed.err
+
+
+def test_prepare_fails_if_it_could_keep_nothing(monkeypatch, capsys):
+    monkeypatch.setenv("FEDJAX_SIM_CACHE", "rows.csv/cache")
+    assert execute(["data", "prepare", *TABLE]) == 2
+    assert "FEDJAX_SIM_CACHE" in capsys.readouterr().err
+
+
+def test_prepare_prints_the_flags_that_train_on_its_store(capsys):
+    assert execute(["data", "prepare", *TABLE, "--task=binary", "--out=my store"]) == 0
+    assert "--dataset=custom --data='my store' --task=binary\n" in capsys.readouterr().out
+
+
 def test_a_prepared_store_and_a_saved_partition_give_the_same_data_again(capsys):
     arranged = ["--partition=iid", "--num_clients=5", "--data_seed=3"]
     outputs = ["--out=store", "--save_partition=who.json"]

@@ -175,6 +175,19 @@ def test_preprocess_never_replaces_an_earlier_split(folder, capsys):
     assert files() == before and not (folder / "train").exists()
 
 
+@pytest.mark.parametrize("stage", ["sampled_data", "rem_user_data"])
+def test_a_stage_that_leaf_wrote_is_not_run_again_and_keeps_its_seed(folder, stage, capsys):
+    shutil.copytree(folder / "all_data", folder / stage)
+    (folder.parent / "meta").mkdir()
+    (folder.parent / "meta/sampling_seed.txt").write_text("# from the clock\n1549786595\n")
+    before = files()
+    assert leaf("-dataset synthetic -s niid --sf 1.0 -k 0 -t sample") == 2
+    assert f"{stage} exists already" in capsys.readouterr().err
+    assert files() == before
+    assert leaf("-dataset synthetic -t sample") == 0
+    assert f"from ../data/synthetic/data/{stage} to" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("start", ["", "models", "data", "data/synthetic", "data/synthetic/data"])
 def test_the_folder_is_found_from_anywhere_in_a_checkout(folder, tmp_path, monkeypatch, start):
     monkeypatch.chdir(tmp_path / start)
@@ -185,6 +198,36 @@ def test_the_folder_is_found_from_anywhere_in_a_checkout(folder, tmp_path, monke
 def test_a_given_folder_is_never_passed_over_for_its_neighbour(folder, tmp_path):
     assert leaf_data.find_folder("synthetic", tmp_path) == folder
     assert leaf_data.find_folder("synthetic", tmp_path / "models") is None
+
+
+def test_a_checkout_never_stands_in_with_another_of_its_data_sets(folder, tmp_path, capsys):
+    images = {"f0": {"x": [[1.0] * 784] * 4, "y": [0, 1, 0, 1]}}
+    write_shard(tmp_path / "leaf/data/femnist/data/all_data/a.json", images)
+    (tmp_path / "leaf/data/synthetic").mkdir()
+    assert leaf(f"{MAIN} --data ../leaf --num-rounds 0") == 2
+    assert "Found no data at ../leaf/data/synthetic" in capsys.readouterr().err
+
+
+def test_a_source_that_is_no_leaf_folder_is_split_by_default_or_by_t(folder, capsys):
+    x = np.random.default_rng(0).normal(size=(40, 2))
+    np.savez("own.npz", client=["007", "=a"] * 20, x=x, y=x.argmax(axis=1))
+    by_t = leaf_data.read("synthetic", Path("own.npz"), leaf_data.Recipe(split_by="sample"), None)
+    assert {name: len(split) for name, split in by_t.splits.items()} == {"train": 36, "test": 4}
+    assert leaf(f"{MAIN} --data own.npz --num-rounds 0") == 0
+    found = {(row["client_id"], row["num_samples"]) for row in rows("metrics/metrics_stat.csv")}
+    assert found == {("007", "16"), ("'=a", "16")}
+    assert "24 train, 8 val, 8 test" in capsys.readouterr().err
+
+
+def test_reddit_is_fetched_without_the_flags_that_it_refuses(folder, tmp_path, monkeypatch):
+    label = {"subreddit": "s", "target_tokens": [["hi", "<EOS>"]]}
+    for split in ("train", "val", "test"):
+        users = {"1": {"x": [[["<BOS>", "hi"]]], "y": [label]}}
+        write_shard(tmp_path / f"fetched/{split}/a.json", users)
+    monkeypatch.setattr("fedjax_sim.data.download.fetch", lambda name: tmp_path / "fetched")
+    monkeypatch.setenv("FEDJAX_SIM_CACHE", str(tmp_path / "cache"))
+    data = leaf_data.read("reddit", None, leaf_data.Recipe(), None)
+    assert [len(split) for split in data.splits.values()] == [1, 1, 1]
 
 
 def test_femnist_keeps_leafs_white_background(folder):
@@ -209,12 +252,22 @@ def test_both_meanings_of_t_and_the_presets(tmp_path):
 
 
 def test_names_stay_text_in_a_spreadsheet_and_unknown_flops_are_empty(tmp_path):
-    ids, groups = np.array(["=1+1", "-5", 'a,"b']), np.array(["@x", "play", ""])
+    ids, groups = np.array(["=1+1", "-5", 'a,"b']), np.array(["@x", "play", "a\r=1"])
     written = LeafFiles(tmp_path, "m", tmp_path / "m.npz", ids, groups, np.ones(3, int))
     table = dict.fromkeys(("client", "bytes_up", "bytes_down"), np.arange(3))
     written.add_costs(1, table | {"flops": np.array([np.nan, 2e10, 0])})
     found = [(r["client_id"], r["hierarchy"], r["local_computations"]) for r in rows(written.sys)]
-    assert found == [("'=1+1", "'@x", ""), ("-5", "play", "20000000000"), ('a,"b', "", "0")]
+    assert found == [("'=1+1", "'@x", ""), ("-5", "play", "20000000000"), ('a,"b', r"a\r=1", "0")]
+
+
+def test_two_runs_side_by_side_keep_both_models(tmp_path):
+    one = np.ones(1, int)
+    runs = [
+        LeafFiles(tmp_path, name, tmp_path / "m.npz", one.astype(str), None, one) for name in "ab"
+    ]
+    for number, run in enumerate(runs):
+        run.write_model({"w": np.array(number)})
+    assert [np.load(tmp_path / name)["w"] for name in ("m.npz.1", "m.npz")] == [0, 1]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from matplotlib import rc_context
 from PIL import Image
 
 from fedjax_sim.report.population import draw_population, population_figure
@@ -35,3 +36,11 @@ def test_labels_are_drawn_as_text_whatever_they_hold(tmp_path):
     names = [r"$\nonsense$", "\n", "_hidden"]
     draw_population(tmp_path / "a.png", "t", np.array([3]), np.ones((1, 3), int), names)
     assert Image.open(tmp_path / "a.png").format == "PNG"
+
+
+def test_a_users_settings_for_tex_and_formulas_do_not_reach_the_picture(tmp_path):
+    arguments = "a_b", np.array([3]), np.ones((1, 2), int), ["50%", "$5 to $10"]
+    draw_population(tmp_path / "plain.png", *arguments)
+    with rc_context({"text.usetex": True, "axes.formatter.use_mathtext": True}):
+        draw_population(tmp_path / "styled.png", *arguments)
+    assert (tmp_path / "styled.png").read_bytes() == (tmp_path / "plain.png").read_bytes()
