@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import optax
 
-from fedjax_sim.algos import descent
+from fedjax_sim.algos import descent, pairing
 from fedjax_sim.algos.optimizers import client_optimizer
 from fedjax_sim.core.algorithm import Algorithm, Client, Context, Pass, Upload, Uploads
 from fedjax_sim.core.task import Model
@@ -20,7 +20,7 @@ def centralized() -> Algorithm:
     """Ordinary SGD, w -= client_lr * g(w), on all clients' training examples shuffled together.
 
     A round is the run's local epochs or steps, and the optimizer's state carries over between
-    rounds. The cohort size and the server's optimizer do not apply, and no bytes are counted.
+    rounds. The cohort size and `server_lr` do not apply, and no bytes are counted.
     Clients are evaluated one by one, as in a federated run.
 
     The "global IID" baseline of Caldas et al., "LEAF: A Benchmark for Federated Settings",
@@ -31,6 +31,7 @@ def centralized() -> Algorithm:
     """
 
     def init(model: Model, context: Context) -> Learner:
+        pairing.check_serverless("centralized", context)
         return Learner(model, client_optimizer(context).init(model.params))
 
     def resume(previous: None, client: Client) -> descent.Descent:

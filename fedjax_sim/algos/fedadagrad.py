@@ -14,7 +14,8 @@ def fedadagrad(
         v += D^2
         w += server_lr * m / (sqrt(v) + tau)
 
-    The first step moves each weight by about `server_lr`, so set that to 0.1 or thereabouts.
+    The first step moves each weight by about `server_lr`. `train` makes that 0.01 by default; for
+    a Simulation, set it in the Training.
 
     Reddi et al., "Adaptive Federated Optimization", ICLR 2021.
 

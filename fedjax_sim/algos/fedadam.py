@@ -18,7 +18,8 @@ def fedadam(
         v = b2 * v + (1 - b2) * D^2
         w += server_lr * m / (sqrt(v) + tau)
 
-    A step moves each weight by about `server_lr`, so set that to 0.01 or thereabouts.
+    A step moves each weight by about `server_lr`. `train` makes that 0.01 by default; for a
+    Simulation, set it in the Training.
 
     Reddi et al., "Adaptive Federated Optimization", ICLR 2021.
 

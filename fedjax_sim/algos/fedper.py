@@ -27,4 +27,6 @@ def fedper(*, personal: str = "^head/") -> Algorithm:
         re.compile(personal)
     except (re.error, TypeError) as error:
         raise UsageError(f"personal={personal!r} is not a regular expression: {error}.") from None
+    if not personal:
+        raise UsageError("personal is empty. Give a pattern such as '^head/', or leave it out.")
     return compose(Part(name="fedper", personal=personal))

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_sim.algos import descent
+from fedjax_sim.algos import descent, pairing
 from fedjax_sim.core.algorithm import Algorithm, Client, Context, Pass, Upload
 from fedjax_sim.core.batch import Batch
 from fedjax_sim.core.errors import UsageError
@@ -61,6 +61,10 @@ def local(*, rates: Sequence[float] | float | None = DECADES) -> Algorithm:
     def at(rate: jax.Array, context: Context) -> Context:
         return replace(context, hparams={**context.hparams, "client_lr": rate})
 
+    def init_server(model: Model, context: Context) -> Model:
+        pairing.check_serverless("local", context)
+        return model
+
     def init_client(model: Model, context: Context) -> Candidates:
         runs = jax.vmap(lambda rate: descent.start(model, at(rate, context)))(current(context))
         nearest = jnp.abs(jnp.log(current(context) / context.hparams["client_lr"])).argmin()
@@ -91,7 +95,7 @@ def local(*, rates: Sequence[float] | float | None = DECADES) -> Algorithm:
         )
     return Algorithm(
         name="local",
-        init_server=lambda model, context: model,
+        init_server=init_server,
         init_client=init_client,
         broadcast=lambda model, client: None,
         passes=tuple(passes),

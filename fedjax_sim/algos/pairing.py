@@ -6,6 +6,7 @@ from itertools import permutations
 import jax
 
 from fedjax_sim.algos.part import SOLE_HOOKS, Part
+from fedjax_sim.core.algorithm import Context
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.training import Schedule
 
@@ -24,6 +25,12 @@ def check(parts: Sequence[Part]) -> None:
         for hook, what in SOLE_HOOKS.items():
             if getattr(a, hook) is not None and _differs(b, a, hook):
                 raise UsageError(f"{a.name} cannot be combined with {b.name}: both set {what}.")
+
+
+def check_serverless(name: str, context: Context) -> None:
+    """Refuses a server optimizer for a method in which local training is all there is."""
+    if context.training.server_optimizer != "sgd":
+        raise UsageError(f"{name} takes no step on the server, so it takes no server_optimizer.")
 
 
 def hparams(parts: Sequence[Part]) -> dict[str, float | Schedule]:

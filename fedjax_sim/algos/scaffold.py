@@ -46,6 +46,10 @@ def scaffold(*, option: int = 2) -> Algorithm:
         c, c_i = local.down, local.state
         if option == 1:
             new = local.survey
+            if local.task.summed_loss:
+                # The survey sums over all its examples, and a step only over one batch of them.
+                share = local.carry / jnp.maximum(local.steps, 1) / local.size
+                new = trees.where(local.steps > 0, trees.scale(share, new), c_i)
         else:
             length = jnp.maximum(local.steps, 1) * local.hparams["client_lr"]
             new = trees.sub(trees.sub(c_i, c), trees.scale(1 / length, delta))
@@ -63,6 +67,8 @@ def scaffold(*, option: int = 2) -> Algorithm:
         init_client=zeros,
         broadcast=lambda c: c,
         survey=gradient_at_w if option == 1 else None,
+        begin=(lambda local: jnp.zeros(())) if option == 1 else None,
+        step=(lambda seen, batch, local: seen + batch.size) if option == 1 else None,
         correction=lambda params, local: trees.sub(local.down, local.state),
         finish=finish,
         weight=equally,

@@ -56,7 +56,9 @@ class Training:
     augment: str | Callable[..., Any] | None = setting(
         None, "Augmentations of training images, from crop, flip and cutout, as crop,flip."
     )
-    server_lr: float | Schedule = setting(1.0, "The server's learning rate.")
+    server_lr: float | Schedule = setting(
+        1.0, "The server's learning rate; a run of fedadagrad, fedadam or fedyogi defaults to 0.01."
+    )
     server_optimizer: str | Callable[..., Any] = setting("sgd", "An optax optimizer's name.")
 
     def __post_init__(self) -> None:

@@ -12,6 +12,8 @@ from fedjax_sim.data.catalog import training_defaults
 from fedjax_sim.data.config import DataConfig, parse_names
 
 DIAGNOSTICS = ("class_accuracy", "forgetting", "sharpness", "disparity")
+# These move every weight by about server_lr in a round, and a step of 1 wrecks a network.
+_SERVER_LRS = dict.fromkeys(("fedadagrad", "fedadam", "fedyogi"), 0.01)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +96,10 @@ class RunConfig:
         defaults = dict(training_defaults(settings.get("dataset", DataConfig.dataset)))
         # These two depend on the data too, and are settled once it is loaded.
         del defaults["clients_per_round"], defaults["task"]
+        chosen = settings.get("algorithm")
+        for method in str(getattr(chosen, "name", chosen)).split("+"):
+            if method.strip() in _SERVER_LRS:
+                defaults["server_lr"] = _SERVER_LRS[method.strip()]
         given = defaults | {name: value for name, value in settings.items() if value is not None}
 
         def of(group: type) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import pytest
 import fedjax_sim as fs
 from fedjax_sim.algos.catalog import ALGORITHMS
 from fedjax_sim.runs.algorithms import make_algorithm
+from fedjax_sim.runs.config import RunConfig
 from tests.algos import loops
 from tests.algos.formulas import (
     encoder_task,
@@ -212,6 +213,8 @@ def test_bad_names_and_hyperparameters_are_refused(chosen, hparams, reason):
         ("fednova+fedprox", {"client_momentum": 0.9}, "not for both together"),
         ("scaffold+fedinit", {"client_momentum": 0.9}, "Use option=1"),
         ("fedadam", {"server_optimizer": "adam"}, "brings its own server optimizer"),
+        ("centralized", {"server_optimizer": "adam"}, "takes no server_optimizer"),
+        ("local", {"server_optimizer": "adam"}, "takes no server_optimizer"),
         ("moon", {}, "needs a model that offers features"),
         ("fedalign+fedprox", {}, "needs a model that offers last_stage"),
     ],
@@ -226,6 +229,27 @@ def test_training_settings_and_models_that_a_method_cannot_use_are_refused(
 def test_fedntd_refuses_a_task_without_classes():
     with pytest.raises(fs.UsageError, match="This regression task"):
         simulate(fs.fedntd(), *loops.bowls(((1.0, 2.0), (-3.0, 0.0)), (30, 30)))
+
+
+def test_an_empty_personal_pattern_is_refused():
+    with pytest.raises(fs.UsageError, match="personal is empty"):
+        named("fedavg", None, "")
+
+
+@pytest.mark.parametrize(
+    ("settings", "rate"),
+    [
+        ({}, 1),
+        ({"algorithm": "fedavgm"}, 1),
+        ({"algorithm": "fedadagrad"}, 0.01),
+        ({"algorithm": "fedprox + fedadam"}, 0.01),
+        ({"algorithm": fs.fedyogi() + fs.fedprox()}, 0.01),
+        ({"algorithm": "fedadam", "server_lr": 1.0}, 1),
+    ],
+)
+def test_a_run_of_an_adaptive_method_has_a_small_server_rate_unless_it_is_given(settings, rate):
+    config = RunConfig.from_settings(settings)
+    assert config.training.server_lr == config.settings()["server_lr"] == rate
 
 
 def test_hyperparameters_by_name():

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import fedjax_sim as fs
-from tests import quadratics
+from tests import quadratics, support
+from tests.algos.loops import follow, sgd
 from tests.support import assert_close, batches, examples, gradient, matrix, run, simulate
 
 
@@ -61,3 +62,30 @@ def test_it_reaches_the_optimum_of_mismatched_quadratics_where_fedavg_does_not()
 def test_option_two_refuses_momentum():
     with pytest.raises(fs.UsageError, match="option=1"):
         simulate(fs.scaffold(), training=fs.Training(client_momentum=0.9))
+
+
+def test_option_one_keeps_its_variates_on_the_scale_of_a_step_when_the_loss_is_summed():
+    data = support.federation()
+    task = fs.make_task("logreg", data, summed_loss=True)
+    sim = simulate(
+        fs.scaffold(option=1), data, task, training=fs.Training(client_lr=0.02, batch_size=4)
+    )
+    own, c = np.zeros((7, support.FEATURES + 1, support.CLASSES)), 0
+
+    def summed(y, x, labels):
+        return len(x) * gradient(y, x, labels)
+
+    def train(w, i, steps):
+        y = sgd(w, steps, lambda y, *batch: summed(y, *batch) - own[i] + c, lr=0.02)
+        own[i] = np.mean([summed(w, *batch) for batch in steps], axis=0)
+        return y
+
+    def combine(w, ys, clients):
+        nonlocal c
+        c = own.mean(axis=0)
+        return ys.mean(axis=0)
+
+    state, _, _ = follow(sim, train, combine)
+    assert_close(controls(sim, state), own, 1e-4)
+    idle, _ = sim.step(state, fs.Plan([3, 4, 5, 6], [0] * 4, [True] * 4))
+    assert_close(controls(sim, idle), own, 1e-4)

@@ -2,6 +2,7 @@
 
 from functools import partial
 from itertools import combinations
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 import fedjax_sim as fs
 from fedjax_sim.algos.fedgh import harmonize
 from fedjax_sim.algos.qfedavg import by_size
+from fedjax_sim.core.algorithm import Each
 from tests.algos import loops
 from tests.algos.formulas import fair_step, harmonized_means, nearest, normalized, project, work
 from tests.algos.loops import LR, ROUNDS, Knob, equally, follow, sgd, sizes, vector
@@ -43,6 +45,21 @@ def test_fedgh_projects_in_some_order_and_logs_the_share_of_conflicts():
         shares.append(np.mean([np.sum(a * b) < 0 for a, b in combinations(deltas, 2)]))
         assert metrics["conflict_share"] == pytest.approx(shares[-1])
     assert min(shares) > 0
+
+    # Neighbours on the star pull the same way, and then it is FedAvg.
+    w, pair = vector(sim.model(sim.init()).params), [3, 4]
+    ys = [sgd(w, batches(sim, 0, i), lambda y, z, _: y - z[0]) for i in pair]
+    state, metrics = sim.step(sim.init(), fs.Plan(pair, [2, 3], [True] * 2))
+    assert metrics["conflict_share"] == 0
+    assert_close(vector(sim.model(state).params), loops.by_size(sim)(w, ys, pair))
+
+
+def test_fedgh_draws_its_visiting_orders_from_the_key():
+    (part,), rows = fs.fedgh().parts, np.random.default_rng(0).normal(size=(9, 3)).astype("float32")
+    deltas = fs.Uploads(None, 9.0, 9, {}, {}, Each({"y": rows}, np.ones(9), np.arange(9)))
+    step = jax.jit(lambda key: part.aggregate(deltas, None, SimpleNamespace(key=key))["y"])
+    first, again, other = (step(jax.random.key(seed)) for seed in (0, 0, 1))
+    assert np.array_equal(first, again) and not np.allclose(first, other, atol=1e-3)
 
 
 def harmonized(deltas, orders=None):
@@ -133,8 +150,10 @@ def test_fednova_normalizes_by_steps_and_leaves_out_clients_that_took_none():
 
 
 def test_fednova_with_momentum():
-    assert work(7, momentum=0.9) == pytest.approx(23.046721)
     sim = simulate(fs.fednova(), training=fs.Training(batch_size=4, client_momentum=0.9))
+    seven = SimpleNamespace(steps=7, training=sim.training, hparams=sim.training.hparams(0))
+    (a, _), _ = sim.algorithm.parts[0].finish(None, None, seven)
+    assert [a, work(7, momentum=0.9)] == pytest.approx([23.046721] * 2, rel=1e-5)
     combine = partial(normalized, weights=partial(sizes, sim), momentum=0.9)
     follow(sim, lambda w, i, steps: sgd(w, steps, momentum=0.9), combine)
 
