@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,19 @@ from hypothesis import settings
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["NO_GCE_CHECK"] = "true"
+
+
+def stay_on_loopback(event, arguments):
+    if event == "socket.getaddrinfo" and arguments[0] not in (
+        None,
+        "localhost",
+        "127.0.0.1",
+        "::1",
+    ):
+        pytest.fail(f"A test looked up {arguments[0]}.")
+
+
+sys.addaudithook(stay_on_loopback)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")

@@ -75,7 +75,7 @@ class Arranger:
             for walk, route in zip(walks, program.routes, strict=True)
         )
         slots = self._deal(np.asarray(work))
-        lane = (1, plan.delivered, clients, program.splits["train"].sizes[clients])
+        lane: tuple[Any, ...] = (1, plan.delivered, clients, program.splits["train"].sizes[clients])
         table = np.zeros((len(lane) + len(walks) * len(Walk._fields), self._slots), np.int32)
         # An empty slot takes no steps, and has sizes of 1 so that nothing divides by zero.
         empty = (0, 0, 0, 1, *Walk(first=0, size=1, drawn=1, batch=1, steps=0) * len(walks))

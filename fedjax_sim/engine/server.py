@@ -49,7 +49,7 @@ def update(
         messages, weights = jax.tree.map(lambda leaf: leaf[arrivals.slots], sent)
         uploads = uploads._replace(each=Each(messages, weights, arrivals.clients))
     new, found = _settled(program.algorithm.update(server, uploads, program.context(clock)))
-    if jax.tree.structure(new) == jax.tree.structure(server):
+    if list(flatten(new)) == list(flatten(server)):
         new = jax.tree.map(_as_precise_as, server, new)
     check_same_shapes(f"{program.algorithm.name}'s server state", server, new)
     return new, found
