@@ -221,6 +221,15 @@ def _init_server(model: Model, context: Context) -> Server:
         raise UsageError("MOCHA needs a model that is linear in its parameters, such as logreg.")
     if context.training.augment:
         raise UsageError("MOCHA keeps a variable for each fixed example, so it cannot augment.")
+    for name in (
+        "client_optimizer",
+        "server_optimizer",
+        "client_momentum",
+        "weight_decay",
+        "clip_norm",
+    ):
+        if (getattr(context.training, name) or "sgd") != "sgd":
+            raise UsageError(f"MOCHA takes no gradient steps, so {name} would have no effect.")
     if population.num_clients > _MOST_CLIENTS:
         raise UsageError(
             f"MOCHA holds a matrix of clients by clients, and can have {_MOST_CLIENTS:,} of them, "

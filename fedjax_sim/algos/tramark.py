@@ -26,6 +26,12 @@ from fedjax_sim.core.task import Examples, Model, Params
 from fedjax_sim.core.training import Schedule
 from fedjax_sim.core.trees import Scalar, Tree
 
+# A part with one of these changes more than local training.
+_SERVER_HOOKS = (
+    *("personal", "start", "delta", "aggregate"),
+    *("scale", "server_optimizer", "client_model"),
+)
+
 
 class Server(NamedTuple):
     shared: averaging.Server  # inside the region, its model has the mean of the marks
@@ -97,6 +103,8 @@ def tramark(
 
     def around(base: Algorithm) -> Algorithm:
         def init_server(model: Model, context: Context) -> Server:
+            if context.training.server_optimizer != "sgd":
+                raise UsageError("TraMark averages models, so it takes no server_optimizer.")
             check_sets({"triggers": trigger_sets, "verification": held_out}, model, context)
             region = {name: jnp.arange(region_size(a.size, k)) for name, a in model.params.items()}
             return _unmarked(base.init_server(model, context), region, context)
@@ -171,7 +179,7 @@ class Watermarked(Algorithm):
             raise UsageError(
                 f"tramark cannot be combined with {other.name}, which has a round of its own."
             )
-        for hook in ("personal", "start", "delta", "aggregate", "scale", "client_model"):
+        for hook in _SERVER_HOOKS:
             if any(getattr(part, hook) is not None for part in other.parts):
                 what = SOLE_HOOKS.get(hook, "the size of the server's step")
                 raise UsageError(f"tramark cannot be combined with {other.name}: both set {what}.")

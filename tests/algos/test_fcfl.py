@@ -217,3 +217,14 @@ def test_wrong_settings_are_refused():
         simulate(fcfl(), federation())
     with pytest.raises(fs.UsageError, match="needs all 3 clients"):
         simulate(fcfl(), federation(), clients_per_round=2)
+
+
+def test_on_adult_it_matches_the_official_accuracies_within_its_budget(real_data):
+    data = fs.load_data("adult", real_data / "adult", variant="fcfl", sensitive_column="race")
+    sim = simulation(fcfl(eps=0.05, keep_feasible=True), data, fs.Training(client_lr=0.03))
+    state, _ = run(sim, 2300)
+    assert sim.evaluate(state).by_client["accuracy"] == pytest.approx([0.729, 0.820], abs=0.02)
+    w = matrix(sim.model(state).params)[:, 0]
+    for own in map(data.splits["train"].client, range(2)):
+        soft, white = expit(10 * (own["x"] @ w[:-1] + w[-1])), own["sensitive"] == 1
+        assert abs(soft[white].mean() - soft[~white].mean()) <= 0.05 + 1e-6  # float32 rounding

@@ -183,6 +183,8 @@ def test_wrong_settings_are_refused(settings):
 def test_other_tasks_and_models_are_refused():
     with pytest.raises(fs.UsageError, match="need the task 'binary'"):
         simulate(mocha(), DATA)
+    with pytest.raises(fs.UsageError, match="weight_decay would have no effect"):
+        simulation(mocha(), training=fs.Training(weight_decay=0.1))
     for model in ("mlp", "leaf_logreg"):
         with pytest.raises(fs.UsageError, match="linear in its parameters"):
             simulation(mocha(), model=model)

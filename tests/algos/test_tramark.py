@@ -178,5 +178,9 @@ def test_too_many_clients_another_task_and_invalid_combinations_are_refused():
         simulate(marking(), two, fs.make_task("logreg", two, "binary"))
     with pytest.raises(fs.UsageError, match="which parameters stay on the client"):
         marking() + fs.fedper()
+    with pytest.raises(fs.UsageError, match="the server's optimizer"):
+        marking() + fs.fedadam()
+    with pytest.raises(fs.UsageError, match="takes no server_optimizer"):
+        simulate(marking(), DATA, training=fs.Training(server_optimizer="adam"))
     with pytest.raises(fs.UsageError, match="a round of its own"):
         marking() + marking()
