@@ -8,7 +8,7 @@ demo: $(VENV)/.installed
 	$(BIN)/fedjax-sim train --dataset=synthetic
 
 test: $(VENV)/.installed
-	$(BIN)/python -m pytest --numprocesses=2
+	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -10,6 +11,14 @@ from hypothesis import settings
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["NO_GCE_CHECK"] = "true"
+
+# The tests' programs are tiny, so their time goes into tracing and compiling. These settings cut
+# LLVM's share of it and the garbage collector's; XLA's own passes run as they do for users.
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0 --xla_cpu_opt_preset=CPU_OPT_PRESET_FAST_COMPILE",
+)
+gc.set_threshold(50_000, 20, 100)
 
 
 def stay_on_loopback(event, arguments):
@@ -31,6 +40,17 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["FEDJAX_SIM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_compilations(tmp_path_factory, worker_id):
+    """Many tests compile the same programs. The workers of one run share them."""
+    import jax
+
+    own = tmp_path_factory.getbasetemp()
+    folder = (own if worker_id == "master" else own.parent) / "compiled"
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.fixture(scope="session")

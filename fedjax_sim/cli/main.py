@@ -36,7 +36,7 @@ def execute(arguments: Sequence[str]) -> int:
         check_choice("command", arguments[0], COMMANDS)
         importlib.import_module(f"fedjax_sim.cli.{arguments[0]}").run(arguments[1:])
     except (UsageError, DivergedError) as error:
-        print(f"fedjax-sim: {error}", *getattr(error, "__notes__", ()), file=sys.stderr)
+        print(f"fedjax-sim: {error}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         return 130

@@ -28,6 +28,6 @@ def run(arguments: Sequence[str]) -> None:
         with console.progress(config.rounds) as advance:
             summary = job.execute(advance)
     except DivergedError as error:
-        error.add_note(f"The rounds before it are in {job.folder}.")
-        raise
+        kept = f"The rounds before it are in {job.folder}."
+        raise DivergedError(f"{error} {kept}", error.round) from None
     console.show_summary(summary)

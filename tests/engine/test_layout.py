@@ -10,7 +10,7 @@ from tests import support
 
 
 def arranged(sizes, training, chunk_size, devices):
-    split = Split({}, np.cumsum([0, *sizes]))
+    split = Split({"x": np.zeros(sum(sizes))}, np.cumsum([0, *sizes]))
     task = support.logreg(support.federation())
     program = Program(fs.fedavg(), task, training, {"train": split}, None)
     clients = np.arange(len(sizes))

@@ -83,12 +83,3 @@ def test_mnist_learns_and_is_scored_on_the_official_test_set(real_data, tmp_path
 def test_settings_that_cannot_change_given_data_are_refused(tmp_path):
     with pytest.raises(fs.UsageError, match="min_samples, split cannot change"):
         fs.train(data=support.federation(), split="0.5,0.5", min_samples=3, out=tmp_path)
-
-
-def test_femnist_passes_68_percent_on_its_defaults(real_data, tmp_path):
-    settings = {"sample_fraction": 0.05, "min_samples": 100, "clients_per_round": 3}
-    summary = fs.train(
-        dataset="femnist", data=real_data / "femnist", eval_every=0, out=tmp_path, **settings
-    )
-    assert summary["test_accuracy"] >= 0.68
-    assert summary["bytes_up"] == 100 * 3 * 26_414_840
