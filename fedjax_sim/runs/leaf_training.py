@@ -74,8 +74,8 @@ def train(config: LeafConfig, data: FederatedData, say: Callable[[str], None]) -
         try:
             state, costs = simulation.step(state, Plan(cohort, steps[cohort], np.ones(count, bool)))
         except DivergedError as error:
-            error.add_note(f"The rounds before it are in {files.stat} and {files.sys}.")
-            raise
+            kept = f"The rounds before it are in {files.stat} and {files.sys}."
+            raise DivergedError(f"{error} {kept}", error.round) from None
         files.add_costs(state.round, costs.by_client)
         if state.round % eval_every == 0 or state.round == rounds:
             evaluate(state)
