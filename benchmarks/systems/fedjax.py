@@ -22,7 +22,7 @@ def train(job: Job, after_round: Callable[[], None]) -> float:
         jax.jit(jax.grad(loss)),
         fedjax.optimizers.sgd(job.lr),
         fedjax.optimizers.sgd(1.0),
-        fedjax.ShuffleRepeatBatchHParams(batch_size=job.batch_size, num_epochs=1),
+        fedjax.ShuffleRepeatBatchHParams(batch_size=job.batch_size, num_epochs=1, seed=0),
     )
     x, y = job.x, job.y.astype("int32")
     state, key = algorithm.init(jax.device_put(job.params)), jax.random.PRNGKey(0)

@@ -21,6 +21,7 @@ from benchmarks.systems.torch_models import build
 
 def train(job: Job, after_round: Callable[[], None]) -> float:
     module, (x, y) = build(job), tensors(job)
+    torch.manual_seed(0)
     module.loss = lambda x, y: torch.nn.functional.cross_entropy(module(x), y)
     module.metrics = lambda x, y: {"examples": Weighted.from_unweighted(len(y))}
     clients = iter(job.cohorts.ravel())

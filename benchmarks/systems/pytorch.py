@@ -25,6 +25,7 @@ def probe_loss(job: Job, model: nn.Module, x: torch.Tensor, y: torch.Tensor) -> 
 
 def train(job: Job, after_round: Callable[[], None]) -> float:
     model, (x, y) = build(job), tensors(job)
+    torch.manual_seed(0)
     params = list(model.parameters())
     optimizer = torch.optim.SGD(params, lr=job.lr)
     server = [param.detach().clone() for param in params]
