@@ -26,14 +26,14 @@ def describe(config: RunConfig, simulation: Simulation, chunk_size: int) -> dict
     """The content of config.json. `chunk_size` is the one asked for or recorded earlier, or 0."""
     hparams, data, source = simulation.algorithm.hparams, simulation.data, config.data.data
     metrics, fields = simulation.task.metrics, data.splits["train"].fields
-    guarantee, constants = simulation.algorithm.guarantee, simulation.algorithm.constants
+    guarantee = simulation.algorithm.guarantee
     return {
         "settings": config.settings(),
         "resolved": {
             "task": simulation.task.kind,
             "algorithm": simulation.algorithm.name,
             "hparams": {name: _plain(value) for name, value in hparams.items()},
-            "constants": {name: _plain(value) for name, value in constants.items()},
+            "constants": constants_of(simulation),
             "batches": {name: _plain(value) for name, value in vars(simulation.batches).items()},
             "clients_per_round": simulation.clients_per_round,
             "fleet": simulation.hardware and simulation.hardware.fingerprint,
@@ -53,6 +53,10 @@ def describe(config: RunConfig, simulation: Simulation, chunk_size: int) -> dict
         "versions": _versions(),
         "devices": [device.device_kind for device in jax.devices()],
     }
+
+
+def constants_of(simulation: Simulation) -> dict[str, Any]:
+    return {name: _plain(value) for name, value in simulation.algorithm.constants.items()}
 
 
 def hparams_after(rounds: int, simulation: Simulation) -> dict[str, float]:

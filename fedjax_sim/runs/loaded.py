@@ -19,6 +19,7 @@ from fedjax_sim.records.reader import RunFolder, read_json
 from fedjax_sim.runs import resuming
 from fedjax_sim.runs.checkpoints import Checkpoints
 from fedjax_sim.runs.config import RunConfig, all_settings, declared
+from fedjax_sim.runs.description import constants_of
 from fedjax_sim.runs.hosts import Hosts
 from fedjax_sim.runs.predicting import Predictor
 from fedjax_sim.runs.scoring import Scoring
@@ -96,6 +97,8 @@ class LoadedRun(RunFolder):
             self._config, data if isinstance(data, FederatedData) else None
         )
         resuming.check_data(self, simulation.data.fingerprint, "Give that data to load_run.")
+        advice = "Give the run's own algorithm and files to load_run."
+        resuming.check_constants(self, constants_of(simulation), advice)
         return simulation
 
     @cached_property

@@ -60,6 +60,13 @@ def check_data(earlier: RunFolder, now: str, advice: str = _ADVICE) -> None:
         )
 
 
+def check_constants(earlier: RunFolder, now: Mapping[str, Any], advice: str) -> None:
+    """Refuses an algorithm into which other values are built, such as those of a changed file."""
+    before = earlier.config["resolved"]["constants"]
+    recorded = {name: now.get(name) for name in before}
+    _refuse(earlier, {"constants": before}, {"constants": recorded}, advice=advice)
+
+
 def check_simulation(earlier: RunFolder, description: Mapping[str, Any]) -> None:
     """Refuses other data, and other values behind settings that are objects or defaults."""
     check_data(earlier, description["data_fingerprint"])

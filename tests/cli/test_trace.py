@@ -130,6 +130,8 @@ def test_a_changed_trigger_file_is_refused(folder, tmp_path, capsys, prefix, set
     write_idx(tmp_path / "digits", prefix, *pictures(2, 30, 28))
     assert execute(train(tmp_path, "run", HPARAMS)) == 2
     assert f"{sets}_fingerprint in constants was" in capsys.readouterr().err
+    with pytest.raises(fs.UsageError, match=f"{sets}_fingerprint in constants was"):
+        fs.load_run(tmp_path / "run").evaluate()
     said = trace(capsys, tmp_path / "run", tmp_path / "run/params.npz")[1]
     assert ("triggers are not those of" in said) == (sets == "verification")
 
