@@ -32,12 +32,15 @@ def show_notes(notes: Iterable[str]) -> None:
 def progress(rounds: int, done: int = 0) -> Iterator[Callable[[Mapping[str, Any]], None]]:
     """A progress bar, and the function that is given each round's row.
 
-    Away from a terminal, as in a job's log, each evaluation prints a line as well.
+    Away from a terminal, as in a job's log, each evaluation prints a line instead.
     """
     console, latest = _console(stderr=True), {}
     columns = (bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeRemainingColumn())
     with bars.Progress(
-        "Round", *columns, "{task.description}", console=console, redirect_stdout=False
+        *("Round", *columns, "{task.description}"),
+        console=console,
+        redirect_stdout=False,
+        disable=not console.is_terminal,
     ) as bar:
         task = bar.add_task("", total=rounds, completed=done)
 

@@ -31,6 +31,12 @@ def test_a_flagfile_runs_a_users_model_and_prints_scores_costs_and_the_folder(
         assert text in printed
 
 
+def test_a_log_gets_one_line_for_each_evaluation(tmp_path, capsys):
+    assert execute(["train", *SMALL, "--rounds=4", "--eval_every=2", f"--out={tmp_path}"]) == 0
+    lines = capsys.readouterr().err.splitlines()
+    assert [line.split()[1] for line in lines if line.startswith("Round")] == ["2/4", "4/4"]
+
+
 @pytest.mark.parametrize(
     ("flag", "message"),
     [
