@@ -22,13 +22,20 @@ def variables(atoms: Iterable[Any]) -> list[Var]:
     return [atom for atom in atoms if isinstance(atom, Var)]
 
 
-def downstream(jaxpr: Jaxpr, sources: Iterable[Var]) -> Iterator[JaxprEqn]:
-    """The equations that depend on these variables, with all that is inside them."""
+def dependent(jaxpr: Jaxpr, sources: Iterable[Var]) -> set[Var]:
+    """These variables of a program, and those that are computed from them."""
     reached = set(sources)
     for equation in jaxpr.eqns:
         if not reached.isdisjoint(variables(equation.invars)):
             reached.update(equation.outvars)
-            yield from equations(jaxpr.replace(eqns=[equation]))
+    return reached
+
+
+def downstream(jaxpr: Jaxpr, sources: Iterable[Var]) -> Iterator[JaxprEqn]:
+    """The equations that depend on these variables, with all that is inside them."""
+    reached = dependent(jaxpr, sources)
+    chosen = [one for one in jaxpr.eqns if not reached.isdisjoint(variables(one.invars))]
+    return equations(jaxpr.replace(eqns=chosen))
 
 
 def reads_arguments(function: Callable[..., Any], *args: Any) -> bool:

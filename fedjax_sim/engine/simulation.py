@@ -103,7 +103,6 @@ class Simulation:
             for index in np.flatnonzero(train.sizes).tolist():
                 algorithm.check_client(str(data.client_ids[index]), train.client(index))
         self._shape = self._sizing.shape(self.clients_per_round, 1 if debug else int(chunk_size))
-        self.chunk_size = self._shape.chunk_size
 
         self._supply = Supply(data.splits, on)
         self._runner = self._make_runner(program, self._shape)
@@ -120,6 +119,11 @@ class Simulation:
         self._lower_costs = cache(self._make_costs)
         self._fixed_costs = cache(self._measure_costs)
         self._side_by_side = cache(partial(self._make_side_by_side, int(chunk_size)))
+
+    @property
+    def chunk_size(self) -> int:
+        """The clients that run side by side on a device."""
+        return self._shape.chunk_size
 
     @property
     def compile_seconds(self) -> float:
@@ -307,9 +311,7 @@ class Simulation:
 
     def _make_client_scorer(self, split: str, finetune: Training | None) -> evaluation.ClientScorer:
         def make_runner(scoring: Program) -> Runner:
-            room = self._sizing.widest(scoring)
-            width = min(self.chunk_size, room)
-            return self._make_runner(scoring, Shape(width, min(self._shape.streams, room // width)))
+            return self._make_runner(scoring, self._sizing.narrowed(self._shape, scoring))
 
         state_bytes = trees.nbytes(self._rehearsal.initial.client)
         return evaluation.ClientScorer(self._by_client, split, finetune, make_runner, state_bytes)

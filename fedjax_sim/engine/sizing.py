@@ -73,6 +73,12 @@ class Sizing:
         room = self._backend.memory_share * self._devices.memory
         return max(1, int(room / (self._lane_bytes * max(growth, 1))))
 
+    def narrowed(self, shape: Shape, program: Program) -> Shape:
+        """As much of a shape as fits with the microbatches of `program`."""
+        room = self.widest(program)
+        width = min(shape.chunk_size, room)
+        return Shape(width, min(shape.streams, room // width))
+
     def trials(self, cohort: int) -> int:
         """The most trials of a sweep that pay and fit side by side."""
         if not self._vectorizes:

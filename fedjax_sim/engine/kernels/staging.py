@@ -31,13 +31,9 @@ def staged(function: Callable[[Tree], Tree], pieces: Tree) -> Tree:
     cut = next((at for at, e in enumerate(program.eqns) if _is_large(e)), len(program.eqns))
     while cut and program.eqns[cut - 1].primitive.name == "reshape":
         cut -= 1  # inside the loop, flattening would keep the pooling before it from vectorizing
-    varying, fixed = set(inputs), []
-    for equation in program.eqns[:cut]:
-        if varying.isdisjoint(jaxprs.variables(equation.invars)):
-            fixed.append(equation)
-        else:
-            varying.update(equation.outvars)
-    late = program.eqns[cut:]
+    before, late = program.eqns[:cut], program.eqns[cut:]
+    varying = jaxprs.dependent(program.replace(eqns=before), inputs)
+    fixed = [one for one in before if varying.isdisjoint(jaxprs.variables(one.invars))]
     used = jaxprs.variables([*(v for e in late for v in e.invars), *program.outvars])
     kept = [variable for variable in dict.fromkeys(used) if variable in varying]
 
@@ -45,7 +41,7 @@ def staged(function: Callable[[Tree], Tree], pieces: Tree) -> Tree:
         cut_out = program.replace(invars=takes, eqns=equations, outvars=gives)
         return lambda values: jax.core.eval_jaxpr(cut_out, traced.consts, *values)
 
-    early = lax.map(part(inputs, program.eqns[:cut], kept), leaves)
+    early = lax.map(part(inputs, before, kept), leaves)
     results = jax.vmap(part(kept, fixed + late, program.outvars))(early)
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
