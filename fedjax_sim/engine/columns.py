@@ -1,13 +1,18 @@
 """The data's fields on the device, and how rows of them become a model's input."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from numpy.typing import DTypeLike
 
 from fedjax_sim.data.federated import Column, Scaling, Windows
+
+_ALIGNMENT = 64
 
 
 @jax.tree_util.register_dataclass
@@ -30,6 +35,12 @@ def place(fields: Mapping[str, Column], sharding: Any) -> Columns:
         for name, one in fields.items()
     }
     return jax.device_put(columns, sharding)
+
+
+def aligned(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """An unset array at an address from which a CPU device takes it without a copy."""
+    raw = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % _ALIGNMENT)
 
 
 def take(array: jax.Array, rows: jax.Array) -> jax.Array:

@@ -13,6 +13,7 @@ import numpy as np
 
 from fedjax_sim.core import keys
 from fedjax_sim.core.plan import Plan
+from fedjax_sim.engine.columns import aligned
 from fedjax_sim.engine.program import Program
 from fedjax_sim.engine.walks import Walk
 
@@ -150,7 +151,8 @@ class Arranger:
                 if route.shuffled:
                     needs[route.split.sizes > 0] += route.everyone.epochs * route.everyone.size
             self._order = _capacity(used, needs, len(clients))
-        order = np.zeros(self._order, np.int32)
+        order = aligned((self._order,), np.int32)
+        order[used:] = 0
         if pieces:
             order[:used] = np.concatenate(pieces)
         return order

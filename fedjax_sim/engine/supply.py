@@ -1,6 +1,5 @@
 """Brings examples to the devices: a whole split once, or each cohort's rows for its round."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +12,6 @@ from fedjax_sim.engine.devices import Devices
 
 # Of a device's memory that one split may take. A CPU's copy saves little over the mapped file.
 _CPU_SHARE, _ACCELERATOR_SHARE = 0.04, 0.25
-_ALIGNMENT = 64
 
 
 class Supply:
@@ -38,7 +36,7 @@ class Supply:
         rows = self._splits[split].rows(clients)
         fields: dict[str, Any] = {}
         for name, column in self._splits[split].fields.items():
-            fields[name] = _aligned((capacity, *column.shape[1:]), column.dtype)
+            fields[name] = columns.aligned((capacity, *column.shape[1:]), column.dtype)
             fields[name][len(rows)] = 0  # a last client with no examples points here
             if isinstance(column, np.ndarray):  # straight into place; only "raise" would buffer
                 np.take(column, rows, axis=0, out=fields[name][: len(rows)], mode="clip")
@@ -47,9 +45,3 @@ class Supply:
         if self._devices.platform == "cpu" and self._devices.count == 1:
             return fields  # which that device reads where they are
         return jax.device_put(fields, self._devices.whole)
-
-
-def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """An unset array at an address from which a CPU device takes it without a copy."""
-    raw = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % _ALIGNMENT)
