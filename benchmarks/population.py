@@ -21,7 +21,7 @@ from fedjax_sim.runs.config import RunConfig
 from fedjax_sim.runs.train import Run
 
 _FOLDER = flags.DEFINE_string("folder", None, "Keeps the generated data for the next time.")
-_TURNS = flags.DEFINE_integer("turns", 7, "Timed turns of each case.", lower_bound=1)
+_TURNS = flags.DEFINE_integer("turns", 45, "Timed turns of each case.", lower_bound=1)
 
 REDDIT, FEW = 1_660_820, 10_000
 _MEAN, _DEVIATION = 34.07, 62.9  # of the examples of a Reddit user in LEAF

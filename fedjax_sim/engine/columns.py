@@ -37,6 +37,16 @@ def place(fields: Mapping[str, Column], sharding: Any) -> Columns:
     return jax.device_put(columns, sharding)
 
 
+def is_read_in_place(column: Column) -> bool:
+    """Whether a column is a mapped file that `place` gives to a CPU device without a copy."""
+    return (
+        isinstance(column, np.memmap)
+        and column.flags.c_contiguous
+        and column.ctypes.data % _ALIGNMENT == 0
+        and column.dtype == jax.dtypes.canonicalize_dtype(column.dtype)
+    )
+
+
 def aligned(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     """An unset array at an address from which a CPU device takes it without a copy."""
     raw = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + _ALIGNMENT, np.uint8)

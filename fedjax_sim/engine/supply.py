@@ -12,6 +12,7 @@ from fedjax_sim.engine.devices import Devices
 
 # Of a device's memory that one split may take. A CPU's copy saves little over the mapped file.
 _CPU_SHARE, _ACCELERATOR_SHARE = 0.04, 0.25
+_MAPPED_SHARE = 0.5  # for files read in place; beyond it they come from disk, and must come ahead
 
 
 class Supply:
@@ -20,11 +21,15 @@ class Supply:
     def __init__(self, splits: Mapping[str, Split], devices: Devices) -> None:
         self._splits, self._devices = splits, devices
         self._placed: dict[str, columns.Columns] = {}
+        self._shares_memory = devices.platform == "cpu" and devices.count == 1
 
     def fits(self, split: str) -> bool:
+        fields = self._splits[split].fields.values()
         share = _CPU_SHARE if self._devices.platform == "cpu" else _ACCELERATOR_SHARE
-        needed = sum(column.nbytes for column in self._splits[split].fields.values())
-        return needed <= share * self._devices.memory
+        if self._shares_memory and all(map(columns.is_read_in_place, fields)):
+            share = _MAPPED_SHARE
+        numbered = len(self._splits[split]) <= np.iinfo(np.int32).max  # as a round's rows are
+        return numbered and sum(one.nbytes for one in fields) <= share * self._devices.memory
 
     def whole(self, split: str) -> columns.Columns:
         if split not in self._placed:
@@ -42,6 +47,6 @@ class Supply:
                 np.take(column, rows, axis=0, out=fields[name][: len(rows)], mode="clip")
             else:
                 fields[name][: len(rows)] = column[rows]
-        if self._devices.platform == "cpu" and self._devices.count == 1:
+        if self._shares_memory:
             return fields  # which that device reads where they are
         return jax.device_put(fields, self._devices.whole)

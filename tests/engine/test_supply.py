@@ -53,6 +53,30 @@ def test_streaming_from_the_store_changes_nothing(tmp_path, nothing_fits):
     assert_close(results(open_store(tmp_path / "store")), expected, 1e-6)
 
 
+@pytest.mark.parametrize(
+    ("stored", "dtype", "devices", "share", "fits"),
+    [
+        (True, np.float32, 1, 0.4, True),
+        (True, np.float32, 1, 0.6, False),
+        (True, np.float32, 2, 0.4, False),
+        (True, np.float64, 1, 0.4, False),
+        (False, np.float32, 1, 0.4, False),
+    ],
+)
+def test_a_large_split_stays_whole_only_where_that_takes_no_copy(
+    tmp_path, monkeypatch, stored, dtype, devices, share, fits
+):
+    x = np.arange(4096, dtype=dtype).reshape(-1, 4)
+    np.save(tmp_path / "x.npy", x)
+    x = np.load(tmp_path / "x.npy", mmap_mode="r") if stored else x
+    monkeypatch.setattr(Devices, "memory", x.nbytes / share)
+    on = Devices(jax.devices()[:devices], debug=False)
+    supply = Supply({"train": Split({"x": x}, offsets_of([len(x)]))}, on)
+    assert supply.fits("train") == fits
+    if fits:
+        assert supply.whole("train")["x"].unsafe_buffer_pointer() == x.ctypes.data
+
+
 def test_trials_stream_their_own_cohorts(nothing_fits):
     expected = run(simulate(fs.fedavg(), seed=1), 2)[0].server
     nothing_fits()
