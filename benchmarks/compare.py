@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from absl import app, flags
+from absl import app, flags, logging
 
 from benchmarks import work
 from benchmarks.workloads import WORKLOADS, make_job
@@ -107,6 +107,7 @@ def report(name: str, results: dict[str, Result], step: work.Work, rate: float) 
 
 
 def main(arguments: list[str]) -> None:
+    logging.set_verbosity(logging.WARNING)
     if unknown := [*arguments[1:], *set(_WORKLOADS.value or ()) - set(WORKLOADS)]:
         raise app.UsageError(f"Unknown: {', '.join(unknown)}")
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the workers share a GPU

@@ -160,7 +160,7 @@ def main(experiment: Experiment) -> None:
         print(f"The table and the figure are in {folder}.")
         return 0
 
-    flags.FLAGS.set_default("verbosity", logging.WARNING)  # Orbax logs each step of a save
+    logging.set_verbosity(logging.WARNING)  # Orbax logs each step of a save
     app.run(run, flags_parser=_parse)
 
 

@@ -104,6 +104,8 @@ def test_the_command_line(tmp_path):
 
     done = call("leaf_statistics", f"--data={tmp_path}")
     assert (done.returncode, "| synthetic | 1,000 | 107,553 |" in done.stdout) == (0, True)
+    trained = call("mnist_fedsgd", "--scale=smoke", f"--out={tmp_path}/trained")
+    assert (trained.returncode, "orbax" in trained.stderr) == (0, False)
     for flags, cause in (([f"--data={tmp_path}"], "no adult"), (["--scale=huge"], "huge")):
         refused = call("fcfl_adult", *flags)
         assert (refused.returncode, cause in refused.stderr) == (2, True)
