@@ -25,7 +25,7 @@ def bigrams(spec, rngs):
 
 @pytest.fixture
 def stored(tmp_path, monkeypatch):
-    """A copy of a run folder as the first release wrote it. Never write that folder anew."""
+    """A copy of folders as the first release wrote them. Never write those folders anew."""
     shutil.copytree(Path(__file__).with_name("format_1"), tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     return tmp_path / "run"
@@ -46,6 +46,22 @@ def test_a_folder_of_format_1_opens_and_resumes(stored, capsys):
     assert longer.rounds()["round"].to_pylist() == [1, 2, 3, 4]
     state, _ = support.run(run.simulation, 4)
     support.assert_close(longer.model(), run.simulation.model(state))
+
+
+def test_a_store_of_format_1_holds_what_its_source_gives(stored):
+    opened = fs.load_data("custom", "store")
+    source = fs.load_data("custom", "visits.csv", standardize=True)
+    assert fs.FederatedData.fingerprint.func(opened) == opened.fingerprint == source.fingerprint
+    assert (opened.preprocessing, opened.label_names) == (source.preprocessing, source.label_names)
+
+
+def test_a_folder_of_format_1_with_client_state_on_disk_resumes(stored):
+    settings = {"algorithm": "scaffold", "clients_per_round": 2, "batch_size": 0, "client_lr": 0.5}
+    settings |= {"dataset": "custom", "data": "store", "eval_every": 2, "report": False}
+    fs.train(rounds=4, out="run_on_disk", **settings)
+    longer = fs.load_run("run_on_disk")
+    state, _ = support.run(longer.simulation, 4)
+    support.assert_close(longer.model(), longer.simulation.model(state))
 
 
 def test_raw_rows_are_predicted_by_name_without_the_training_data(stored):
