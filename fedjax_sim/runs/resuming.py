@@ -62,7 +62,7 @@ def check_data(earlier: RunFolder, now: str, advice: str = _ADVICE) -> None:
 
 def check_constants(earlier: RunFolder, now: Mapping[str, Any], advice: str) -> None:
     """Refuses an algorithm into which other values are built, such as those of a changed file."""
-    before = earlier.config["resolved"]["constants"]
+    before = earlier.config["resolved"].get("constants", {})
     recorded = {name: now.get(name) for name in before}
     _refuse(earlier, {"constants": before}, {"constants": recorded}, advice=advice)
 
