@@ -8,8 +8,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
+from typing import NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 from absl import app, flags, logging
@@ -17,6 +19,7 @@ from absl import app, flags, logging
 import fedjax_sim as fs
 from fedjax_sim.data.federated import Split, offsets_of
 from fedjax_sim.data.store import is_store, save_store
+from fedjax_sim.engine.supply import Supply
 from fedjax_sim.runs.config import RunConfig
 from fedjax_sim.runs.train import Run
 
@@ -27,8 +30,22 @@ REDDIT, FEW = 1_660_820, 10_000
 _MEAN, _DEVIATION = 34.07, 62.9  # of the examples of a Reddit user in LEAF
 _FEATURES, _CLASSES, _BLOCK = 16, 5, 2**20
 _CLIENTS_PER_TURN = 100_000
-_CASES = ((FEW, 1000), (REDDIT, 1000), (REDDIT, 10_000))  # clients, cohort
 _SETTINGS = {"dataset": "custom", "model": "logreg", "batch_size": 10, "eval_every": 0}
+
+
+class Case(NamedTuple):
+    clients: int
+    cohort: int
+    against: int  # the case with which it is compared
+    streamed: bool = False  # by force, as if the data were too large to be read in place
+
+
+_CASES = (
+    Case(FEW, 1000, against=0),
+    Case(REDDIT, 1000, against=0),
+    Case(REDDIT, 10_000, against=1),
+    Case(REDDIT, 1000, against=0, streamed=True),
+)
 
 
 def generate(clients: int, folder: Path) -> None:
@@ -71,10 +88,12 @@ def round_seconds(stores: dict[int, Path], out: Path) -> np.ndarray:
     """[turns, cases], with logging. The cases take turns, after one turn each to warm up."""
     with ExitStack() as stack:
         runs = []
-        for clients, cohort in _CASES:
-            own = {"data": stores[clients], "clients_per_round": cohort, "rounds": 10**6}
-            own |= {"out": out / f"{clients}-{cohort}", "report": False}
-            runs.append(stack.enter_context(Run(RunConfig.from_settings(_SETTINGS | own))))
+        for at, case in enumerate(_CASES):
+            own = {"data": stores[case.clients], "clients_per_round": case.cohort, "rounds": 10**6}
+            own |= {"out": out / str(at), "report": False}
+            nothing_fits = patch.object(Supply, "fits", return_value=False)
+            with nothing_fits if case.streamed else nullcontext():
+                runs.append(stack.enter_context(Run(RunConfig.from_settings(_SETTINGS | own))))
         return np.array([[_turn(run) for run in runs] for _ in range(_TURNS.value + 1)])[1:]
 
 
@@ -99,10 +118,13 @@ def main(arguments: list[str]) -> None:
         peak = peak_memory(stores[REDDIT], Path(scratch, "whole"))
         seconds = round_seconds(stores, Path(scratch))
     print(f"\nPeak memory with {REDDIT:,} clients, mapped files aside: {peak / 1e9:.2f} GB")
-    print("  clients  cohort  ms a round  times the row above")
-    for at, (clients, cohort) in enumerate(_CASES):
-        ratio = f"{np.median(seconds[:, at] / seconds[:, at - 1]):.2f}" if at else ""
-        print(f"{clients:9,} {cohort:7,} {1e3 * np.median(seconds[:, at]):11.1f}  {ratio}")
+    print("row   clients  cohort  ms a round")
+    for at, case in enumerate(_CASES):
+        ratio = np.median(seconds[:, at] / seconds[:, case.against])
+        print(
+            f"{at + 1:3} {case.clients:9,} {case.cohort:7,} {1e3 * np.median(seconds[:, at]):11.1f}"
+            f"  {ratio:.2f} times row {case.against + 1}{', streamed by force' * case.streamed}"
+        )
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Runs a program's clients for a plan, compiled or plainly."""
 
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -44,8 +44,11 @@ class Runner:
     ) -> None:
         chunk_size, self._streams, tiny = shape
         splits = [] if devices.debug else sorted({route.one.split for route in program.routes})
+        # Under `vmap`, a step's branch around a loop of microbatches copies the data for each lane.
+        loops = any(route.largest_batch > route.microbatch for route in program.routes)
+        fits = partial(supply.fits, copied=loops)
         # A pooled client's examples are the whole split, so streaming would only copy it anew.
-        self.streamed = [s for s in splits if not (supply.fits(s) or program.algorithm.pooled)]
+        self.streamed = [s for s in splits if not (fits(s) or program.algorithm.pooled)]
         self._resident = [split for split in splits if split not in self.streamed]
         self._supply = supply
         self._arranger = Arranger(program, chunk_size, devices.count * self._streams, self.streamed)

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fedjax_sim.data.federated import Split
+from fedjax_sim.data.federated import Split, Windows
 from fedjax_sim.engine import columns
 from fedjax_sim.engine.devices import Devices
 
@@ -23,12 +23,14 @@ class Supply:
         self._placed: dict[str, columns.Columns] = {}
         self._shares_memory = devices.platform == "cpu" and devices.count == 1
 
-    def fits(self, split: str) -> bool:
+    def fits(self, split: str, *, copied: bool) -> bool:
+        """Whether a split can be held whole. `copied` says that a round might make copies of it."""
         fields = self._splits[split].fields.values()
         share = _CPU_SHARE if self._devices.platform == "cpu" else _ACCELERATOR_SHARE
-        if self._shares_memory and all(map(columns.is_read_in_place, fields)):
+        if self._shares_memory and not copied and all(map(columns.is_read_in_place, fields)):
             share = _MAPPED_SHARE
-        numbered = len(self._splits[split]) <= np.iinfo(np.int32).max  # as a round's rows are
+        longest = max(len(one.tokens if isinstance(one, Windows) else one) for one in fields)
+        numbered = longest <= np.iinfo(np.int32).max  # as a round's rows are
         return numbered and sum(one.nbytes for one in fields) <= share * self._devices.memory
 
     def whole(self, split: str) -> columns.Columns:

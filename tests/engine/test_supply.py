@@ -18,7 +18,7 @@ from tests.support import assert_close, federation, run, simulate
 @pytest.fixture
 def nothing_fits(monkeypatch):
     def begin():
-        monkeypatch.setattr(Supply, "fits", lambda self, split: False)
+        monkeypatch.setattr(Supply, "fits", lambda self, split, copied: False)
         monkeypatch.setattr(Supply, "whole", lambda self, split: pytest.fail(f"{split} was placed"))
 
     return begin
@@ -72,9 +72,29 @@ def test_a_large_split_stays_whole_only_where_that_takes_no_copy(
     monkeypatch.setattr(Devices, "memory", x.nbytes / share)
     on = Devices(jax.devices()[:devices], debug=False)
     supply = Supply({"train": Split({"x": x}, offsets_of([len(x)]))}, on)
-    assert supply.fits("train") == fits
+    assert supply.fits("train", copied=False) == fits
+    assert not supply.fits("train", copied=True)
     if fits:
         assert supply.whole("train")["x"].unsafe_buffer_pointer() == x.ctypes.data
+
+
+@pytest.mark.parametrize(("batch_size", "streamed"), [(4, []), (0, ["train"])])
+def test_a_store_is_read_in_place_unless_a_batch_is_taken_in_pieces(
+    tmp_path, monkeypatch, batch_size, streamed
+):
+    def trained(data):
+        task, training = fs.make_task("logreg", data), fs.Training(batch_size=batch_size)
+        sim = fs.Simulation(task, data, fs.fedavg(), training, devices=jax.devices()[:1])
+        return sim, run(sim, 2)[0].server
+
+    x = np.random.default_rng(0).standard_normal((100, 4), np.float32)
+    data = fs.FederatedData.from_arrays(x, np.uint8(x[:, 0] > 0), np.repeat([0, 1, 2], [5, 5, 90]))
+    expected = trained(data)[1]
+    save_store(data, tmp_path / "store")
+    monkeypatch.setattr("fedjax_sim.engine.supply._CPU_SHARE", 0)
+    sim, server = trained(open_store(tmp_path / "store"))
+    assert sim._runner.streamed == streamed
+    assert_close(server, expected, 1e-6)
 
 
 def test_trials_stream_their_own_cohorts(nothing_fits):
