@@ -325,6 +325,12 @@ def test_tensorboard_has_each_round_once_after_a_resume(tmp_path):
     assert len(logged) == 5
 
 
+def test_a_finished_run_writes_its_own_report(tmp_path, monkeypatch):
+    monkeypatch.setattr("fedjax_sim.runs.train.write_report", saving.write_report)
+    job(tmp_path, 2, report=True).execute()
+    assert "Test accuracy" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
 def test_a_report_that_fails_loses_nothing_and_is_written_when_asked_again(
     tmp_path, monkeypatch, caplog
 ):

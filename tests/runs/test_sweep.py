@@ -57,7 +57,7 @@ def test_trials_equal_their_solo_runs_and_a_diverged_one_harms_none(tmp_path, mo
     assert [row.diverged for row in found.rows] == [0] * 6 + [2, 2]
     assert len({trial.summary.get("val_loss") for trial in found.trials}) == 12 + 1
     assert not list(tmp_path.rglob("report.html"))
-    for trial in (found.trials[6], found.trials[-1]):
+    for trial in found.trials[4:]:
         assert_equals_solo(trial, tmp_path / trial.folder.name, ["mu"], **algorithm)
 
 
