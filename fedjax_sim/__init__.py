@@ -1,7 +1,7 @@
 """A federated-learning simulator in JAX.
 
-The names below are the public interface. They load on first use, so that importing the package
-does not start JAX.
+The public interface is the names below, and those that the docs give with their modules. These load
+on first use, so that importing the package does not start JAX.
 """
 
 import importlib
