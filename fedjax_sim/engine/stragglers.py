@@ -19,7 +19,8 @@ class Stragglers:
         algorithm = program.algorithm
         if algorithm.pooled:
             raise UsageError(
-                f"A fleet cannot be combined with {algorithm.name}: it has no clients."
+                f"A fleet, dropout or a deadline cannot be combined with {algorithm.name}: it has "
+                "no clients."
             )
         if algorithm.full_participation and (hardware.deadline or (hardware.dropout > 0).any()):
             raise UsageError(
