@@ -25,7 +25,7 @@ def accuracies(marked: fs.LoadedRun) -> np.ndarray:
 def run(lab: Lab) -> Result:
     marking = {"triggers": lab.path("mnist")} | lab.pick(
         smoke={"k": 0.1, "injection_lr": 0.004},
-        cpu={"injection_momentum": 0.0, "injection_lr": 0.0018},  # docs/tramark.md says why
+        cpu={"k": 0.04, "injection_momentum": 0.0, "injection_lr": 6.5e-4},  # see docs/tramark.md
         paper={},
     )
     shared = lab.source("fashion_mnist") | {
