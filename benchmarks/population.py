@@ -19,8 +19,8 @@ from absl import app, flags, logging
 import fedjax_sim as fs
 from fedjax_sim.data.federated import Split, offsets_of
 from fedjax_sim.data.store import is_store, save_store
-from fedjax_sim.engine.supply import Supply
-from fedjax_sim.runs.config import RunConfig
+from fedjax_sim.engine.backend.device_data import Supply
+from fedjax_sim.runs.settings.config import RunConfig
 from fedjax_sim.runs.train import Run
 
 _FOLDER = flags.DEFINE_string("folder", None, "Keeps the generated data for the next time.")

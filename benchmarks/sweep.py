@@ -21,8 +21,8 @@ import numpy as np
 import fedjax_sim as fs
 from fedjax_sim.engine.simulation import Simulation
 from fedjax_sim.records import files
-from fedjax_sim.runs.config import RunConfig
-from fedjax_sim.runs.setup import make_simulation, make_variant
+from fedjax_sim.runs.settings.build import make_simulation, make_variant
+from fedjax_sim.runs.settings.config import RunConfig
 from fedjax_sim.runs.train import Run
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import fedjax_sim as fs
 from benchmarks.job import Job
 from fedjax_sim.accounting.flops import count_flops
-from fedjax_sim.engine.layout import Lane
+from fedjax_sim.engine.plan.layout import Lane
 
 
 class Work(NamedTuple):

@@ -21,8 +21,8 @@ _PUBLIC = {
     "data.finetuning": "set_aside",
     "models.adapters": "Function",
     "models.spec": "ModelSpec",
-    "algos.part": "Local Part",
-    "algos.averaging": "compose",
+    "algos.compose.part": "Local Part",
+    "algos.compose.averaging": "compose",
     "algos.diagnostics": "conflicts divergence",
     "algos.centralized": "centralized",
     "algos.ditto": "ditto",
@@ -49,24 +49,28 @@ _PUBLIC = {
     "algos.reptile": "reptile",
     "algos.scaffold": "scaffold",
     "algos.tramark": "tramark",
-    "algos.privacy": "privacy",
-    "algos.compression": "compression",
-    "algos.robust": "robust",
-    "algos.faults": "faults",
+    "algos.stages.privacy": "privacy",
+    "algos.stages.compression": "compression",
+    "algos.stages.robust": "robust",
+    "algos.stages.faults": "faults",
     "accounting.privacy": "calibrate_noise",
-    "engine.fleet": "Fleet",
+    "engine.plan.fleet": "Fleet",
     "engine.simulation": "Simulation",
-    "engine.state": "Metrics State",
-    "runs.conformance": "check_algorithm",
-    "runs.loaded": "LoadedRun load_run",
-    "runs.sweep": "sweep",
+    "engine.state.state": "Metrics State",
+    "runs.check": "check_algorithm",
+    "runs.load": "LoadedRun load_run",
+    "runs.sweep.sweep": "sweep",
     "records.sweeps": "read_sweep",
     "report.report": "Report",
     "runs.tasks": "make_task",
     "runs.train": "train",
 }
 _HOMES = {name: home for home, names in _PUBLIC.items() for name in names.split()}
-_MODULES = {"trees": "core.trees", "descent": "algos.descent", "diagnostics": "runs.diagnostics"}
+_MODULES = {
+    "trees": "core.trees",
+    "descent": "algos.compose.descent",
+    "diagnostics": "runs.diagnostics",
+}
 
 __all__ = sorted([*_HOMES, *_MODULES])
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import jax
 import optax
 
-from fedjax_sim.algos import descent, pairing
-from fedjax_sim.algos.optimizers import client_optimizer
+from fedjax_sim.algos.compose import descent, pairing
+from fedjax_sim.algos.compose.optimizers import client_optimizer
 from fedjax_sim.core.algorithm import Algorithm, Client, Context, Pass, Upload, Uploads
 from fedjax_sim.core.task import Model
 

@@ -1,9 +1,9 @@
 """Ditto."""
 
-from fedjax_sim.algos import descent
-from fedjax_sim.algos.averaging import compose
-from fedjax_sim.algos.kept import Kept
-from fedjax_sim.algos.part import Local, Part
+from fedjax_sim.algos.compose import descent
+from fedjax_sim.algos.compose.averaging import compose
+from fedjax_sim.algos.compose.kept import Kept
+from fedjax_sim.algos.compose.part import Local, Part
 from fedjax_sim.core import trees
 from fedjax_sim.core.algorithm import Algorithm
 from fedjax_sim.core.batch import Batch

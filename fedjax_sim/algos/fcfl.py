@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
+from fedjax_sim.algos.compose.part import one_by_one
 from fedjax_sim.algos.fcfl_directions import min_max_weight, pareto_weights, smooth_max_weights
-from fedjax_sim.algos.part import one_by_one
 from fedjax_sim.core import trees
 from fedjax_sim.core.algorithm import Algorithm, Client, Context, Pass, Upload, Uploads
 from fedjax_sim.core.batch import Batch

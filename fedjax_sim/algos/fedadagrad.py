@@ -1,6 +1,6 @@
 """FedAdagrad."""
 
-from fedjax_sim.algos.fedopt import adaptive
+from fedjax_sim.algos.compose.adaptive import adaptive
 from fedjax_sim.core.algorithm import Algorithm
 from fedjax_sim.core.training import Schedule
 

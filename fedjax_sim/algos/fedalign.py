@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import stop_gradient
 
-from fedjax_sim.algos.averaging import compose
-from fedjax_sim.algos.part import Local, Part
+from fedjax_sim.algos.compose.averaging import compose
+from fedjax_sim.algos.compose.part import Local, Part
 from fedjax_sim.core.algorithm import Algorithm
 from fedjax_sim.core.settings import check_number
 from fedjax_sim.core.task import Examples, Forward

@@ -1,6 +1,6 @@
 """FedAvg."""
 
-from fedjax_sim.algos.averaging import compose
+from fedjax_sim.algos.compose.averaging import compose
 from fedjax_sim.core.algorithm import Algorithm
 
 

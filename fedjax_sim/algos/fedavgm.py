@@ -2,8 +2,8 @@
 
 import optax
 
-from fedjax_sim.algos.averaging import compose
-from fedjax_sim.algos.part import Part
+from fedjax_sim.algos.compose.averaging import compose
+from fedjax_sim.algos.compose.part import Part
 from fedjax_sim.core.algorithm import Algorithm, Context
 from fedjax_sim.core.settings import check_number
 from fedjax_sim.core.training import Schedule

@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 
-from fedjax_sim.algos.averaging import compose
+from fedjax_sim.algos.compose.averaging import compose
+from fedjax_sim.algos.compose.part import Part, one_by_one
 from fedjax_sim.algos.diagnostics import conflict_share, gram
-from fedjax_sim.algos.part import Part, one_by_one
 from fedjax_sim.core.algorithm import Algorithm, Context, Uploads
 from fedjax_sim.core.task import Params
 

@@ -1,7 +1,7 @@
 """FedInit: relaxed initialization."""
 
-from fedjax_sim.algos.averaging import compose
-from fedjax_sim.algos.part import Local, Part, equally
+from fedjax_sim.algos.compose.averaging import compose
+from fedjax_sim.algos.compose.part import Local, Part, equally
 from fedjax_sim.core import trees
 from fedjax_sim.core.algorithm import Algorithm
 from fedjax_sim.core.errors import check_choice

@@ -3,8 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from fedjax_sim.algos.averaging import compose
-from fedjax_sim.algos.part import Local, Part
+from fedjax_sim.algos.compose.averaging import compose
+from fedjax_sim.algos.compose.part import Local, Part
 from fedjax_sim.core.algorithm import Algorithm, Context
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.settings import check_number

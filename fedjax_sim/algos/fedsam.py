@@ -5,8 +5,8 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from fedjax_sim.algos.averaging import compose
-from fedjax_sim.algos.part import Local, Part
+from fedjax_sim.algos.compose.averaging import compose
+from fedjax_sim.algos.compose.part import Local, Part
 from fedjax_sim.core import trees
 from fedjax_sim.core.algorithm import Algorithm
 from fedjax_sim.core.batch import Gradient

@@ -1,7 +1,7 @@
 """FedSGD."""
 
-from fedjax_sim.algos.averaging import compose
-from fedjax_sim.algos.part import Part
+from fedjax_sim.algos.compose.averaging import compose
+from fedjax_sim.algos.compose.part import Part
 from fedjax_sim.core.algorithm import Algorithm
 from fedjax_sim.core.training import Batches
 

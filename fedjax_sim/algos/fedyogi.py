@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 
-from fedjax_sim.algos.fedopt import adaptive, default_b2
+from fedjax_sim.algos.compose.adaptive import adaptive, default_b2
 from fedjax_sim.core.algorithm import Algorithm
 from fedjax_sim.core.training import Schedule
 

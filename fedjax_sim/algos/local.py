@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_sim.algos import descent, pairing
+from fedjax_sim.algos.compose import descent, pairing
 from fedjax_sim.core.algorithm import Algorithm, Client, Context, Pass, Upload
 from fedjax_sim.core.batch import Batch
 from fedjax_sim.core.errors import UsageError

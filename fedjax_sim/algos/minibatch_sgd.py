@@ -2,8 +2,8 @@
 
 import jax.numpy as jnp
 
-from fedjax_sim.algos.averaging import compose
-from fedjax_sim.algos.part import Part
+from fedjax_sim.algos.compose.averaging import compose
+from fedjax_sim.algos.compose.part import Part
 from fedjax_sim.core.algorithm import Algorithm
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.settings import check_number

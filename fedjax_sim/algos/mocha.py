@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_sim.algos.part import one_by_one
+from fedjax_sim.algos.compose.part import one_by_one
 from fedjax_sim.core import jaxprs, trees
 from fedjax_sim.core.algorithm import Algorithm, Client, Context, Pass, Upload, Uploads
 from fedjax_sim.core.errors import UsageError

@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 
-from fedjax_sim.algos.averaging import compose
-from fedjax_sim.algos.kept import Kept
-from fedjax_sim.algos.part import Local, Part
+from fedjax_sim.algos.compose.averaging import compose
+from fedjax_sim.algos.compose.kept import Kept
+from fedjax_sim.algos.compose.part import Local, Part
 from fedjax_sim.core.algorithm import Algorithm
 from fedjax_sim.core.settings import check_number
 from fedjax_sim.core.task import Examples, Forward

@@ -3,8 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from fedjax_sim.algos.averaging import compose
-from fedjax_sim.algos.part import Part, equally, one_by_one
+from fedjax_sim.algos.compose.averaging import compose
+from fedjax_sim.algos.compose.part import Part, equally, one_by_one
 from fedjax_sim.core import trees
 from fedjax_sim.core.algorithm import Algorithm, Context, Uploads
 from fedjax_sim.core.plan import by_size

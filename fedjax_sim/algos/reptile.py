@@ -5,8 +5,8 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 
-from fedjax_sim.algos.averaging import compose
-from fedjax_sim.algos.part import Part, equally
+from fedjax_sim.algos.compose.averaging import compose
+from fedjax_sim.algos.compose.part import Part, equally
 from fedjax_sim.core.algorithm import Algorithm, Context, Uploads
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.settings import check_count, check_number

@@ -2,8 +2,8 @@
 
 import jax.numpy as jnp
 
-from fedjax_sim.algos.averaging import compose
-from fedjax_sim.algos.part import Local, Part, equally
+from fedjax_sim.algos.compose.averaging import compose
+from fedjax_sim.algos.compose.part import Local, Part, equally
 from fedjax_sim.core import trees
 from fedjax_sim.core.algorithm import Algorithm, Context, Uploads
 from fedjax_sim.core.batch import Batch

@@ -14,10 +14,10 @@ import optax
 from jax import lax
 from numpy.typing import ArrayLike
 
-from fedjax_sim.algos import averaging
-from fedjax_sim.algos.assembled import Assembled, hooks_of
-from fedjax_sim.algos.part import SOLE_HOOKS, one_by_one
-from fedjax_sim.algos.stage import Staged
+from fedjax_sim.algos.compose import averaging
+from fedjax_sim.algos.compose.assembled import Assembled, hooks_of
+from fedjax_sim.algos.compose.part import SOLE_HOOKS, one_by_one
+from fedjax_sim.algos.stages.stage import Staged
 from fedjax_sim.algos.tramark_triggers import as_sets, check_sets, fingerprint, hit_rates
 from fedjax_sim.core import keys
 from fedjax_sim.core.algorithm import Algorithm, Client, Context, Uploads

@@ -20,7 +20,7 @@ from fedjax_sim.data.stats import describe
 from fedjax_sim.data.store import is_store, save_store
 from fedjax_sim.records.writer import check_unused
 from fedjax_sim.report.console import show_notes
-from fedjax_sim.runs.config import declared
+from fedjax_sim.runs.settings.config import declared
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,9 @@ from fedjax_sim.cli.flags import wants_help
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.settings import check_count
 from fedjax_sim.report.console import show_notes
-from fedjax_sim.runs import leaf_data
-from fedjax_sim.runs.leaf_config import PRESETS, TIMES, LeafConfig
-from fedjax_sim.runs.leaf_data import Recipe
+from fedjax_sim.runs.leaf import preprocess
+from fedjax_sim.runs.leaf.config import PRESETS, TIMES, LeafConfig
+from fedjax_sim.runs.leaf.preprocess import Recipe
 
 _SPLITS = ("user", "sample")
 _METAVARS = {int: "N", float: "F", str: "TEXT"}
@@ -46,7 +46,7 @@ def run(arguments: Sequence[str]) -> None:
     if start is not None and not start.exists():
         raise UsageError(f"--data: there is no file or folder {start}.")
     # preprocess.sh is run in the data set's folder, and is told no name.
-    dataset = given.get("dataset") or leaf_data.dataset_at(start or Path())
+    dataset = given.get("dataset") or preprocess.dataset_at(start or Path())
     if dataset is None:
         raise UsageError(f"Give -dataset, one of {', '.join(PRESETS)}.")
     recipe = _recipe(given)
@@ -61,10 +61,10 @@ def run(arguments: Sequence[str]) -> None:
     if "verify" in given:
         raise UsageError("--verify only checks files. Leave -model out.")
     config = LeafConfig(**own)
-    data = leaf_data.read(dataset, start, recipe, given.get("vocabulary"))
+    data = preprocess.read(dataset, start, recipe, given.get("vocabulary"))
     show_notes(data.notes)
 
-    from fedjax_sim.runs.leaf_training import train  # late, because JAX takes seconds to start
+    from fedjax_sim.runs.leaf.training import train  # late, because JAX takes seconds to start
 
     train(config, data, partial(print, flush=True))
 
@@ -183,20 +183,20 @@ def _recipe(given: dict[str, Any]) -> Recipe:
 def _preprocess(dataset: str, start: Path | None, recipe: Recipe, given: dict[str, Any]) -> None:
     if recipe.is_empty and "verify" not in given:
         raise UsageError("Give -model to train, or -s, -k or -t to preprocess.")
-    folder = leaf_data.find_folder(dataset, start)
+    folder = preprocess.find_folder(dataset, start)
     if folder is None:
         raise UsageError(
             f"Found no data/{dataset}/data with all_data from {start or 'here'}. Give LEAF's "
             "folder with --data, or add -model to train on data from its source."
         )
     if "verify" in given:
-        leaf_data.verify(folder, Path(given["verify"]).expanduser())
+        preprocess.verify(folder, Path(given["verify"]).expanduser())
         print("The JSON files match the checksums.")
         return
-    data, source, written = leaf_data.preprocess(dataset, folder, recipe)
+    data, source, written = preprocess.preprocess(dataset, folder, recipe)
     show_notes(data.notes)
     places = " and ".join(map(str, written))
     counts = f"{data.num_clients:,} users with {data.num_examples:,} samples"
     print(f"Wrote {counts} from {source} to {places}")
     if "nochecksum" not in given:
-        print(f"Wrote checksums to {leaf_data.write_checksums(folder)}")
+        print(f"Wrote checksums to {preprocess.write_checksums(folder)}")

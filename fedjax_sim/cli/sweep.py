@@ -7,8 +7,8 @@ from pathlib import Path
 from fedjax_sim.cli import flags
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.settings import setting
-from fedjax_sim.runs.config import all_settings, declared
-from fedjax_sim.runs.sweep_design import Design, Job
+from fedjax_sim.runs.settings.config import all_settings, declared
+from fedjax_sim.runs.sweep.design import Design, Job
 
 _USAGE = """\
 Usage: fedjax-sim sweep --out=DIR --grid='client_lr=0.01,0.1;seed=0,1,2' [flags of train]
@@ -53,9 +53,9 @@ def run(arguments: Sequence[str]) -> None:
     design = Design(Path(out).expanduser(), settings, grid, _arms(own.arm or ()), across, own.seeds)
 
     # Imported late: JAX takes seconds to start, and help and wrong flags should not wait for it.
-    from fedjax_sim.engine import hosts
+    from fedjax_sim.engine.backend import hosts
     from fedjax_sim.report import console, sweep_console
-    from fedjax_sim.runs.sweep import Sweeper
+    from fedjax_sim.runs.sweep.sweep import Sweeper
 
     sweeper = Sweeper(design, own.rank_by, job)
     if not hosts.is_writer():

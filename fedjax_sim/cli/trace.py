@@ -7,7 +7,7 @@ from pathlib import Path
 from fedjax_sim.cli import flags
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.settings import setting
-from fedjax_sim.runs.config import declared
+from fedjax_sim.runs.settings.config import declared
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,9 @@ def run(arguments: Sequence[str]) -> None:
     if not (given.run and given.suspect):
         raise UsageError("trace needs --run, a TraMark run's folder, and --suspect, an .npz file.")
 
-    from fedjax_sim.runs.tracing import examine  # late, so that help does not wait for JAX
+    from fedjax_sim.runs.tramark.verification import (
+        examine,  # late, so that help does not wait for JAX
+    )
 
     folder, suspect = Path(given.run).expanduser(), Path(given.suspect).expanduser()
     clients, rates = examine(folder, suspect, given.data, given.triggers)

@@ -7,9 +7,9 @@ from fedjax_sim.core.errors import DivergedError
 from fedjax_sim.core.training import Training
 from fedjax_sim.data.catalog import training_defaults
 from fedjax_sim.data.config import DataConfig
-from fedjax_sim.runs.conditions import Conditions
-from fedjax_sim.runs.config import RunConfig, all_settings, declared
-from fedjax_sim.runs.hosts import Hosts
+from fedjax_sim.runs.settings.conditions import Conditions
+from fedjax_sim.runs.settings.config import RunConfig, all_settings, declared
+from fedjax_sim.runs.settings.processes import Hosts
 
 _GROUPS = {
     "Run": RunConfig,
@@ -29,7 +29,7 @@ def run(arguments: Sequence[str]) -> None:
     config = RunConfig.from_settings(flags.parse(arguments, all_settings()))
 
     # Imported late: JAX takes seconds to start, and help and wrong flags should not wait for it.
-    from fedjax_sim.engine import hosts
+    from fedjax_sim.engine.backend import hosts
     from fedjax_sim.report import console
     from fedjax_sim.runs.train import Run
 

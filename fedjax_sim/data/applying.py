@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.data import checks, features, text
+from fedjax_sim.data import checks
+from fedjax_sim.data.prepare import features, text
 from fedjax_sim.data.preprocessing import Feature, Preprocessing
 from fedjax_sim.data.readers import cells, csv, parquet
 from fedjax_sim.data.readers.files import suffix

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fedjax_sim.core.errors import UsageError, check_choice
-from fedjax_sim.data.pool import FINETUNE, SPLIT_NAMES
+from fedjax_sim.data.prepare.pool import FINETUNE, SPLIT_NAMES
 
 if TYPE_CHECKING:
     from fedjax_sim.data.federated import Column, FederatedData

@@ -12,9 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fedjax_sim.core.errors import check_choice
-from fedjax_sim.data import checks, text
+from fedjax_sim.data import checks
 from fedjax_sim.data.disk import staged
 from fedjax_sim.data.federated import FederatedData, Split
+from fedjax_sim.data.prepare import text
 from fedjax_sim.data.preprocessing import Preprocessing
 
 _SHARD_VALUES = 2**24  # of `x` in a JSON file, since LEAF reads each file whole

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data import checks
-from fedjax_sim.data.pool import FINETUNE, Coded
+from fedjax_sim.data.prepare.pool import FINETUNE, Coded
 from fedjax_sim.data.preprocessing import Preprocessing
 
 

@@ -15,11 +15,11 @@ import numpy as np
 from fedjax_sim.core.errors import UsageError, check_choice
 from fedjax_sim.core.settings import check_number
 from fedjax_sim.data import checks
-from fedjax_sim.data.assembly import build, number_labels
 from fedjax_sim.data.federated import FederatedData, Windows, offsets_of
-from fedjax_sim.data.layout import OVERLAP_NOTE, Layout
 from fedjax_sim.data.loading import make_config, read_pool, with_defaults
-from fedjax_sim.data.pool import TEST, TRAIN, Pool
+from fedjax_sim.data.prepare.assembly import build, number_labels
+from fedjax_sim.data.prepare.layout import OVERLAP_NOTE, Layout
+from fedjax_sim.data.prepare.pool import TEST, TRAIN, Pool
 
 
 class _User(NamedTuple):

@@ -13,11 +13,11 @@ import numpy as np
 from fedjax_sim.core.errors import UsageError, check_choice
 from fedjax_sim.data import catalog, checks
 from fedjax_sim.data.archives import unpacked
-from fedjax_sim.data.assembly import assemble
 from fedjax_sim.data.config import PIXEL_SCALES, DataConfig, parse_partition
 from fedjax_sim.data.disk import cache_folder, download_folder, key_of
 from fedjax_sim.data.federated import FederatedData
-from fedjax_sim.data.pool import SERVER, SPLIT_NAMES, Coded, Pool, join
+from fedjax_sim.data.prepare.assembly import assemble
+from fedjax_sim.data.prepare.pool import SERVER, SPLIT_NAMES, Coded, Pool, join
 from fedjax_sim.data.preprocessing import Feature
 from fedjax_sim.data.store import is_store, open_store, save_store
 

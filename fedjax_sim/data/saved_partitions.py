@@ -13,8 +13,8 @@ from fedjax_sim.data import checks
 from fedjax_sim.data.config import DataConfig
 from fedjax_sim.data.disk import staged
 from fedjax_sim.data.federated import FederatedData
-from fedjax_sim.data.layout import Layout
-from fedjax_sim.data.pool import SERVER, SPLIT_NAMES, TRAIN, Pool
+from fedjax_sim.data.prepare.layout import Layout
+from fedjax_sim.data.prepare.pool import SERVER, SPLIT_NAMES, TRAIN, Pool
 from fedjax_sim.data.readers.files import open_text, reading
 
 FORMAT, FORMAT_VERSION = "fedjax-sim partition", 1

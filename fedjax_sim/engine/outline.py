@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from fedjax_sim.core.batch import Batch
 from fedjax_sim.core.trees import Tree
 from fedjax_sim.engine import server
-from fedjax_sim.engine.cohort import conclude, contribution
+from fedjax_sim.engine.clients import conclude, contribution
 from fedjax_sim.engine.program import Clock, Program
 
 

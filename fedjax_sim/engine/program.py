@@ -16,7 +16,7 @@ from fedjax_sim.core.task import Examples, Task
 from fedjax_sim.core.training import Batches, Training, at_round
 from fedjax_sim.data.federated import Scaling, Split
 from fedjax_sim.engine import columns
-from fedjax_sim.engine.walks import Route
+from fedjax_sim.engine.batches import Route
 from fedjax_sim.models.augment import augmentation
 
 

@@ -11,16 +11,16 @@ from fedjax_sim.core import trees
 from fedjax_sim.core.algorithm import Uploads
 from fedjax_sim.core.plan import Plan
 from fedjax_sim.core.trees import Tree
-from fedjax_sim.engine.cohort import CompiledCohort, Outcome, Shared
+from fedjax_sim.engine.backend.cpu.streams import launch
+from fedjax_sim.engine.backend.device_data import Supply
+from fedjax_sim.engine.backend.devices import Devices
+from fedjax_sim.engine.clients import CompiledCohort, Outcome, Shared
 from fedjax_sim.engine.columns import Columns
-from fedjax_sim.engine.devices import Devices
-from fedjax_sim.engine.layout import Arranger, Lane, Layout
-from fedjax_sim.engine.plain import PlainCohort
+from fedjax_sim.engine.debug import PlainCohort
+from fedjax_sim.engine.plan.layout import Arranger, Lane, Layout
 from fedjax_sim.engine.program import Clock, Program
 from fedjax_sim.engine.sizing import Shape
-from fedjax_sim.engine.store import ClientStore, ExampleStore
-from fedjax_sim.engine.streams import launch
-from fedjax_sim.engine.supply import Supply
+from fedjax_sim.engine.state.stores import ClientStore, ExampleStore
 
 
 class Prepared(NamedTuple):

@@ -21,20 +21,21 @@ from fedjax_sim.core.task import Model, Task
 from fedjax_sim.core.training import Batches, Training
 from fedjax_sim.core.trees import Tree
 from fedjax_sim.data.federated import FederatedData, Split
-from fedjax_sim.engine import evaluation, server
-from fedjax_sim.engine.devices import Devices
-from fedjax_sim.engine.fleet import Fleet
-from fedjax_sim.engine.global_scorer import GlobalScorer, Statistics
-from fedjax_sim.engine.ledger import Ledger
-from fedjax_sim.engine.planning import Planner
+from fedjax_sim.engine import server
+from fedjax_sim.engine.backend.device_data import Supply
+from fedjax_sim.engine.backend.devices import Devices
+from fedjax_sim.engine.evaluation import by_client
+from fedjax_sim.engine.evaluation.global_model import GlobalScorer, Statistics
+from fedjax_sim.engine.metrics import Ledger
+from fedjax_sim.engine.plan.fleet import Fleet
+from fedjax_sim.engine.plan.sampling import Planner
 from fedjax_sim.engine.program import Program
-from fedjax_sim.engine.rehearsal import Rehearsal
 from fedjax_sim.engine.runner import Prepared, Runner
+from fedjax_sim.engine.shapes import Rehearsal
 from fedjax_sim.engine.sizing import Shape, Sizing
-from fedjax_sim.engine.state import Metrics, State, Stores
+from fedjax_sim.engine.state.state import Metrics, State, Stores
+from fedjax_sim.engine.state.stores import ExampleStore, make_store
 from fedjax_sim.engine.stepper import ServerHalf, commit
-from fedjax_sim.engine.store import ExampleStore, make_store
-from fedjax_sim.engine.supply import Supply
 
 
 class Simulation:
@@ -199,9 +200,9 @@ class Simulation:
         if not len(self.data.splits.get(split, ())):
             raise UsageError(f"The data has no {split!r} split. It has {list(self.data.splits)}.")
         source = self.data.splits[split]
-        chosen = evaluation.scored_clients(source, clients, split)
+        chosen = by_client.scored_clients(source, clients, split)
         if finetune or self.algorithm.client_model or self.task.batch_statistics == "always":
-            form = finetune and evaluation.without_numbers(finetune)
+            form = finetune and by_client.without_numbers(finetune)
             numbers = replace(self._program, training=finetune or self.training)
             clock = numbers.clock(self.seed, state.round)
             scorer = self._client_scorer(split, form)
@@ -209,14 +210,14 @@ class Simulation:
         else:
             rows = None if clients is None else source.rows(chosen)
             found = self._score_globally(state, source.fields, rows)
-        return evaluation.by_client(self.task, found, source, chosen, split)
+        return by_client.by_client(self.task, found, source, chosen, split)
 
     def evaluate_server(self, state: State) -> Metrics:
         """Scores the global model on the server's test set, as "global_test_accuracy" and so on."""
         if self.data.server_test is None:
             raise UsageError("The data has no server-side test set.")
         found = self._score_globally(state, self.data.server_test, None)
-        return Metrics(evaluation.overall(self.task, found, "global_test"), {}, found)
+        return Metrics(by_client.overall(self.task, found, "global_test"), {}, found)
 
     def diagnose(self, state: State) -> Metrics:
         """The algorithm's own measurements of its server state, if it has any."""
@@ -309,12 +310,12 @@ class Simulation:
     def _make_runner(self, program: Program, shape: Shape) -> Runner:
         return Runner(program, shape, self._devices, self._supply, self.data.client_ids)
 
-    def _make_client_scorer(self, split: str, finetune: Training | None) -> evaluation.ClientScorer:
+    def _make_client_scorer(self, split: str, finetune: Training | None) -> by_client.ClientScorer:
         def make_runner(scoring: Program) -> Runner:
             return self._make_runner(scoring, self._sizing.narrowed(self._shape, scoring))
 
         state_bytes = trees.nbytes(self._rehearsal.initial.client)
-        return evaluation.ClientScorer(self._by_client, split, finetune, make_runner, state_bytes)
+        return by_client.ClientScorer(self._by_client, split, finetune, make_runner, state_bytes)
 
 
 def _pooled(program: Program) -> Program:

@@ -13,9 +13,9 @@ from jax.extend.core import JaxprEqn
 
 from fedjax_sim.core import jaxprs, trees
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.engine.devices import Devices
+from fedjax_sim.engine.backend.devices import Devices
 from fedjax_sim.engine.program import Program
-from fedjax_sim.engine.rehearsal import Rehearsal
+from fedjax_sim.engine.shapes import Rehearsal
 
 
 class Shape(NamedTuple):

@@ -10,14 +10,14 @@ from fedjax_sim.core.algorithm import Uploads
 from fedjax_sim.core.errors import DivergedError
 from fedjax_sim.core.trees import Tree
 from fedjax_sim.engine import server
-from fedjax_sim.engine.cohort import Outcome
-from fedjax_sim.engine.devices import Devices
-from fedjax_sim.engine.kernels import accelerated
-from fedjax_sim.engine.layout import Lane
-from fedjax_sim.engine.ledger import Ledger
+from fedjax_sim.engine.backend.devices import Devices
+from fedjax_sim.engine.backend.platforms import backend_for
+from fedjax_sim.engine.clients import Outcome
+from fedjax_sim.engine.metrics import Ledger
+from fedjax_sim.engine.plan.layout import Lane
 from fedjax_sim.engine.program import Clock, Program
 from fedjax_sim.engine.runner import Prepared
-from fedjax_sim.engine.state import Metrics, State
+from fedjax_sim.engine.state.state import Metrics, State
 
 
 class Served(NamedTuple):
@@ -35,7 +35,7 @@ class ServerHalf:
         self._algorithm = program.algorithm
         self._update: Any = partial(server.update, program)
         if not devices.debug and devices.platform == "cpu":
-            self._update = accelerated(self._update, devices.platform)
+            self._update = backend_for("cpu").accelerate(self._update)
         self._compiled = devices.compile(self.update, out_shardings=devices.whole)
 
     def update(

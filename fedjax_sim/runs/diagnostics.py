@@ -12,8 +12,8 @@ from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.task import Examples, Metric, Task
 from fedjax_sim.data.federated import FederatedData
 from fedjax_sim.engine.simulation import Simulation
-from fedjax_sim.engine.state import Metrics, State
-from fedjax_sim.runs.diagnostics_hessian import sharpness
+from fedjax_sim.engine.state.state import Metrics, State
+from fedjax_sim.runs.sharpness import sharpness
 
 __all__ = ["class_accuracy", "disparity", "forgetting", "sharpness"]
 

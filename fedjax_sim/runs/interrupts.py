@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from fedjax_sim.engine import hosts
+from fedjax_sim.engine.backend import hosts
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 

@@ -10,7 +10,7 @@ import numpy as np
 from fedjax_sim.core.errors import check_choice
 from fedjax_sim.core.task import Examples, Metric, Task
 from fedjax_sim.data.federated import FederatedData
-from fedjax_sim.engine import compile_cache
+from fedjax_sim.engine.backend import compile_cache
 from fedjax_sim.engine.columns import decode
 from fedjax_sim.models.catalog import MODELS
 from fedjax_sim.models.objectives import OBJECTIVES

@@ -12,22 +12,23 @@ from fedjax_sim.core import trees
 from fedjax_sim.core.errors import DivergedError, UsageError
 from fedjax_sim.data.config import DataConfig
 from fedjax_sim.data.federated import FederatedData
-from fedjax_sim.engine import hosts
+from fedjax_sim.engine.backend import hosts
 from fedjax_sim.engine.simulation import Simulation
-from fedjax_sim.engine.state import Metrics, State
+from fedjax_sim.engine.state.state import Metrics, State
 from fedjax_sim.records import files
 from fedjax_sim.records.reader import RunFolder
 from fedjax_sim.records.writer import TRAINING
-from fedjax_sim.runs import interrupts, resuming
-from fedjax_sim.runs.checkpoints import Checkpoints
-from fedjax_sim.runs.config import RunConfig, declared
-from fedjax_sim.runs.description import describe, hparams_after
-from fedjax_sim.runs.disk_space import check_space
-from fedjax_sim.runs.hosts import connect
-from fedjax_sim.runs.progress import Progress
-from fedjax_sim.runs.saving import Saver, locked, new_folder, write_report
-from fedjax_sim.runs.scoring import Scoring
-from fedjax_sim.runs.setup import make_simulation
+from fedjax_sim.runs import interrupts
+from fedjax_sim.runs.evaluation import Scoring
+from fedjax_sim.runs.folder import resuming
+from fedjax_sim.runs.folder.checkpoints import Checkpoints
+from fedjax_sim.runs.folder.description import describe, hparams_after
+from fedjax_sim.runs.folder.disk_space import check_space
+from fedjax_sim.runs.folder.progress import Progress
+from fedjax_sim.runs.folder.saving import Saver, locked, new_folder, write_report
+from fedjax_sim.runs.settings.build import make_simulation
+from fedjax_sim.runs.settings.config import RunConfig, declared
+from fedjax_sim.runs.settings.processes import connect
 
 Callback = Callable[[Mapping[str, Any]], None]
 

@@ -9,7 +9,7 @@ from jax import lax
 import fedjax_sim as fs
 from fedjax_sim.accounting.flops import count_flops
 from fedjax_sim.engine.program import Program
-from fedjax_sim.engine.rehearsal import Rehearsal
+from fedjax_sim.engine.shapes import Rehearsal
 from tests import support
 
 

@@ -14,7 +14,7 @@ from fedjax_sim.algos.fedalign import lipschitz
 from fedjax_sim.algos.fedntd import distillation
 from fedjax_sim.algos.moon import contrast
 from fedjax_sim.engine.program import Program
-from fedjax_sim.engine.rehearsal import Rehearsal
+from fedjax_sim.engine.shapes import Rehearsal
 from tests.algos.formulas import (
     encoder_task,
     moon_gradient,

@@ -10,8 +10,8 @@ import pytest
 
 import fedjax_sim as fs
 from fedjax_sim.algos.catalog import ALGORITHMS
-from fedjax_sim.runs.algorithms import make_algorithm
-from fedjax_sim.runs.config import RunConfig
+from fedjax_sim.runs.settings.algorithms import make_algorithm
+from fedjax_sim.runs.settings.config import RunConfig
 from tests.algos import loops
 from tests.algos.formulas import (
     encoder_task,

@@ -10,8 +10,8 @@ import pytest
 from fedjax_sim.cli.leaf import parse
 from fedjax_sim.cli.main import execute
 from fedjax_sim.records.leaf_metrics import LeafFiles
-from fedjax_sim.runs import leaf_data
-from fedjax_sim.runs.leaf_config import LeafConfig
+from fedjax_sim.runs.leaf import preprocess
+from fedjax_sim.runs.leaf.config import LeafConfig
 from tests.support import assert_close, gradient, matrix
 
 SIZES = {"0": 12, "1": 5, "2": 30, "10": 8, "11": 20, "007": 6}
@@ -123,8 +123,8 @@ def test_minibatch_takes_one_step_and_weights_clients_by_what_they_drew(folder):
 )
 def test_written_folders_hold_what_the_same_flags_give_in_memory(folder, line, recipe):
     split_by = "user" if "user" in line else "sample"
-    recipe = leaf_data.Recipe(sample_fraction=0.8, split_by=split_by, **recipe)
-    data = leaf_data.read("synthetic", None, recipe, None)
+    recipe = preprocess.Recipe(sample_fraction=0.8, split_by=split_by, **recipe)
+    data = preprocess.read("synthetic", None, recipe, None)
     assert leaf(f"--name synthetic {line}") == 0
     for name, split in data.splits.items():
         written = users_in(folder / name)
@@ -191,13 +191,13 @@ def test_a_stage_that_leaf_wrote_is_not_run_again_and_keeps_its_seed(folder, sta
 @pytest.mark.parametrize("start", ["", "models", "data", "data/synthetic", "data/synthetic/data"])
 def test_the_folder_is_found_from_anywhere_in_a_checkout(folder, tmp_path, monkeypatch, start):
     monkeypatch.chdir(tmp_path / start)
-    assert leaf_data.find_folder("synthetic", None).resolve() == folder.resolve()
-    assert leaf_data.find_folder("femnist", None) is None
+    assert preprocess.find_folder("synthetic", None).resolve() == folder.resolve()
+    assert preprocess.find_folder("femnist", None) is None
 
 
 def test_a_given_folder_is_never_passed_over_for_its_neighbour(folder, tmp_path):
-    assert leaf_data.find_folder("synthetic", tmp_path) == folder
-    assert leaf_data.find_folder("synthetic", tmp_path / "models") is None
+    assert preprocess.find_folder("synthetic", tmp_path) == folder
+    assert preprocess.find_folder("synthetic", tmp_path / "models") is None
 
 
 def test_a_checkout_never_stands_in_with_another_of_its_data_sets(folder, tmp_path, capsys):
@@ -211,7 +211,7 @@ def test_a_checkout_never_stands_in_with_another_of_its_data_sets(folder, tmp_pa
 def test_a_source_that_is_no_leaf_folder_is_split_by_default_or_by_t(folder, capsys):
     x = np.random.default_rng(0).normal(size=(40, 2))
     np.savez("own.npz", client=["007", "=a"] * 20, x=x, y=x.argmax(axis=1))
-    by_t = leaf_data.read("synthetic", Path("own.npz"), leaf_data.Recipe(split_by="sample"), None)
+    by_t = preprocess.read("synthetic", Path("own.npz"), preprocess.Recipe(split_by="sample"), None)
     assert {name: len(split) for name, split in by_t.splits.items()} == {"train": 36, "test": 4}
     assert leaf(f"{MAIN} --data own.npz --num-rounds 0") == 0
     found = {(row["client_id"], row["num_samples"]) for row in rows("metrics/metrics_stat.csv")}
@@ -226,7 +226,7 @@ def test_reddit_is_fetched_without_the_flags_that_it_refuses(folder, tmp_path, m
         write_shard(tmp_path / f"fetched/{split}/a.json", users)
     monkeypatch.setattr("fedjax_sim.data.download.fetch", lambda name: tmp_path / "fetched")
     monkeypatch.setenv("FEDJAX_SIM_CACHE", str(tmp_path / "cache"))
-    data = leaf_data.read("reddit", None, leaf_data.Recipe(), None)
+    data = preprocess.read("reddit", None, preprocess.Recipe(), None)
     assert [len(split) for split in data.splits.values()] == [1, 1, 1]
 
 
@@ -234,7 +234,7 @@ def test_femnist_keeps_leafs_white_background(folder):
     for split in ("train", "test"):
         image = {"x": [[1.0] * 783 + [0.0]], "y": [61]}
         write_shard(folder.parents[1] / f"femnist/data/{split}/a.json", {"f0": image})
-    data = leaf_data.read("femnist", None, leaf_data.Recipe(), None)
+    data = preprocess.read("femnist", None, preprocess.Recipe(), None)
     pixels = data.splits["train"].fields["x"].ravel() * data.scaling.scale + data.scaling.shift
     assert pixels[[0, -1]] == pytest.approx([1, 0])
 

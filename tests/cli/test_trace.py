@@ -10,7 +10,7 @@ import pytest
 import fedjax_sim as fs
 from fedjax_sim.cli.main import execute
 from fedjax_sim.data.federated import Scaling, Split
-from fedjax_sim.runs import watermarks
+from fedjax_sim.runs.tramark import triggers
 
 NAMES = ("clinic", "lab", "ward")
 HPARAMS = "num_triggers=8,k=0.2,injection_lr=0.01"
@@ -139,21 +139,21 @@ def test_a_changed_trigger_file_is_refused(folder, tmp_path, capsys, prefix, set
 def test_triggers_that_cannot_serve_are_refused(folder, tmp_path):
     data = fs.load_data("custom", folder / "data.npz")
     with pytest.raises(fs.UsageError, match="one class has 10 images"):
-        watermarks.tramark(data, 4, triggers=folder / "digits")
+        triggers.tramark(data, 4, triggers=folder / "digits")
     with pytest.raises(fs.UsageError, match="no file or folder"):
-        watermarks.tramark(data, 4, triggers=tmp_path / "absent")
+        triggers.tramark(data, 4, triggers=tmp_path / "absent")
     for file in (folder / "digits").glob("train*"):
         shutil.copy(file, tmp_path)
     with pytest.raises(fs.UsageError, match="no test images of class 0"):
-        watermarks.tramark(data, 4, triggers=tmp_path)
+        triggers.tramark(data, 4, triggers=tmp_path)
     for clients, message in ((3, "outside the main task"), (12, "12 clients for 10 digits")):
         digits = fs.load_data("mnist", folder / "digits", num_clients=clients)
         with pytest.raises(fs.UsageError, match=message):
-            watermarks.tramark(digits, 4, triggers=folder / "digits", num_triggers=5)
+            triggers.tramark(digits, 4, triggers=folder / "digits", num_triggers=5)
 
 
 def test_the_command_line_and_python_have_the_same_defaults():
-    assert fs.tramark.__kwdefaults__.items() <= watermarks.tramark.__kwdefaults__.items()
+    assert fs.tramark.__kwdefaults__.items() <= triggers.tramark.__kwdefaults__.items()
 
 
 def test_triggers_take_the_size_channels_and_scaling_of_the_data():
@@ -163,6 +163,6 @@ def test_triggers_take_the_size_channels_and_scaling_of_the_data():
     data = fs.FederatedData(np.array(["a"]), splits, num_classes=2, scaling=scaling)
     images = np.zeros((1, 28, 28, 1), np.uint8)
     images[:, :14] = 10
-    inputs = watermarks.as_inputs(images, data)
+    inputs = triggers.as_inputs(images, data)
     assert inputs.shape == (1, 32, 32, 3)
     assert np.allclose(inputs[0, :15], [9, 19, 29]) and np.allclose(inputs[0, 17:], -1)

@@ -10,7 +10,7 @@ import pytest
 import scipy.linalg
 
 import fedjax_sim as fs
-from fedjax_sim.algos.codes import Largest, Sketch, hadamard, pack, unpack
+from fedjax_sim.algos.stages.codes import Largest, Sketch, hadamard, pack, unpack
 from tests.algos import loops
 from tests.support import SIZES, assert_close, batches, federation, matrix, simulate
 

@@ -12,9 +12,9 @@ import pytest
 
 import fedjax_sim as fs
 from fedjax_sim.cli.main import execute
-from fedjax_sim.engine.together import Together
-from fedjax_sim.runs.config import RunConfig
-from fedjax_sim.runs.setup import make_simulation, make_variant
+from fedjax_sim.engine.trials import Together
+from fedjax_sim.runs.settings.build import make_simulation, make_variant
+from fedjax_sim.runs.settings.config import RunConfig
 from tests.conditions.test_fleet import HEADER
 from tests.conditions.test_privacy import accountant
 from tests.support import assert_close, federation, run

@@ -11,9 +11,9 @@ import pytest
 
 import fedjax_sim as fs
 from fedjax_sim.algos.catalog import ALGORITHMS
-from fedjax_sim.engine.planning import Planner
+from fedjax_sim.engine.plan.sampling import Planner
 from fedjax_sim.engine.program import Program
-from fedjax_sim.engine.rehearsal import Rehearsal
+from fedjax_sim.engine.shapes import Rehearsal
 from tests.algos.loops import vector
 from tests.algos.test_conformance import CASES, linear
 from tests.support import assert_close, federation, simulate

@@ -1,6 +1,6 @@
 from fedjax_sim.core.settings import INCIDENTAL
-from fedjax_sim.runs.config import all_settings, declared
-from fedjax_sim.runs.hosts import Hosts
+from fedjax_sim.runs.settings.config import all_settings, declared
+from fedjax_sim.runs.settings.processes import Hosts
 
 
 def test_the_incidental_settings_exist_and_include_all_of_the_hosts():

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data.loading import load_data
-from fedjax_sim.data.partitions import deal_like, partition
+from fedjax_sim.data.prepare.partitions import deal_like, partition
 from fedjax_sim.data.saved_partitions import save_partition
 from fedjax_sim.data.stats import describe
 

@@ -6,7 +6,7 @@ import sys
 import jax
 import pytest
 
-from fedjax_sim.engine import compile_cache
+from fedjax_sim.engine.backend import compile_cache
 
 PROGRAM = """
 import jax, fedjax_sim as fs

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import fedjax_sim as fs
-from fedjax_sim.engine import evaluation, global_scorer
+from fedjax_sim.engine.evaluation import by_client, global_model
 from tests import support
 from tests.support import examples, matrix, run, simulate
 
@@ -16,7 +16,7 @@ def by_hand(w, x, y):
 
 
 def test_scores_by_client_their_percentiles_and_the_servers_set_match_numpy(monkeypatch):
-    monkeypatch.setattr(global_scorer, "_SLICE_ROWS", 16)  # slices then cut across clients
+    monkeypatch.setattr(global_model, "_SLICE_ROWS", 16)  # slices then cut across clients
     data = support.federation()
     sim = simulate(fs.fedavg(), replace(data, server_test=data.splits["val"].fields))
     state, _ = run(sim, 1)
@@ -36,7 +36,7 @@ def test_scores_by_client_their_percentiles_and_the_servers_set_match_numpy(monk
 
 
 def test_each_client_is_scored_with_its_own_model(monkeypatch):
-    monkeypatch.setattr(evaluation, "_GROUP_CLIENTS", 3)
+    monkeypatch.setattr(by_client, "_GROUP_CLIENTS", 3)
     sim = simulate(fs.fedper(personal="bias"), chunk_size=2)
     state, _ = run(sim, 2)
     models = [matrix(sim.model(state, client).params) for client in range(7)]

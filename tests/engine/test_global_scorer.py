@@ -6,8 +6,8 @@ from jax import lax
 
 import fedjax_sim as fs
 from fedjax_sim.data.federated import Split
-from fedjax_sim.engine import global_scorer, streams
-from fedjax_sim.engine.kernels import spectral, staging
+from fedjax_sim.engine.backend.cpu import spectral, staging, streams
+from fedjax_sim.engine.evaluation import global_model
 from tests import support
 
 
@@ -35,8 +35,8 @@ def on_the_host(outputs, examples):
 def test_a_cnn_is_staged_only_if_its_scores_stay_the_same(activation, staged, devices, monkeypatch):
     monkeypatch.setattr(staging, "LARGE", 512)
     monkeypatch.setattr(spectral, "_WORTHWHILE", np.inf)
-    monkeypatch.setattr(global_scorer, "_SLICE_INPUTS", {"cpu": 1})
-    monkeypatch.setattr(global_scorer, "_PIECES", 2)
+    monkeypatch.setattr(global_model, "_SLICE_INPUTS", {"cpu": 1})
+    monkeypatch.setattr(global_model, "_PIECES", 2)
     rng = np.random.default_rng(0)
     x = np.zeros((101, 8, 8, 2), "float32")  # a blank background gives exact zeros
     x[:, :2, :2] = rng.normal(size=(101, 2, 2, 2))
@@ -55,7 +55,7 @@ def test_a_cnn_is_staged_only_if_its_scores_stay_the_same(activation, staged, de
 @pytest.mark.parametrize(("share", "expected"), [(0.1, 4), (1e-9, 1)])
 def test_only_as_many_streams_score_as_fit_in_memory(share, expected, monkeypatch):
     monkeypatch.setattr(streams, "available", lambda: 4)
-    monkeypatch.setattr(global_scorer, "_MEMORY_SHARE", share)
+    monkeypatch.setattr(global_model, "_MEMORY_SHARE", share)
     sim = support.simulate(fs.fedavg())
     sim.evaluate(sim.init())
     assert sim._global_scorer._slicing.streams == expected

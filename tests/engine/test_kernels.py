@@ -9,10 +9,17 @@ from jax import lax
 
 import fedjax_sim as fs
 from fedjax_sim.core import jaxprs
-from fedjax_sim.engine.kernels import accelerated, spectral
-from fedjax_sim.engine.kernels.staging import staged
+from fedjax_sim.engine.backend.cpu import spectral
+from fedjax_sim.engine.backend.cpu.staging import staged
+from fedjax_sim.engine.backend.platforms import backend_for
+from fedjax_sim.engine.backend.rewriting import rewritten
 from tests import support
 from tests.support import assert_close
+
+
+def accelerated(function, platform, fourier=False):
+    return rewritten(function, [spectral.faster] * fourier + list(backend_for(platform).rules))
+
 
 NHWC = ("NHWC", "HWIO", "NHWC")
 CONVOLUTIONS = {

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 import fedjax_sim as fs
 from fedjax_sim.data.federated import Split
-from fedjax_sim.engine.layout import Arranger, Lane
+from fedjax_sim.engine.plan.layout import Arranger, Lane
 from fedjax_sim.engine.program import Program
 from tests import support
 

@@ -6,7 +6,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 import fedjax_sim as fs
 from fedjax_sim.core import jaxprs
-from fedjax_sim.engine.kernels import panels
+from fedjax_sim.engine.backend.cpu import panels
 from tests import support
 from tests.support import assert_close
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import fedjax_sim as fs
-from fedjax_sim.engine.kernels import accelerated
+from fedjax_sim.engine.backend.platforms import backend_for
+from fedjax_sim.engine.backend.precision import in_bfloat16
 from tests.support import assert_close, run, simulate
 
 
@@ -21,7 +22,7 @@ def test_factors_are_rounded_and_sums_are_not(platform):
         return x[:, :, 0, 0] @ w[:, :, 0, 0].T, jax.lax.conv(x, w, (1, 1), "VALID")
 
     expected = rounded(x)[:, :, 0, 0] @ rounded(w)[:, :, 0, 0].T
-    for found in jax.jit(accelerated(products, platform, bfloat16=True))(x, w):
+    for found in jax.jit(in_bfloat16(backend_for(platform).accelerate(products)))(x, w):
         assert_close(found, expected)
 
 

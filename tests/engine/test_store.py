@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import fedjax_sim as fs
-from fedjax_sim.engine import store
-from fedjax_sim.engine.disk_store import DiskStore, delete_other_rows
+from fedjax_sim.engine.state import stores
+from fedjax_sim.engine.state.disk_store import DiskStore, delete_other_rows
 
 INITIAL = {"w": np.ones((2, 3), "float32"), "n": np.int32(7), "h": np.ones(2, jnp.bfloat16)}
 
@@ -29,7 +29,7 @@ def stored(folder):
     return {path.name for path in folder.glob("*/*")}
 
 
-@pytest.mark.parametrize("kind", [store.DeviceStore, store.HostStore, DiskStore])
+@pytest.mark.parametrize("kind", [stores.DeviceStore, stores.HostStore, DiskStore])
 def test_a_store_behaves_as_a_dictionary_of_rows(kind):
     rng, expected, chosen = np.random.default_rng(0), {}, kind(INITIAL, 2000)
     population = np.array([0, 1, 5, 999, 1000, 1500, 1999])
@@ -53,8 +53,8 @@ def test_a_store_behaves_as_a_dictionary_of_rows(kind):
 def test_the_store_follows_from_sizes_and_total_memory(monkeypatch):
     monkeypatch.setattr("os.sysconf", lambda name: 1000)  # a megabyte
     devices = SimpleNamespace(memory=100_000)
-    chosen = [type(store.make_store(INITIAL, count, devices)) for count in (100, 1000, 10_000)]
-    assert chosen == [store.DeviceStore, store.HostStore, DiskStore]
+    chosen = [type(stores.make_store(INITIAL, count, devices)) for count in (100, 1000, 10_000)]
+    assert chosen == [stores.DeviceStore, stores.HostStore, DiskStore]
 
 
 def test_pinned_rows_outlast_later_writes_and_serve_a_replica(tmp_path):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import fedjax_sim as fs
-from fedjax_sim.engine.together import Together, width
+from fedjax_sim.engine.trials import Together, width
 from tests.support import assert_close, federation, run, simulate
 
 ROUNDS = 3

@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.engine import store
-from fedjax_sim.runs.config import RunConfig
-from fedjax_sim.runs.setup import make_simulation
+from fedjax_sim.engine.state import stores
+from fedjax_sim.runs.settings.build import make_simulation
+from fedjax_sim.runs.settings.config import RunConfig
 from fedjax_sim.runs.train import Run
 from tests import support
 
@@ -57,8 +57,8 @@ def abandon(run, rounds):
 
 def use_store(kind, setattr):
     """Leaves no room in the stores that would be chosen before this one."""
-    setattr(store, "_DEVICE_SHARE", 0.05 if kind == "device" else 0)
-    setattr(store, "_HOST_SHARE", 0 if kind == "disk" else 0.1)
+    setattr(stores, "_DEVICE_SHARE", 0.05 if kind == "device" else 0)
+    setattr(stores, "_HOST_SHARE", 0 if kind == "disk" else 0.1)
 
 
 def contents(folder):

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import fedjax_sim as fs
-from fedjax_sim.engine import cohort, store
-from fedjax_sim.runs.conformance import check_algorithm
+from fedjax_sim.engine import clients
+from fedjax_sim.engine.state import stores
+from fedjax_sim.runs.check import check_algorithm
 from tests import support
 
 
@@ -146,21 +147,21 @@ def test_a_dropped_client_whose_state_is_written_is_named(monkeypatch):
     def write_always(write):
         return lambda self, clients, rows, keep: write(self, clients, rows, np.ones_like(keep))
 
-    for kind in (store.DeviceStore, store.HostStore):
+    for kind in (stores.DeviceStore, stores.HostStore):
         monkeypatch.setattr(kind, "write", write_always(kind.write))
     with pytest.raises(fs.UsageError, match="was dropped in round 1 and visits changed"):
         check(SOUND)
 
 
 def test_a_result_that_follows_the_chunk_size_is_named(monkeypatch):
-    run = cohort.CompiledCohort.__call__
+    run = clients.CompiledCohort.__call__
 
     def skewed(self, *args):
         outcome = run(self, *args)
         uploads = outcome.uploads._replace(sum=outcome.uploads.sum * self.chunk_size)
         return outcome._replace(uploads=uploads)
 
-    monkeypatch.setattr(cohort.CompiledCohort, "__call__", skewed)
+    monkeypatch.setattr(clients.CompiledCohort, "__call__", skewed)
     with pytest.raises(fs.UsageError, match="depends on the chunk size: server state/total"):
         check(SOUND)
 

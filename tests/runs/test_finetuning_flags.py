@@ -9,7 +9,7 @@ import pytest
 import fedjax_sim as fs
 from fedjax_sim.cli.main import execute
 from fedjax_sim.data.finetuning import set_aside
-from fedjax_sim.runs.config import RunConfig
+from fedjax_sim.runs.settings.config import RunConfig
 from tests import support
 from tests.support import examples, gradient, matrix, softmax_loss_and_gradient
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import fedjax_sim as fs
-from fedjax_sim.runs.hosts import Hosts
+from fedjax_sim.runs.settings.processes import Hosts
 from tests.support import assert_close
 
 SETTINGS = {

@@ -12,8 +12,8 @@ import pytest
 
 import fedjax_sim as fs
 from fedjax_sim.records.reader import RunFolder
-from fedjax_sim.runs import disk_space, resuming, saving
-from fedjax_sim.runs.config import RunConfig
+from fedjax_sim.runs.folder import disk_space, resuming, saving
+from fedjax_sim.runs.settings.config import RunConfig
 from fedjax_sim.runs.train import Run
 from tests import support
 from tests.runs import resumable

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import fedjax_sim as fs
-from fedjax_sim.engine.state import State, Stores
-from fedjax_sim.engine.store import DeviceStore, ExampleStore
-from fedjax_sim.runs import snapshots
+from fedjax_sim.engine.state import serialization
+from fedjax_sim.engine.state.state import State, Stores
+from fedjax_sim.engine.state.stores import DeviceStore, ExampleStore
 from tests import support
 
 
@@ -32,9 +32,9 @@ def test_examples_state_random_keys_and_odd_arrays_come_back_as_they_were(tmp_pa
     stores = fresh()._stores
     stores.clients.write(np.array([4]), jax.tree.map(lambda a: a[None], odd(2)), np.array([True]))
     stores.examples.table["dual"][:] = duals = np.arange(140).reshape(70, 2)
-    snapshots.save(State(3, odd(1), stores), tmp_path)
+    serialization.save(State(3, odd(1), stores), tmp_path)
     sim = SimpleNamespace(init=fresh, client_state=client_state)
-    back = snapshots.restore(sim, tmp_path, tmp_path / "rows", writes=False)
+    back = serialization.restore(sim, tmp_path, tmp_path / "rows", writes=False)
     assert back.round == back._stores.round == 3
     assert same(back.server, odd(1))
     assert same([client_state(back, 3), client_state(back, 4)], [odd(0), odd(2)])
@@ -42,4 +42,4 @@ def test_examples_state_random_keys_and_odd_arrays_come_back_as_they_were(tmp_pa
 
     sim.init = lambda folder: replace(fresh(), server=odd(0) | {"half": jnp.zeros(3)})
     with pytest.raises(fs.UsageError, match=r"server/half is float32\[3\], and the checkpoint has"):
-        snapshots.restore(sim, tmp_path, tmp_path / "rows", writes=False)
+        serialization.restore(sim, tmp_path, tmp_path / "rows", writes=False)

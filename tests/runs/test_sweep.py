@@ -11,9 +11,9 @@ import pytest
 
 import fedjax_sim as fs
 from fedjax_sim.cli.main import execute
-from fedjax_sim.engine import together
-from fedjax_sim.runs import sweep_programs
-from fedjax_sim.runs.sweep_design import Design
+from fedjax_sim.engine import trials
+from fedjax_sim.runs.sweep import groups
+from fedjax_sim.runs.sweep.design import Design
 from tests import support
 
 SMALL = {"clients_per_round": 4, "batch_size": 4, "rounds": 3, "report": False}
@@ -49,7 +49,7 @@ def assert_equals_solo(trial, out, hparams=(), **settings):
 @pytest.mark.slow
 def test_trials_equal_their_solo_runs_and_a_diverged_one_harms_none(tmp_path, monkeypatch):
     """With a stateful algorithm on four devices, in three batches, the last with idle lanes."""
-    monkeypatch.setattr(together, "width", lambda simulation: 7)
+    monkeypatch.setattr(trials, "width", lambda simulation: 7)
     algorithm = {"algorithm": "scaffold+fedprox", "eval_clients": 5}
     grid = {"client_lr": [1e30, 0.05, 0.2, 0.1], "mu": [0.1, 2.0], "seed": [0, 1]}
     found = sweep(tmp_path / "sweep", grid=grid, **algorithm)
@@ -74,7 +74,7 @@ def pulled(*, given=0.1, enclosed=0.1):
 
 def families_of(grid):
     design = Design(Path("nowhere"), {}, grid, None, None, None)
-    return sweep_programs.Workshop(support.federation()).sort(design.trials)
+    return groups.Workshop(support.federation()).sort(design.trials)
 
 
 @pytest.mark.parametrize(
@@ -107,17 +107,17 @@ def test_programs_share_their_data_and_keep_the_data_sets_task(monkeypatch):
         loads.append(config.partition)
         return support.federation(classes=2)
 
-    monkeypatch.setattr(sweep_programs, "load", load)
+    monkeypatch.setattr(groups, "load", load)
     grid = "batch_size=2,4;partition=iid,dirichlet:0.1"
     design = Design(Path("nowhere"), {"dataset": "adult"}, grid, None, None, None)
-    workshop = sweep_programs.Workshop(None)
+    workshop = groups.Workshop(None)
     families = workshop.sort(design.trials)
     assert (len(families), loads) == (4, ["iid", "dirichlet:0.1"])
     assert workshop.base(families[-1]).task.kind == "binary"
 
 
 def test_a_program_is_freed_before_the_next_is_built(tmp_path, monkeypatch):
-    built, alive, make = [], [], sweep_programs.make_simulation
+    built, alive, make = [], [], groups.make_simulation
 
     def watched(*args):
         alive.append(sum(ref() is not None for ref in built))
@@ -125,7 +125,7 @@ def test_a_program_is_freed_before_the_next_is_built(tmp_path, monkeypatch):
         built.append(weakref.ref(simulation._devices))  # which all its variants share
         return simulation
 
-    monkeypatch.setattr(sweep_programs, "make_simulation", watched)
+    monkeypatch.setattr(groups, "make_simulation", watched)
     sweep(tmp_path, grid="batch_size=4,5", rounds=1)
     assert alive == [0, 1, 0]  # both are built to be checked, and the second again to be run
 
@@ -184,9 +184,9 @@ def test_a_stopped_sweep_resumes_and_grows_and_refuses_another(tmp_path):
 
 def test_a_comparison_chooses_on_validation_data_and_reruns_the_winner(tmp_path, monkeypatch):
     """The test labels are wrong, so the rate that learns most has the worst test score."""
-    monkeypatch.setattr(together, "width", lambda simulation: 1)
-    data, started, built, make = support.federation(), [], [], sweep_programs.make_simulation
-    monkeypatch.setattr(sweep_programs, "make_simulation", lambda *a: built.append(a) or make(*a))
+    monkeypatch.setattr(trials, "width", lambda simulation: 1)
+    data, started, built, make = support.federation(), [], [], groups.make_simulation
+    monkeypatch.setattr(groups, "make_simulation", lambda *a: built.append(a) or make(*a))
     test = data.splits["test"]
     wrong = type(test)({"x": test.fields["x"], "y": (test.fields["y"] + 1) % 3}, test.offsets)
     data = fs.FederatedData(data.client_ids, data.splits | {"test": wrong}, num_classes=3)

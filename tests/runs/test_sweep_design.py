@@ -5,8 +5,8 @@ import pytest
 
 import fedjax_sim as fs
 from fedjax_sim.cli.main import execute
-from fedjax_sim.runs.sweep_design import Design, Job
-from fedjax_sim.runs.sweep_grid import read_grid
+from fedjax_sim.runs.sweep.design import Design, Job
+from fedjax_sim.runs.sweep.grids import read_grid
 
 
 def design(grid=None, arms=None, across=None, seeds=None, **settings):

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.data.pool import Coded
+from fedjax_sim.data.prepare.pool import Coded
 from fedjax_sim.data.readers.table import Table
 
 # Any of these may be a real category, as NA is for North America. So they are missing unless the

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.data.pool import Coded
+from fedjax_sim.data.prepare.pool import Coded
 from fedjax_sim.data.readers import cells, csv, parquet, roles
 from fedjax_sim.data.readers.files import suffix
 from fedjax_sim.data.readers.table import Table

@@ -9,7 +9,7 @@ from typing import Any
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data import catalog
 from fedjax_sim.data.config import TABLE_SETTINGS, DataConfig, parse_names
-from fedjax_sim.data.pool import SERVER, TEST, Coded, Pool, join
+from fedjax_sim.data.prepare.pool import SERVER, TEST, Coded, Pool, join
 from fedjax_sim.data.readers import csv, hdf5, idx, leaf_json, npz, parquet, roles
 from fedjax_sim.data.readers.files import PART_NAMES, Source, entries, locate, stem, suffix
 from fedjax_sim.data.readers.table import Table

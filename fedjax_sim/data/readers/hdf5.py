@@ -7,7 +7,7 @@ import h5py
 import numpy as np
 
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.data.pool import Coded
+from fedjax_sim.data.prepare.pool import Coded
 from fedjax_sim.data.readers.files import check_size, reading
 from fedjax_sim.data.readers.table import Table
 

@@ -12,7 +12,7 @@ import ijson
 import numpy as np
 
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.data.pool import NO_FIELDS, SERVER, Coded, Pool, join
+from fedjax_sim.data.prepare.pool import NO_FIELDS, SERVER, Coded, Pool, join
 from fedjax_sim.data.readers.files import Source, open_bytes, reading
 
 SUFFIXES = (".json",)

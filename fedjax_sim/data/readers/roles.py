@@ -10,8 +10,8 @@ import numpy as np
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data import checks
 from fedjax_sim.data.config import DataConfig, parse_names
-from fedjax_sim.data.features import Columns, column_key
-from fedjax_sim.data.pool import Coded, Pool
+from fedjax_sim.data.prepare.features import Columns, column_key
+from fedjax_sim.data.prepare.pool import Coded, Pool
 from fedjax_sim.data.preprocessing import Preprocessing
 from fedjax_sim.data.readers import cells
 from fedjax_sim.data.readers.files import PART_NAMES

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.data.features import column_key
-from fedjax_sim.data.pool import Coded
+from fedjax_sim.data.prepare.features import column_key
+from fedjax_sim.data.prepare.pool import Coded
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,7 @@ import numpy as np
 
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data.config import DataConfig, parse_names
-from fedjax_sim.data.pool import SERVER, TEST, TRAIN, Coded, Pool, join
+from fedjax_sim.data.prepare.pool import SERVER, TEST, TRAIN, Coded, Pool, join
 from fedjax_sim.data.readers import roles
 from fedjax_sim.data.readers.files import PART_NAMES, reading
 from fedjax_sim.data.readers.table import Table

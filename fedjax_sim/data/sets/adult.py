@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from fedjax_sim.core.errors import UsageError, check_choice
 from fedjax_sim.data.config import DataConfig, parse_names
-from fedjax_sim.data.pool import SERVER, TRAIN, Coded, Pool, join
+from fedjax_sim.data.prepare.pool import SERVER, TRAIN, Coded, Pool, join
 from fedjax_sim.data.readers import cells, csv, formats, roles
 from fedjax_sim.data.readers.files import suffix
 

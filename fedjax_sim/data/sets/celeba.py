@@ -10,7 +10,7 @@ import numpy as np
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data.archives import unpacked
 from fedjax_sim.data.config import DataConfig
-from fedjax_sim.data.pool import Coded, Pool
+from fedjax_sim.data.prepare.pool import Coded, Pool
 from fedjax_sim.data.readers import formats, leaf_json
 from fedjax_sim.data.readers.files import locate, open_text, reading, suffix
 from fedjax_sim.data.readers.images import Images

@@ -10,8 +10,8 @@ import numpy as np
 
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data.config import DataConfig
-from fedjax_sim.data.features import Columns
-from fedjax_sim.data.pool import SERVER, TRAIN, Coded, Pool, join
+from fedjax_sim.data.prepare.features import Columns
+from fedjax_sim.data.prepare.pool import SERVER, TRAIN, Coded, Pool, join
 from fedjax_sim.data.readers import formats
 from fedjax_sim.data.readers.files import locate, reading
 from fedjax_sim.data.readers.roles import Usual

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.data import text
 from fedjax_sim.data.config import DataConfig
-from fedjax_sim.data.pool import Coded, Pool, join
+from fedjax_sim.data.prepare import text
+from fedjax_sim.data.prepare.pool import Coded, Pool, join
 from fedjax_sim.data.readers import cells, formats, leaf_json, parquet, roles
 from fedjax_sim.data.readers.files import suffix
 from fedjax_sim.data.readers.table import Table

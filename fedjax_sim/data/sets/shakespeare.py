@@ -10,12 +10,12 @@ import pyarrow.compute as pc
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data.config import DataConfig
 from fedjax_sim.data.federated import Column, Windows, offsets_of
-from fedjax_sim.data.pool import Coded, Pool, join
+from fedjax_sim.data.prepare.pool import Coded, Pool, join
+from fedjax_sim.data.prepare.text import ALPHABET, character_ids
 from fedjax_sim.data.readers import cells, formats, leaf_json, roles
 from fedjax_sim.data.readers.files import Source, suffix
 from fedjax_sim.data.readers.table import Table
 from fedjax_sim.data.sets import plays
-from fedjax_sim.data.text import ALPHABET, character_ids
 
 _CLIENT = ("client", "character_id")
 _PLAYS = 36

@@ -12,7 +12,7 @@ import numpy as np
 
 from fedjax_sim.core.errors import UsageError, check_choice
 from fedjax_sim.data.config import TABLE_SETTINGS, DataConfig
-from fedjax_sim.data.pool import Coded, Pool
+from fedjax_sim.data.prepare.pool import Coded, Pool
 
 LEAF_SEED = 931231
 MAX_VALUES = 2**30

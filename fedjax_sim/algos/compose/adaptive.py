@@ -1,0 +1,80 @@
+"""The adaptive server step that FedAdagrad, FedAdam and FedYogi share.
+
+optax's optimizers of these names differ from it in their start, bias correction and epsilon.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from fedjax_sim.algos.compose.averaging import compose
+from fedjax_sim.algos.compose.part import Part
+from fedjax_sim.core import trees
+from fedjax_sim.core.algorithm import Algorithm, Context
+from fedjax_sim.core.errors import UsageError, check_choice
+from fedjax_sim.core.settings import check_number
+from fedjax_sim.core.training import Schedule
+from fedjax_sim.core.trees import Tree
+
+DEFAULT_B2 = {"paper": 0.99, "code": 0.999}
+
+
+class Moments(NamedTuple):
+    m: Tree
+    v: Tree
+    t: jax.Array  # the steps taken; a round in which nothing arrives is none
+
+
+def adaptive(
+    name: str,
+    accumulate: Callable[[jax.Array, jax.Array, Mapping[str, jax.Array]], jax.Array],
+    form: str,
+    **hparams: float | Schedule,
+) -> Algorithm:
+    """FedAvg with the server step w += server_lr * m / (sqrt(v) + tau).
+
+    Args:
+        name: The method's.
+        accumulate: (v, D^2, hparams) -> the next v.
+        form: "paper" or "code".
+        hparams: b1, tau, and b2 if v decays.
+    """
+    check_choice("form", form, DEFAULT_B2)
+    for label, value in hparams.items():
+        if label == "tau":
+            check_number(label, value, positive=True)
+        else:
+            check_number(label, value, most=1)
+            if value == 1:
+                raise UsageError(f"{label} must be below 1, or its average would never move.")
+
+    def optimizer(context: Context) -> optax.GradientTransformation:
+        now = context.hparams
+        b1, tau = now["b1"], now["tau"]
+
+        def init(params: Tree) -> Moments:
+            start = tau**2 if form == "paper" else 0
+            v = jax.tree.map(lambda leaf: jnp.full_like(leaf, start), params)
+            return Moments(trees.zeros_like(params), v, jnp.zeros((), int))
+
+        def update(minus_d: Tree, state: Moments, params: Tree = None) -> tuple[Tree, Moments]:
+            m = jax.tree.map(lambda m, d: b1 * m - (1 - b1) * d, state.m, minus_d)
+            v = jax.tree.map(lambda v, d: accumulate(v, d**2, now), state.v, minus_d)
+            rate, t = now["server_lr"], state.t + 1
+            if form == "code" and "b2" in hparams:
+                rate *= jnp.sqrt(1 - now["b2"] ** t) / (1 - b1**t)
+            step = jax.tree.map(lambda m, v: rate * m / (jnp.sqrt(v) + tau), m, v)
+            return step, Moments(m, v, t)
+
+        return optax.GradientTransformation(init, update)
+
+    return compose(Part(name=name, hparams=hparams, server_optimizer=optimizer))
+
+
+def default_b2(b2: float | Schedule | None, form: str) -> float | Schedule:
+    """`b2`, or else the form's own."""
+    check_choice("form", form, DEFAULT_B2)
+    return DEFAULT_B2[form] if b2 is None else b2

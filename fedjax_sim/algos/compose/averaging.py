@@ -1,0 +1,268 @@
+"""The round of federated averaging, written once, with a hook wherever a Part may differ."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from fedjax_sim.algos.compose import descent, pairing
+from fedjax_sim.algos.compose.assembled import Assembled
+from fedjax_sim.algos.compose.optimizers import server_optimizer
+from fedjax_sim.algos.compose.part import Local, Part
+from fedjax_sim.core import keys, trees
+from fedjax_sim.core.algorithm import Algorithm, Client, Context, Pass, Upload, Uploads
+from fedjax_sim.core.batch import Batch, Gradient
+from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.plan import uniform
+from fedjax_sim.core.task import Examples, Forward, Model, Params
+from fedjax_sim.core.training import Batches
+from fedjax_sim.core.trees import Scalar, Tree
+
+
+class Server(NamedTuple):
+    model: Model  # personal arrays keep their initial values here
+    optimizer: optax.OptState
+    parts: dict[str, Tree]  # each part's state, by its name
+
+
+class Parcel(NamedTuple):
+    """A message in either direction, or a client's state."""
+
+    model: Model  # down: the shared arrays; up: their change; state: the personal arrays
+    parts: dict[str, Tree]  # each part's share, by its name
+
+
+class Carry(NamedTuple):
+    descent: descent.Descent
+    start: Params  # empty unless a part moves the start
+    surveys: dict[str, Tree]
+    parts: dict[str, Tree]  # the carries of parts that take steps of their own
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Composed(Assembled):
+    """Federated averaging with some parts. `a + b` has the parts of both."""
+
+    parts: tuple[Part, ...]
+
+    def __add__(self, other: Algorithm) -> Algorithm:
+        if not isinstance(other, Composed):
+            return other + self
+        self.check_addable()
+        other.check_addable()
+        return replace(compose(*self.parts, *other.parts), name=f"{self.name}+{other.name}")
+
+
+def compose(*parts: Part) -> Algorithm:
+    """Federated averaging, changed as the parts say.
+
+    Raises:
+        UsageError: Two of the parts cannot be combined. The message gives the reason.
+    """
+    pairing.check(parts)
+    hooks = _Round(parts)
+    passes = [Pass(begin=hooks.begin, step=hooks.step, batches=hooks.sole("batches").batches)]
+    if any(part.survey for part in parts):
+        survey = Pass(name="survey", begin=hooks.blank, step=hooks.survey, batches=Batches())
+        passes.insert(0, survey)
+    own_models = any(part.client_model for part in parts)
+    return Composed(
+        name="+".join(part.name for part in parts) or "fedavg",
+        parts=parts,
+        init_server=hooks.init_server,
+        init_client=hooks.init_client,
+        broadcast=hooks.broadcast,
+        passes=tuple(passes),
+        end=hooks.end,
+        update=hooks.update,
+        global_model=lambda server, context: server.model,
+        client_model=hooks.client_model if hooks.personal or own_models else None,
+        hparams=pairing.hparams(parts),
+        needs=frozenset().union(*(part.needs for part in parts)),
+        needs_each=any(part.needs_each for part in parts),
+        sampler=hooks.sole("sampler").sampler or uniform,
+    )
+
+
+def _merge(a: Model, b: Model) -> Model:
+    return Model(a.params | b.params, a.buffers | b.buffers)
+
+
+def _select(uploads: Uploads, pick: Callable[[Parcel], Tree]) -> Uploads:
+    each = uploads.each and uploads.each._replace(messages=pick(uploads.each.messages))
+    return uploads._replace(sum=pick(uploads.sum), each=each)
+
+
+class _Round:
+    """The contract's hooks for a set of parts."""
+
+    def __init__(self, parts: tuple[Part, ...]) -> None:
+        self.parts = parts
+        self.personal = self.sole("personal").personal
+
+    def sole(self, hook: str) -> Part:
+        """The part that sets `hook`, or one that sets nothing."""
+        return next((p for p in self.parts if getattr(p, hook) is not None), Part(name=""))
+
+    def only(self, model: Model, *, personal: bool) -> Model:
+        def wanted(name: str) -> bool:
+            return bool(self.personal and re.search(self.personal, name)) == personal
+
+        return Model(*({k: v for k, v in arrays.items() if wanted(k)} for arrays in model))
+
+    def context(self, part: Part, context: Context) -> Context:
+        """`context` with the part's own key, and its hyperparameters under its own names."""
+        hparams = pairing.seen_by(part, self.parts, context.hparams)
+        return replace(context, key=keys.derive(context.key, part.name), hparams=hparams)
+
+    def local(self, part: Part, client: Client, surveys: Mapping[str, Tree]) -> Local:
+        own = {
+            "down": client.down.parts.get(part.name),
+            "state": client.state.parts.get(part.name),
+        }
+        return Local(
+            **(vars(self.context(part, client)) | own),
+            received=_merge(client.down.model, client.state.model),
+            params=client.down.model.params,
+            survey=surveys.get(part.name),
+        )
+
+    def locals(self, client: Client, surveys: Mapping[str, Tree]) -> Iterator[tuple[Part, Local]]:
+        return ((part, self.local(part, client, surveys)) for part in self.parts)
+
+    def optimizer(self, context: Context) -> optax.GradientTransformation:
+        part = self.sole("server_optimizer")
+        if part.server_optimizer is None:
+            return server_optimizer(context)
+        if context.training.server_optimizer != "sgd":
+            raise UsageError(f"{part.name} brings its own server optimizer: set no other.")
+        return part.server_optimizer(self.context(part, context))
+
+    def init_server(self, model: Model, context: Context) -> Server:
+        if self.personal and not any(self.only(model, personal=True)):
+            names = ", ".join([*model.params, *model.buffers])
+            raise UsageError(f"The personal pattern {self.personal!r} matches none of: {names}.")
+        params = self.only(model, personal=False).params
+        states = {
+            p.name: p.init_server(params, self.context(p, context))
+            for p in self.parts
+            if p.init_server
+        }
+        return Server(model, self.optimizer(context).init(params), states)
+
+    def init_client(self, model: Model, context: Context) -> Parcel:
+        params = self.only(model, personal=False).params
+        states = {
+            p.name: p.init_client(params, self.context(p, context))
+            for p in self.parts
+            if p.init_client
+        }
+        return Parcel(self.only(model, personal=True), states)
+
+    def broadcast(self, server: Server, client: Client) -> Parcel:
+        extra = {p.name: p.broadcast(server.parts[p.name]) for p in self.parts if p.broadcast}
+        return Parcel(self.only(server.model, personal=False), extra)
+
+    def client_model(self, server: Server, client: Client) -> Model:
+        model, part = _merge(server.model, client.state.model), self.sole("client_model")
+        if part.client_model:
+            return part.client_model(model, client.state.parts.get(part.name))
+        return model
+
+    def blank(self, previous: None, client: Client) -> dict[str, Tree]:
+        """Zeros in the shape of the surveys: a loop's carry needs its shape before the loop."""
+        batch = Batch.of(client.task, [client.sample])
+        return trees.zeros_like(jax.eval_shape(lambda: self.survey(None, batch, client)))
+
+    def survey(self, carry: Tree, batch: Batch, client: Client) -> dict[str, Tree]:
+        return {p.name: p.survey(batch, local) for p, local in self.locals(client, {}) if p.survey}
+
+    def begin(self, surveys: dict[str, Tree] | None, client: Client) -> Carry:
+        part, surveys = self.sole("start"), surveys or {}
+        local = self.local(part, client, surveys)
+        start = part.start(local) if part.start else {}
+        model = _merge(local.received, Model(start, {}))
+        own = {p.name: p.begin(local) for p, local in self.locals(client, surveys) if p.begin}
+        return Carry(descent.start(model, client), start, surveys, own)
+
+    def step(self, carry: Carry, batch: Batch, client: Client) -> Carry:
+        model = carry.descent.model
+        locals = list(self.locals(client, carry.surveys))
+
+        def objective(forward: Forward, examples: Examples) -> jax.Array:
+            terms = (part.loss(forward, examples, local) for part, local in locals if part.loss)
+            return sum(terms, client.task.loss(forward.outputs, examples))
+
+        def gradient_at(model: Model) -> Gradient:
+            return batch.gradient(model, objective if any(p.loss for p in self.parts) else None)
+
+        def correct(grads: Params) -> Params:
+            for part, local in locals:
+                if part.correction:
+                    term = part.correction(self.only(model, personal=False).params, local)
+                    grads = grads | {name: grads[name] + term[name] for name in term}
+            return grads
+
+        part = self.sole("gradient")
+        if part.gradient:
+            gradient = part.gradient(gradient_at, model, self.local(part, client, carry.surveys))
+        else:
+            gradient = gradient_at(model)
+        own = {p.name: p.step(carry.parts[p.name], batch, local) for p, local in locals if p.step}
+        moved = descent.step(carry.descent, batch, client, gradient, correct)
+        return carry._replace(descent=moved, parts=carry.parts | own)
+
+    def end(self, carry: Carry, client: Client) -> Upload:
+        trained = carry.descent.model
+        start = _merge(client.down.model, Model(carry.start, {}))
+        change = trees.sub(self.only(trained, personal=False), start)
+        delta, weight = change.params, client.size
+        messages, states = {}, dict(client.state.parts)
+        for part, local in self.locals(client, carry.surveys):
+            local = replace(local, carry=carry.parts.get(part.name))
+            if part.finish:
+                messages[part.name], state = part.finish(trained, change.params, local)
+                if part.init_client:
+                    states[part.name] = state
+            if part.delta:
+                delta = part.delta(change.params, local)
+            if part.weight:
+                weight = jnp.asarray(part.weight(local))
+        return Upload(
+            message=Parcel(Model(delta, change.buffers), messages),
+            weight=weight,
+            state=Parcel(self.only(trained, personal=True), states),
+            metrics={"train_loss": carry.descent.mean_loss},
+        )
+
+    def update(
+        self, server: Server, uploads: Uploads, context: Context
+    ) -> tuple[Server, dict[str, Scalar]]:
+        def own(part: Part) -> tuple[Uploads, Context]:
+            messages = _select(uploads, lambda parcel: parcel.parts.get(part.name))
+            return messages, self.context(part, context)
+
+        deltas = _select(uploads, lambda parcel: parcel.model.params)
+        part = self.sole("aggregate")
+        delta = deltas.mean if part.aggregate is None else part.aggregate(deltas, *own(part))
+        for part in self.parts:
+            if part.scale:
+                delta = trees.scale(part.scale(*own(part)), delta)
+        shared = self.only(server.model, personal=False)
+        updates, optimizer = self.optimizer(context).update(
+            trees.scale(-1, delta), server.optimizer, shared.params
+        )
+        # Running statistics are averaged. An adaptive optimizer could turn a variance negative.
+        buffers = _select(uploads, lambda parcel: parcel.model.buffers).mean
+        model = _merge(server.model, trees.add(shared, Model(updates, buffers)))
+        states = {p.name: p.update(server.parts[p.name], *own(p)) for p in self.parts if p.update}
+        metrics: dict[str, Scalar] = {}
+        for part in self.parts:
+            if part.metrics:
+                messages, known = own(part)
+                metrics |= part.metrics(deltas, messages, updates, known)
+        return Server(model, optimizer, server.parts | states), metrics

@@ -1,0 +1,58 @@
+"""Which parts may be combined, and how their hyperparameters are kept apart."""
+
+from collections.abc import Mapping, Sequence
+from itertools import permutations
+
+import jax
+
+from fedjax_sim.algos.compose.part import SOLE_HOOKS, Part
+from fedjax_sim.core.algorithm import Context
+from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.training import Schedule
+
+
+def check(parts: Sequence[Part]) -> None:
+    """Refuses parts that contradict each other, with the reason."""
+    pairs = list(permutations(parts, 2))
+    for a, b in pairs:
+        if a.name == b.name:
+            raise UsageError(f"{a.name} is given twice.")
+    for a, b in pairs:
+        for hook, reason in a.forbids.items():
+            if _differs(b, a, hook):
+                raise UsageError(f"{a.name} cannot be combined with {b.name}: {reason}.")
+    for a, b in pairs:
+        for hook, what in SOLE_HOOKS.items():
+            if getattr(a, hook) is not None and _differs(b, a, hook):
+                raise UsageError(f"{a.name} cannot be combined with {b.name}: both set {what}.")
+
+
+def check_serverless(name: str, context: Context) -> None:
+    """Refuses a server optimizer for a method in which local training is all there is."""
+    if context.training.server_optimizer != "sgd":
+        raise UsageError(f"{name} takes no step on the server, so it takes no server_optimizer.")
+
+
+def hparams(parts: Sequence[Part]) -> dict[str, float | Schedule]:
+    """All the parts' hyperparameters. A name that several use becomes "fedprox.mu", "moon.mu"."""
+    found = {_label(p, name, parts): value for p in parts for name, value in p.hparams.items()}
+    for label, value in found.items():
+        if value is None:
+            raise UsageError(f"{label} must be a number, not None.")
+    return found
+
+
+def seen_by(
+    part: Part, parts: Sequence[Part], values: Mapping[str, jax.Array]
+) -> dict[str, jax.Array]:
+    """A round's values, with `part`'s own under their plain names and every part's in full."""
+    full = {f"{p.name}.{name}": values[_label(p, name, parts)] for p in parts for name in p.hparams}
+    return {**values, **full} | {name: full[f"{part.name}.{name}"] for name in part.hparams}
+
+
+def _label(part: Part, name: str, parts: Sequence[Part]) -> str:
+    return f"{part.name}.{name}" if sum(name in p.hparams for p in parts) > 1 else name
+
+
+def _differs(part: Part, other: Part, hook: str) -> bool:
+    return getattr(part, hook) not in (None, getattr(other, hook))

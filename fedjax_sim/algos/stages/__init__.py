@@ -1,0 +1,1 @@
+"""Stages: faults, compression, robust aggregation and privacy, around any method's updates."""

@@ -1,0 +1,125 @@
+"""Simulated faulty clients."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fedjax_sim.algos.stages import stage
+from fedjax_sim.core import jaxprs, keys
+from fedjax_sim.core.algorithm import Algorithm, Client, Pass, Upload
+from fedjax_sim.core.batch import Batch
+from fedjax_sim.core.errors import UsageError, check_choice
+from fedjax_sim.core.settings import check_count, check_number
+from fedjax_sim.core.task import Examples
+from fedjax_sim.core.training import Schedule
+from fedjax_sim.core.trees import Tree
+
+_CORRUPTIONS: dict[str, Callable[[jax.Array, jax.Array, jax.Array], jax.Array]] = {
+    "flip": lambda update, scale, key: -scale * update,
+    "scale": lambda update, scale, key: scale * update,
+    "noise": lambda update, scale, key: update + scale * jax.random.normal(key, update.shape),
+}
+
+
+def faults(
+    kind: str,
+    *,
+    fraction: float | Schedule = 0.2,
+    scale: float | Schedule | None = None,
+    seed: int = 0,
+) -> Algorithm:
+    """Makes round(fraction * clients) of the clients faulty, the same ones in every round.
+
+    Each client's rows have the column "faulty", which is 1 or 0.
+
+    Args:
+        kind: What a faulty client does. "labels" trains on class C - 1 - y in place of class y.
+            Of its update u, "flip" sends -scale * u, "scale" sends scale * u, and "noise" adds
+            Gaussian noise with the deviation `scale` to each entry.
+        fraction: The share of all clients that is faulty. A larger share includes a smaller one.
+        scale: 1 by default for "flip". "scale" and "noise" need one, and "labels" takes none.
+        seed: Draws the faulty clients.
+
+    >>> dict(faults("flip", scale=10).hparams)
+    {'fault_fraction': 0.2, 'fault_scale': 10}
+    """
+    check_choice("fault", kind, ("labels", *_CORRUPTIONS))
+    check_number("fault_fraction", fraction, most=1)
+    check_number("fault_scale", scale)
+    check_count("seed", seed)
+    if seed is None:
+        raise UsageError("seed must be a whole number, not None.")
+    if kind == "labels" and scale is not None:
+        raise UsageError("fault_scale has no effect on flipped labels.")
+    if kind in ("scale", "noise") and scale is None:
+        raise UsageError(f"The fault {kind!r} needs a fault_scale.")
+    hparams = {"fault_fraction": fraction}
+    if kind != "labels":
+        hparams["fault_scale"] = 1.0 if scale is None else scale
+
+    @cache
+    def ranks(clients: int) -> np.ndarray:
+        return keys.generator(seed, 0, "faults").permutation(clients).astype(np.int32)
+
+    def is_faulty(client: Client) -> jax.Array:
+        clients = client.population.num_clients
+        count = jnp.round(client.hparams["fault_fraction"] * clients)
+        return jnp.asarray(ranks(clients))[client.index] < count
+
+    def either(client: Client, wrong: jax.Array, right: jax.Array) -> jax.Array:
+        # Both are computed on every client, and a sound one must not be slowed by that.
+        chosen = jnp.where(is_faulty(client), wrong.astype(right.dtype), right)
+        return jaxprs.uncosted(right, chosen)
+
+    def mislabelled(one: Pass) -> Pass:
+        def step(carry: Tree, batch: Batch | Examples, client: Client) -> Tree:
+            last = _classes(client) - 1
+
+            def flip(examples: Examples) -> Examples:
+                return examples.replace(y=either(client, last - examples.y, examples.y))
+
+            seen = batch.map(flip) if isinstance(batch, Batch) else flip(batch)
+            return one.step(carry, seen, client)
+
+        return replace(one, step=step)
+
+    def wrap(inner: Algorithm, method: Algorithm) -> Algorithm:
+        def corrupted(message: Tree, client: Client) -> Tree:
+            if not (arrays := stage.update_in(message)):
+                stage.refuse("faults", method, "it sends no update")
+            corrupt, by = _CORRUPTIONS[kind], client.hparams["fault_scale"]
+            bad = (
+                corrupt(a, by, keys.derive(client.key, "faults", i)) for i, a in enumerate(arrays)
+            )
+            sent = [either(client, *pair) for pair in zip(bad, arrays, strict=True)]
+            return stage.with_update(message, sent)
+
+        def end(carry: Tree, client: Client) -> Upload:
+            upload = inner.end(carry, client)
+            message = upload.message if kind == "labels" else corrupted(upload.message, client)
+            metrics = {**upload.metrics, "faulty": is_faulty(client)}
+            return upload._replace(message=message, metrics=metrics)
+
+        if kind != "labels":
+            stage.check_alterable("faults", method)
+        passes = tuple(map(mislabelled, inner.passes)) if kind == "labels" else inner.passes
+        return replace(inner, passes=passes, end=end, hparams=stage.with_hparams(inner, **hparams))
+
+    return stage.staged(stage.Stage(stage.Place.FAULTS, wrap, kind))
+
+
+def _classes(client: Client) -> int:
+    task = client.task
+    if task.kind not in ("binary", "multiclass"):
+        raise UsageError(f"Only classes can be flipped, and this task is {task.kind!r}.")
+
+    def outputs(key: jax.Array, sample: Examples) -> jax.Array:
+        return task.apply(task.init(key), sample, train=False).outputs
+
+    if task.kind == "binary":
+        return 2
+    return jax.eval_shape(outputs, client.key, client.sample).shape[-1]

@@ -1,0 +1,1 @@
+"""From examples as a reader found them to clients, splits and numeric features."""

@@ -1,0 +1,149 @@
+"""From a Pool to FederatedData: lay it out, fit on the training rows, and gather each split."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedjax_sim.core.errors import UsageError
+from fedjax_sim.data import checks, saved_partitions
+from fedjax_sim.data.config import DataConfig, parse_partition
+from fedjax_sim.data.federated import Column, FederatedData, Scaling, Split, Windows, offsets_of
+from fedjax_sim.data.prepare import features, text
+from fedjax_sim.data.prepare.layout import Layout, arrange
+from fedjax_sim.data.prepare.pool import SERVER, SPLIT_NAMES, TRAIN, Coded, Pool
+from fedjax_sim.data.preprocessing import Preprocessing
+
+_MAX_TEXT_CLASSES = 10_000
+
+
+def assemble(pool: Pool, config: DataConfig, given: DataConfig) -> FederatedData:
+    """`config` has the data set's defaults filled in, and `given` only the user's settings."""
+    pool = number_labels(pool, config)
+    labels = getattr(pool.fields["y"], "codes", pool.fields["y"])
+    name, argument = parse_partition(config.partition or "natural")
+    if name == "file":
+        layout = saved_partitions.read_layout(Path(argument).expanduser(), pool, labels, given)
+    else:
+        layout = arrange(pool, labels, config, given)
+    return build(pool, layout, config)
+
+
+def number_labels(pool: Pool, config: DataConfig) -> Pool:
+    """Turns `y` into what the task needs, and settles the number of classes."""
+    if not len(pool):
+        raise UsageError(f"{config.data or 'The data'} holds no examples.")
+    labels, names = pool.fields["y"], pool.preprocessing.label_names
+    if pool.preprocessing.tokenizer == "comment" and isinstance(labels, Coded):
+        return pool  # these are words, and get their numbers with the vocabulary
+    if config.task == "regression":
+        if isinstance(labels, Coded):
+            raise UsageError(f"--task=regression needs numbers, not the label {labels.names[0]!r}.")
+        pool = replace(pool.with_preprocessing(label_names=None), num_classes=None)
+        return pool.with_fields(y=checks.as_numbers(labels, "y").astype(np.float32))
+    if isinstance(labels, Coded):
+        ordered = labels.sorted()
+        labels, names = ordered.codes, ordered.names
+        if len(names) > _MAX_TEXT_CLASSES:
+            raise UsageError(
+                f"The labels have {len(names):,} different texts, past the limit of "
+                f"{_MAX_TEXT_CLASSES:,}. Check --label_column."
+            )
+    if labels.shape[1:] == (1,) and config.task != "next_token":
+        labels = labels[:, 0]
+    if labels.ndim > 1 and config.task != "next_token":
+        raise UsageError(
+            f"Each label has shape {labels.shape[1:]}, and --task={config.task} needs one class "
+            "number. Turn one-hot labels into numbers, or choose regression or next_token."
+        )
+    labels = checks.as_classes(labels)
+    if names is None and (low := labels.min()) < (high := labels.max()):
+        two = ((labels == low) | (labels == high)).all()
+        if two and ((low, high) == (-1, 1) or (config.task == "binary" and (low, high) != (0, 1))):
+            labels, names = (labels == high).astype(np.int32), (str(low), str(high))
+    count = config.num_classes or pool.num_classes or max(2, len(names or ()) or labels.max() + 1)
+    if config.task == "binary" and count != 2:
+        shown = f" ({', '.join(names[:6])})" if names else ""
+        raise UsageError(f"--task=binary needs two classes, and the data has {count}{shown}.")
+    inferred = not (config.num_classes or pool.num_classes or names) and labels.min() >= 0
+    if inferred and (present := np.count_nonzero(np.bincount(labels.ravel()))) < count - 1:
+        pool = pool.noting(
+            f"The largest label makes {count:,} classes, of which only {present:,} occur. For real "
+            "targets use --task=regression."
+        )
+    if names is not None:
+        names = (*names, *map(str, range(len(names), count)))[:count]
+    pool = pool.with_fields(y=labels).with_preprocessing(label_names=names)
+    return replace(pool, num_classes=int(count))
+
+
+def build(pool: Pool, layout: Layout, config: DataConfig) -> FederatedData:
+    """Fits the preprocessing on the layout's training rows, and copies the examples into place."""
+    train = layout.rows[layout.parts == TRAIN]
+    if isinstance(pool.fields["x"], Coded):
+        pool = text.fit(pool, train, config)
+    elif not isinstance(pool.fields["x"], Windows) and pool.preprocessing.tokenizer is None:
+        pool = features.fit(pool, train, config)
+    for name in ("group", "sensitive"):
+        if isinstance(pool.fields.get(name), Coded):
+            column = pool.fields[name].sorted()
+            pool = pool.with_fields(**{name: column.codes})
+            pool = pool.with_preprocessing(**{f"{name}_names": column.names})
+    splits = {}
+    for part in np.flatnonzero(np.bincount(layout.parts)):
+        inside = layout.parts == part
+        rows, clients = layout.rows[inside], layout.clients[inside]
+        rows = rows[np.argsort(clients, kind="stable")].astype(_index_type(len(pool)))
+        sizes = np.bincount(clients, minlength=len(layout.client_ids))
+        splits[SPLIT_NAMES[part]] = Split(_gather(pool.fields, rows), offsets_of(sizes), rows)
+    official = np.flatnonzero(pool.parts == SERVER)
+    return FederatedData(
+        client_ids=layout.client_ids,
+        splits=splits,
+        server_test=_gather(pool.fields, official) if len(official) else None,
+        num_classes=pool.num_classes,
+        label_names=pool.preprocessing.label_names,
+        scaling=_scaling(pool.preprocessing),
+        groups=_groups(pool, layout),
+        preprocessing=pool.preprocessing,
+        notes=pool.notes + layout.notes,
+    )
+
+
+def _scaling(fitted: Preprocessing) -> Scaling | None:
+    if fitted.scale is None or fitted.shift is None:
+        return None
+    if len(fitted.scale) == 1:
+        return Scaling(fitted.scale[0], fitted.shift[0])
+    return Scaling(np.array(fitted.scale, np.float32), np.array(fitted.shift, np.float32))
+
+
+def _groups(pool: Pool, layout: Layout) -> np.ndarray | None:
+    """Each client's group, if the source gives one or all its examples are of one group."""
+    if pool.groups and layout.natural:
+        return checks.as_ids([pool.groups.get(name, "") for name in layout.client_ids.tolist()])
+    if "group" not in pool.fields or pool.preprocessing.group_names is None:
+        return None
+    own = pool.fields["group"][layout.rows]
+    groups = np.zeros(len(layout.client_ids), own.dtype)
+    groups[layout.clients] = own
+    if (groups[layout.clients] != own).any():
+        return None
+    return checks.as_ids(pool.preprocessing.group_names)[groups]
+
+
+def _gather(fields: Mapping[str, Any], rows: np.ndarray) -> dict[str, Column]:
+    gathered: dict[str, Column] = {}
+    for name, column in fields.items():
+        if isinstance(column, Windows):
+            starts = column.starts[rows].astype(_index_type(len(column.tokens)))
+            gathered[name] = replace(column, starts=starts)
+        else:
+            gathered[name] = checks.as_numbers(column[rows], name)
+    return gathered
+
+
+def _index_type(count: int) -> type:
+    return np.int32 if count < 2**31 else np.int64

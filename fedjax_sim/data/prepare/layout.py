@@ -1,0 +1,223 @@
+"""Layout: which example goes to which client and split. It is decided before any is copied."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fedjax_sim.core.errors import UsageError
+from fedjax_sim.data import checks
+from fedjax_sim.data.config import DataConfig, parse_partition, parse_split
+from fedjax_sim.data.prepare import partitions, splits
+from fedjax_sim.data.prepare.pool import SERVER, TEST, TRAIN, VAL, Coded, Pool
+
+DEFAULT_SPLIT = "0.8,0.2"
+DEFAULT_NUM_CLIENTS = 100
+OVERLAP_NOTE = "Test windows overlap training windows, which flatters the scores."
+_CAPPED_MIN_SIZE = 10  # as in FedNTD, which this partition comes from
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """The examples that clients hold: for each, its row in the pool, its client and its part."""
+
+    rows: np.ndarray
+    clients: np.ndarray  # indices into `client_ids`
+    parts: np.ndarray
+    client_ids: np.ndarray
+    natural: bool = False  # whether the clients are those of the source
+    notes: tuple[str, ...] = ()
+
+    def keep(self, mask: np.ndarray) -> "Layout":
+        """The examples under `mask`, without the clients that are left with none."""
+        present = np.bincount(self.clients[mask], minlength=len(self.client_ids)) > 0
+        return replace(
+            self,
+            rows=self.rows[mask],
+            clients=(np.cumsum(present) - 1)[self.clients[mask]],
+            parts=self.parts[mask],
+            client_ids=self.client_ids[present],
+        )
+
+    def noting(self, note: str) -> "Layout":
+        return replace(self, notes=(*self.notes, note))
+
+
+def arrange(pool: Pool, labels: np.ndarray, config: DataConfig, given: DataConfig) -> Layout:
+    """Selects clients, partitions and splits.
+
+    `config` has the data set's defaults filled in, and `given` only what the user asked for.
+    """
+    streams = np.random.default_rng(config.data_seed).spawn(4)
+    sample_rng, partition_rng, split_rng, deal_rng = streams
+    parts = np.zeros(len(pool), np.int8) if pool.parts is None else pool.parts
+    official = np.flatnonzero(parts == SERVER)
+    asked_for_split = given.split is not None or given.split_by is not None
+    comes_split = ((parts == VAL) | (parts == TEST)).any()
+    # An official test set gives the clients their test examples, unless they get others.
+    deal_official = len(official) and TEST not in parts and (comes_split or not asked_for_split)
+    if deal_official:
+        parts = np.where(parts == SERVER, TEST, parts).astype(np.int8)
+    name, argument = parse_partition(config.partition or ("natural" if pool.clients else "iid"))
+
+    if pool.clients is None:
+        if name == "natural":
+            raise UsageError(
+                "This data has no clients of its own. Name their column with --client_column, or "
+                "choose another --partition, such as iid."
+            )
+        rows = np.flatnonzero(parts != SERVER)
+        layout = Layout(rows, np.zeros_like(rows), parts[rows], np.array(["all"]))
+    else:
+        layout = _select(natural_layout(pool.clients, parts), config, sample_rng)
+
+    if name != "natural":
+        count = config.num_clients or (
+            len(layout.client_ids) if pool.clients else DEFAULT_NUM_CLIENTS
+        )
+        will_split = not (comes_split or deal_official) and config.split_by != "client"
+        least = len(parse_split(config.split or DEFAULT_SPLIT)) if will_split else 1
+        if config.min_samples is None and name == "dirichlet_capped":
+            least = _CAPPED_MIN_SIZE
+        least = max(least, config.min_samples or 0)
+        layout = _partition(layout, labels, name, argument, count, least, partition_rng)
+        if pool.clients is None:
+            layout = _select(layout, config, sample_rng)
+    elif config.num_clients not in (None, len(pool.clients.names if pool.clients else ())):
+        raise UsageError(
+            f"--num_clients={config.num_clients} needs a --partition, such as iid: this data has "
+            "clients of its own. To keep some of those, use --sample_fraction."
+        )
+    if pool.clients is not None and deal_official:
+        layout = _deal(layout, labels, official[pool.clients.codes[official] < 0], deal_rng)
+
+    if not (layout.parts == TRAIN).any():
+        raise UsageError("The data has no training examples.")
+    if not deal_official and not comes_split:
+        return _split(layout, pool, labels, config, split_rng)
+    # A `split_by` that names a column of the words train and test has been followed.
+    if given.split or pool.split_keys or given.split_by in ("example", "client", "order", "group"):
+        return layout.noting("The data comes split and is used as it is, whatever the flags say.")
+    return layout
+
+
+def natural_layout(clients: Coded, parts: np.ndarray) -> Layout:
+    rows = np.flatnonzero((clients.codes >= 0) & (parts != SERVER))
+    ids = checks.as_ids(clients.names)
+    if not (sizes := np.bincount(clients.codes + 1, minlength=len(ids) + 1)[1:]).all():
+        raise UsageError(f"Client {clients.names[sizes.argmin()]!r} has no examples.")
+    layout = Layout(rows, clients.codes[rows].astype(np.int64), parts[rows], ids, natural=True)
+    return layout.keep(np.ones(len(rows), bool))
+
+
+def _select(layout: Layout, config: DataConfig, rng: np.random.Generator) -> Layout:
+    """Drops small clients, then samples among the rest."""
+    sizes = np.bincount(layout.clients)
+    kept = sizes >= (config.min_samples or 0)
+    if not kept.any():
+        raise UsageError(
+            f"--min_samples={config.min_samples} leaves no client: the largest has {sizes.max()}."
+        )
+    if not kept.all():
+        layout = layout.noting(
+            f"Dropped {(~kept).sum():,} of {len(kept):,} clients with fewer than "
+            f"{config.min_samples} examples."
+        )
+    if config.sample_fraction is not None:
+        candidates = rng.permutation(np.flatnonzero(kept))
+        kept[candidates[max(1, round(config.sample_fraction * len(candidates))) :]] = False
+    return layout if kept.all() else layout.keep(kept[layout.clients])
+
+
+def _partition(
+    layout: Layout,
+    labels: np.ndarray,
+    name: str,
+    argument: float | None,
+    count: int,
+    min_size: int,
+    rng: np.random.Generator,
+) -> Layout:
+    """Partitions the training examples, and deals any others by the label mix that results."""
+    train = layout.parts == TRAIN
+    own = labels[layout.rows]
+    clients = np.empty(len(own), np.int64)
+    clients[train] = partitions.partition(name, argument, own[train], count, rng, min_size)
+    for part in np.unique(layout.parts[~train]):
+        held = layout.parts == part
+        clients[held] = partitions.deal_like(own[held], own[train], clients[train], rng)
+    ids = np.arange(count).astype(f"U{len(str(count - 1))}")
+    return replace(layout, clients=clients, client_ids=ids, natural=False)
+
+
+def _deal(layout: Layout, labels: np.ndarray, rows: np.ndarray, rng: np.random.Generator) -> Layout:
+    """Adds official test examples that name no client."""
+    train = layout.parts == TRAIN
+    if not len(rows) or not train.any():
+        return layout
+    dealt = partitions.deal_like(
+        labels[rows], labels[layout.rows[train]], layout.clients[train], rng
+    )
+    return replace(
+        layout,
+        rows=np.concatenate([layout.rows, rows]),
+        clients=np.concatenate([layout.clients, dealt]),
+        parts=np.concatenate([layout.parts, np.full(len(rows), TEST, np.int8)]),
+    )
+
+
+def _split(
+    layout: Layout, pool: Pool, labels: np.ndarray, config: DataConfig, rng: np.random.Generator
+) -> Layout:
+    fractions = parse_split(config.split or DEFAULT_SPLIT)
+    by = config.split_by or "example"
+    if config.stratify and (by != "example" or labels.dtype.kind == "f" or labels.ndim != 1):
+        raise UsageError("--stratify needs --split_by=example and one class for each example.")
+    if config.split_gap and by != "order":
+        raise UsageError("--split_gap needs --split_by=order.")
+    if len(fractions) == 1:
+        return layout
+    clients, count = layout.clients, len(layout.client_ids)
+    # A window shares tokens with this many of those that follow it.
+    overlap = getattr(pool.fields["x"], "length", 0)
+    gap = overlap if config.split_gap is None else config.split_gap
+    if overlap and (by == "example" or not layout.natural or (by == "order" and gap < overlap)):
+        layout = layout.noting(OVERLAP_NOTE)
+    rows = layout.rows
+    unit_of: np.ndarray | slice = slice(None)
+    if pool.units is not None and layout.natural and by in ("example", "order"):
+        _, first, unit_of = np.unique(pool.units[rows], return_index=True, return_inverse=True)
+        rows, clients = rows[first], clients[first]
+    if by == "example":
+        strata = labels[rows] if config.stratify else None
+        parts = splits.by_example(clients, fractions, rng, strata)
+    elif by == "order":
+        parts = splits.in_order(clients, fractions, gap)
+    elif by == "client":
+        parts = splits.by_client(clients, fractions, rng)
+    else:
+        parts = splits.by_key(clients, _keys(pool, by)[rows], fractions, rng)
+    parts = parts[unit_of]
+    if np.count_nonzero(np.bincount(parts + 1)[1:]) < len(fractions):
+        lacking = "examples in every client" if by in ("example", "order") else f"values of {by}"
+        raise UsageError(
+            f"--split_by={by} cannot make {len(fractions)} parts: there are too few "
+            f"{lacking}. Choose another --split_by, or --split=1 for no split."
+        )
+    layout = replace(layout, parts=parts).keep(parts != splits.LEFT_OUT)
+    if dropped := count - len(layout.client_ids):
+        return layout.noting(
+            f"The split dropped {dropped:,} of {count:,} clients, too small to have examples in "
+            "every part. --split_by=client keeps them."
+        )
+    return layout
+
+
+def _keys(pool: Pool, by: str) -> np.ndarray:
+    if pool.split_keys is not None:
+        return pool.split_keys.codes
+    if by == "group" and pool.groups and pool.clients:
+        groups = Coded.of([pool.groups.get(name, "") for name in pool.clients.names])
+        return groups.codes[pool.clients.codes]
+    if by not in ("x", "y") and by in pool.fields:
+        return getattr(pool.fields[by], "codes", pool.fields[by])
+    raise UsageError(f"--split_by={by} is not example, client, order or a column of this data.")

@@ -1,0 +1,1 @@
+"""All that depends on the hardware: devices, processes, compiling and kernel rewrites."""

@@ -1,0 +1,49 @@
+"""The choices for a CPU."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax.extend.core import JaxprEqn
+
+from fedjax_sim.core.trees import Tree
+from fedjax_sim.engine.backend import pooling
+from fedjax_sim.engine.backend.base import Backend, Blockwise
+from fedjax_sim.engine.backend.cpu import convolutions, panels, products, spectral, staging, streams
+from fedjax_sim.engine.backend.rewriting import rewritten
+
+_OPTIONS = {"xla_cpu_prefer_vector_width": 512}  # where the processor has such vectors
+_TINY_OPTIONS = {
+    "xla_cpu_multi_thread_eigen": False,
+    "xla_cpu_experimental_ynn_fusion_type": "",
+    "xla_cpu_prefer_vector_width": 256,
+}
+
+
+class CpuBackend(Backend):
+    """One stream for each core, and kernels that suit small batches and the caches."""
+
+    rules = (convolutions.faster, pooling.faster, products.faster)
+
+    def compiler_options(self, *, tiny: bool) -> dict[str, Any]:
+        return dict(_TINY_OPTIONS if tiny else _OPTIONS)
+
+    def count_streams(self) -> int:
+        return streams.available()
+
+    def launch(self, stream: int, compiled: Callable[..., Any], *args: Any) -> Any:
+        return streams.launch(stream, compiled, *args)
+
+    def pack(self, carry: Tree, batch_size: int) -> Tree:
+        return panels.split(carry) if batch_size <= products.THIN else carry
+
+    def unpack(self, carry: Tree) -> Tree:
+        return panels.joined(carry)
+
+    def packed_step(self, step: Callable[..., Tree]) -> Callable[..., Tree]:
+        return panels.by_panel(step)
+
+    def blockwise_forward(self, equations: Sequence[JaxprEqn]) -> Blockwise | None:
+        if not (staging.pays(list(equations)) and all(map(spectral.tolerates, equations))):
+            return None
+        rules = (spectral.faster, *self.rules)
+        return lambda forward, blocks: staging.staged(rewritten(forward, rules), blocks)

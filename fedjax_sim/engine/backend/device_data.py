@@ -1,0 +1,54 @@
+"""Brings examples to the devices: a whole split once, or each cohort's rows for its round."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from fedjax_sim.data.federated import Split, Windows
+from fedjax_sim.engine import columns
+from fedjax_sim.engine.backend.devices import Devices
+
+# Of a device's memory that one split may take. A CPU's copy saves little over the mapped file.
+_CPU_SHARE, _ACCELERATOR_SHARE = 0.04, 0.25
+_MAPPED_SHARE = 0.5  # for files read in place; beyond it they come from disk, and must come ahead
+
+
+class Supply:
+    """The data of a simulation, as its compiled rounds take it."""
+
+    def __init__(self, splits: Mapping[str, Split], devices: Devices) -> None:
+        self._splits, self._devices = splits, devices
+        self._placed: dict[str, columns.Columns] = {}
+        self._shares_memory = devices.platform == "cpu" and devices.count == 1
+
+    def fits(self, split: str, *, copied: bool) -> bool:
+        """Whether a split can be held whole. `copied` says that a round might make copies of it."""
+        fields = self._splits[split].fields.values()
+        share = _CPU_SHARE if self._devices.platform == "cpu" else _ACCELERATOR_SHARE
+        if self._shares_memory and not copied and all(map(columns.is_read_in_place, fields)):
+            share = _MAPPED_SHARE
+        longest = max(len(one.tokens if isinstance(one, Windows) else one) for one in fields)
+        numbered = longest <= np.iinfo(np.int32).max  # as a round's rows are
+        return numbered and sum(one.nbytes for one in fields) <= share * self._devices.memory
+
+    def whole(self, split: str) -> columns.Columns:
+        if split not in self._placed:
+            self._placed[split] = columns.place(self._splits[split].fields, self._devices.whole)
+        return self._placed[split]
+
+    def of_clients(self, split: str, clients: np.ndarray, capacity: int) -> columns.Columns:
+        """These clients' examples end to end, in a table of more rows than they need."""
+        rows = self._splits[split].rows(clients)
+        fields: dict[str, Any] = {}
+        for name, column in self._splits[split].fields.items():
+            fields[name] = columns.aligned((capacity, *column.shape[1:]), column.dtype)
+            fields[name][len(rows)] = 0  # a last client with no examples points here
+            if isinstance(column, np.ndarray):  # straight into place; only "raise" would buffer
+                np.take(column, rows, axis=0, out=fields[name][: len(rows)], mode="clip")
+            else:
+                fields[name][: len(rows)] = column[rows]
+        if self._shares_memory:
+            return fields  # which that device reads where they are
+        return jax.device_put(fields, self._devices.whole)

@@ -1,0 +1,116 @@
+"""The devices that a simulation runs on, and how its functions are compiled for them."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
+
+from fedjax_sim.engine.backend import compile_cache, hosts
+from fedjax_sim.engine.backend.cpu import streams
+from fedjax_sim.engine.clients import AXIS
+
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "cpu": {"xla_cpu_prefer_vector_width": 512},  # where the processor has such vectors
+    "gpu": {"xla_gpu_deterministic_ops": True},  # or a rerun would differ in its last bits
+}
+_TINY_OPTIONS: dict[str, dict[str, Any]] = {
+    "cpu": {
+        "xla_cpu_multi_thread_eigen": False,
+        "xla_cpu_experimental_ynn_fusion_type": "",
+        "xla_cpu_prefer_vector_width": 256,
+    }
+}
+
+
+def host_memory() -> int:
+    """The total bytes of this machine's memory."""
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+class Devices:
+    """A mesh with one axis, over which clients are divided. It may span several processes.
+
+    Every process keeps a whole copy of each array on its own devices, so only the functions from
+    `compile_across` know of the others.
+    """
+
+    def __init__(self, devices: Sequence[Any] | None, *, debug: bool) -> None:
+        compile_cache.enable()
+        chosen = list(jax.devices() if devices is None else devices)
+        self._own = [device for device in chosen if device.process_index == jax.process_index()]
+        if debug:
+            chosen = self._own = self._own[:1]
+        self.debug = debug
+        self.mesh = Mesh(np.array(chosen), (AXIS,))
+        self.count = len(chosen)
+        self.platform: str = chosen[0].platform
+        alone = self.platform == "cpu" and self.count == 1 and not debug
+        self.streams = streams.available() if alone else 1  # calls that can run at one time
+        self.compile_seconds = 0.0
+        self.whole: Any = NamedSharding(Mesh(np.array(self._own), (AXIS,)), PartitionSpec())
+        if len(self._own) == 1:
+            self.whole = make_single_device_sharding(self._own[0])
+
+    @property
+    def memory(self) -> int:
+        """The total bytes of one device. Never the free bytes, which differ from run to run."""
+        if self.platform == "cpu":
+            return host_memory() // len(self._own)
+        return self._own[0].memory_stats()["bytes_limit"]
+
+    def compile(
+        self, function: Callable[..., Any], *, tiny: bool = False, **options: Any
+    ) -> Callable[..., Any]:
+        """`jax.jit` that keeps count of its compile time. In debugging mode, no jit at all."""
+        traces = 0
+
+        def traced(*args: Any) -> Any:
+            nonlocal traces
+            traces += 1
+            # Accelerators round products to fewer bits unless asked not to.
+            with jax.default_matmul_precision(jax.default_matmul_precision.value or "float32"):
+                return function(*args)
+
+        if self.debug:
+            return traced
+        traced.__name__ = getattr(function, "__name__", type(function).__name__)
+        chosen = _OPTIONS.get(self.platform, {})
+        if tiny:
+            chosen = chosen | _TINY_OPTIONS.get(self.platform, {})
+        jitted = jax.jit(traced, compiler_options=chosen, **options)
+
+        def call(*args: Any) -> Any:
+            before, started = traces, time.perf_counter()
+            result = jitted(*args)  # returns once dispatched, so running time is not in it
+            if traces > before:
+                self.compile_seconds += time.perf_counter() - started
+            return result
+
+        return call
+
+    def compile_across(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+        """`compile` for a function that uses the mesh. Every process must call its result alike."""
+        if not hosts.several() or len(self._own) == self.count:
+            return self.compile(function, **options)
+        everywhere = NamedSharding(self.mesh, PartitionSpec())
+        compiled = self.compile(function, out_shardings=everywhere, **options)
+
+        def call(*args: Any) -> Any:
+            results = compiled(*_relabelled(jax.device_put(args, self.whole), everywhere))
+            return _relabelled(results, self.whole)
+
+        return call
+
+
+def _relabelled(tree: Any, sharding: Any) -> Any:
+    """Arrays that are whole on each device, as arrays of another such sharding, with no copy."""
+
+    def relabel(array: jax.Array) -> jax.Array:
+        copies = [shard.data for shard in array.addressable_shards]
+        return jax.make_array_from_single_device_arrays(array.shape, sharding, copies)
+
+    return jax.tree.map(relabel, tree)

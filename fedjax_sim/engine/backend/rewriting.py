@@ -1,0 +1,33 @@
+"""Replaces operations in a traced function by others.
+
+The trace is edited after differentiation, so a rewrite serves every model and algorithm, and the
+step that is costed and debugged stays as it was written.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn, jaxpr_as_fun
+
+from fedjax_sim.core import jaxprs
+
+Rule = Callable[[JaxprEqn], Callable[..., Any] | None]
+"""Gives the function of an equation's operands that replaces it, or None to leave it alone."""
+
+
+def rewritten(function: Callable[..., Any], rules: Sequence[Rule]) -> Callable[..., Any]:
+    """`function`, with each operation replaced by the first rule that applies to it."""
+
+    def change(equation: JaxprEqn) -> JaxprEqn:
+        for rule in rules:
+            if replacement := rule(equation):
+                return jaxprs.substitute(equation, replacement)
+        return equation
+
+    def run(*args: Any) -> Any:
+        traced, shapes = jax.make_jaxpr(lambda: function(*args), return_shape=True)()
+        results = jaxpr_as_fun(jaxprs.edit(traced, change))()
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    return run

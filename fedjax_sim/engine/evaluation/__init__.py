@@ -1,0 +1,1 @@
+"""Scoring the global model, or each client's own, on a split."""

@@ -1,0 +1,158 @@
+"""Scores each client with a model of its own, and sums any scores up by client."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fedjax_sim.algos.compose import descent
+from fedjax_sim.core import statistics
+from fedjax_sim.core.algorithm import Algorithm, Client, Pass, Upload
+from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.plan import Plan
+from fedjax_sim.core.task import Examples, Model, Task
+from fedjax_sim.core.training import Batches, Training
+from fedjax_sim.core.trees import Tree
+from fedjax_sim.data.federated import Split, offsets_of
+from fedjax_sim.data.finetuning import FINETUNE
+from fedjax_sim.engine.batches import LARGEST_MICROBATCH
+from fedjax_sim.engine.evaluation.global_model import Statistics, score
+from fedjax_sim.engine.program import Clock, Program
+from fedjax_sim.engine.runner import Runner
+from fedjax_sim.engine.state.state import Metrics
+from fedjax_sim.engine.state.stores import ClientStore, ExampleStore
+
+_GROUP_BYTES = 2**28  # of client state read at once
+_GROUP_CLIENTS = 2**12
+_CLIENT_BATCH = 32
+
+
+class ClientScorer:
+    """Scores each client with its own model, fine-tuned on request, as one more kind of round."""
+
+    def __init__(
+        self,
+        program: Program,
+        split: str,
+        finetune: Training | None,
+        make_runner: Callable[[Program], Runner],
+        state_bytes: int,
+    ) -> None:
+        algorithm = _scoring(program, split, finetune is not None)
+        self.program = replace(program, algorithm=algorithm, training=finetune or program.training)
+        self._runner = make_runner(self.program)
+        self._split = program.splits[split]
+        self._group = int(np.clip(_GROUP_BYTES // max(state_bytes, 1), 1, _GROUP_CLIENTS))
+
+    def __call__(
+        self, server: Tree, store: ClientStore, clock: Clock, chosen: np.ndarray
+    ) -> Statistics:
+        """The statistics of the chosen clients' rows."""
+        program = self.program
+
+        def one_example(server: Tree) -> Tree:
+            context = program.context(clock)
+            model = program.algorithm.global_model(server, context)
+            return jax.tree.map(lambda a: a[0], score(program.task, model, context.sample))
+
+        shapes = jax.eval_shape(one_example, server)
+        blank = jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), shapes)
+        scores = ExampleStore(blank, self._split)
+        # The largest first, so that the first group sets the tables' sizes once and for all.
+        everyone = chosen[np.argsort(-self._split.sizes[chosen], kind="stable")]
+        for first in range(0, len(everyone), self._group):
+            clients = everyone[first : first + self._group]
+            steps = program.routes[program.main].walk(clients).steps
+            plan = Plan(clients, steps, np.ones(len(clients), bool))
+            prepared = self._runner.prepare(plan, *clock.counters.tolist())
+            outcome = self._runner.run(prepared, clock, server, store, scores)
+            scores.write(prepared.layout, outcome.examples, plan.delivered)
+        rows = self._split.rows(chosen)
+        return jax.tree.map(lambda leaf: leaf[rows], scores.table)
+
+
+def _scoring(program: Program, split: str, finetune: bool) -> Algorithm:
+    """The algorithm's clients, with passes that score their models in place of training them."""
+    algorithm = program.algorithm
+
+    def own_model(client: Client) -> Model:
+        choose: Callable[[Tree, Any], Model] = algorithm.client_model or algorithm.global_model
+        return choose(client.down, client)
+
+    def step(model: Model, examples: Examples, client: Client) -> tuple[Model, Tree]:
+        return model, score(client.task, model, examples)
+
+    # A model that normalizes by the batch gets a client's whole set at once, as in LEAF.
+    size = LARGEST_MICROBATCH if program.task.batch_statistics == "always" else _CLIENT_BATCH
+    scoring = partial(
+        Pass, step=step, split=split, batches=Batches(size=size), per_example=True, diagnostic=True
+    )
+    passes: tuple[Pass, ...] = (scoring(begin=lambda _, client: own_model(client)),)
+    if finetune:
+        source = FINETUNE if FINETUNE in program.splits else "train"
+        if not program.splits[source].sizes[program.splits[split].sizes > 0].any():
+            raise UsageError(
+                f"The clients of the {split} split have no examples to fine-tune on. Give them "
+                "some with set_aside(data)."
+            )
+        passes = (
+            Pass(
+                begin=lambda _, c: descent.start(own_model(c), c), step=descent.step, split=source
+            ),
+            scoring(name="score", begin=lambda tuned, client: tuned.model),
+        )
+    return Algorithm(
+        name=algorithm.name,
+        hparams=algorithm.hparams,
+        init_server=algorithm.init_server,
+        broadcast=lambda server, client: server,
+        passes=passes,
+        end=lambda model, client: Upload(None, 0.0, client.state),
+        update=algorithm.update,
+        global_model=algorithm.global_model,
+    )
+
+
+def without_numbers(training: Training) -> Training:
+    """The numbers are arguments, so one scorer serves all their values."""
+    numbers: dict[str, Any] = dict.fromkeys(training.hparams(0), 1)
+    if training.client_momentum == 0:  # which, unlike 1, goes with any optimizer
+        numbers["client_momentum"] = 0
+    return replace(training, **numbers)
+
+
+def scored_clients(split: Split, clients: ArrayLike | None, name: str) -> np.ndarray:
+    """Those of the clients that have examples in the split, in order."""
+    if clients is None:
+        return np.flatnonzero(split.sizes)
+    chosen, count = np.unique(clients), len(split.sizes)
+    if chosen.dtype.kind not in "iu" or ((chosen < 0) | (chosen >= count)).any():
+        raise UsageError(f"clients must be indices from 0 to {count - 1}.")
+    if not split.sizes[chosen].any():
+        raise UsageError(f"None of these clients has examples in the {name} split.")
+    return chosen[split.sizes[chosen] > 0]
+
+
+def overall(task: Task, found: Statistics, prefix: str) -> dict[str, float]:
+    """Each metric on all the examples together."""
+    return {
+        f"{prefix}_{name}": float(metric.value(found[name], np.array([0, len(found[name])]))[0])
+        for name, metric in task.metrics.items()
+    }
+
+
+def by_client(
+    task: Task, found: Statistics, split: Split, clients: np.ndarray, prefix: str
+) -> Metrics:
+    """Each metric on these clients' examples, for each of them, and as a distribution over them."""
+    table = {"client": clients, "num_examples": split.sizes[clients]}
+    offsets = offsets_of(table["num_examples"])
+    summary = overall(task, found, prefix)
+    for name, metric in task.metrics.items():
+        table[name] = metric.value(found[name], offsets)
+        summary |= statistics.describe(f"{prefix}_{name}", table[name], table["num_examples"])
+    return Metrics(summary, table, found)

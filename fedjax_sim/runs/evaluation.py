@@ -1,0 +1,104 @@
+"""A run's evaluation: its splits, its sample of clients, fine-tuning and diagnostics."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fedjax_sim.core import keys, statistics
+from fedjax_sim.core.errors import UsageError, check_choice
+from fedjax_sim.core.training import Training
+from fedjax_sim.data.federated import offsets_of
+from fedjax_sim.engine.simulation import Simulation
+from fedjax_sim.engine.state.state import Metrics, State
+from fedjax_sim.records import scores
+from fedjax_sim.records.writer import BY_GROUP, FINETUNED
+from fedjax_sim.runs.diagnostics import SERVER, Diagnostics
+from fedjax_sim.runs.settings.config import RunConfig
+
+
+class Evaluation(NamedTuple):
+    scores: dict[str, Any]  # the columns of rounds.csv
+    by_client: dict[str, dict[str, np.ndarray]]  # a table for each phase
+
+
+class Scoring:
+    """Evaluates states as a run's settings say."""
+
+    def __init__(self, config: RunConfig, simulation: Simulation) -> None:
+        self._config, self._simulation = config, simulation
+        self.diagnostics = Diagnostics(config.diagnostic_names, simulation)
+        splits = simulation.data.splits
+        held_out = [split for split in ("val", "test") if len(splits.get(split, ()))]
+        self._samples: dict[str, np.ndarray | None] = dict.fromkeys(held_out or ["train"])
+        if config.eval_clients is not None:
+            # Drawn as the data's own choices are, so that runs of any seed score the same clients.
+            generator = keys.generator(config.data.data_seed, 0, "evaluation")
+            order = generator.permutation(simulation.data.num_clients)
+            for split in self._samples:
+                self._samples[split] = order[splits[split].sizes[order] > 0][: config.eval_clients]
+        if config.keep_best is not None:
+            self._check_ranks(config.keep_best)
+
+    def __call__(self, state: State) -> Evaluation:
+        simulation, result = self._simulation, Evaluation({}, {})
+        for split in self._samples:
+            self._score(result, state, split)
+            if finetuning := self._config.finetuning:
+                self._score(result, state, split, finetuning)
+        if simulation.data.server_test is not None:
+            found = simulation.evaluate_server(state)
+            result.scores.update(found, **self.diagnostics.of_evaluation(SERVER, found, SERVER))
+        result.scores.update(self.diagnostics.of_model(state))
+        result.scores.update(simulation.diagnose(state))
+        return result
+
+    def beats(self, score: float, best: float | None) -> bool:
+        """Whether a value of the score `keep_best` is better than the best so far."""
+        if best is None or not math.isfinite(score):
+            return math.isfinite(score)
+        metrics = self._simulation.task.metrics
+        declared = {name: metric.higher_is_better for name, metric in metrics.items()}
+        higher = scores.higher_is_better(str(self._config.keep_best), declared)
+        return score > best if higher else score < best
+
+    def _score(
+        self, result: Evaluation, state: State, split: str, finetuning: Training | None = None
+    ) -> None:
+        clients = self._samples[split]
+        found = self._simulation.evaluate(state, split, finetune=finetuning, clients=clients)
+        phase = FINETUNED + split if finetuning else split
+        name = scores.prefix_of(phase)
+        result.by_client[phase] = found.by_client
+        if parts := self._by_group(found, split):
+            result.by_client[phase + BY_GROUP] = parts
+        result.scores.update({name + key.removeprefix(split): v for key, v in found.items()})
+        result.scores.update(self.diagnostics.of_evaluation(split, found, name))
+
+    def _by_group(self, found: Metrics, split: str) -> dict[str, np.ndarray]:
+        """Each client's scores in each of its groups, where clients are in more than one."""
+        data = self._simulation.data
+        names, source = data.preprocessing.group_names, data.splits[split]
+        if data.groups is not None or names is None or "group" not in source.fields:
+            return {}
+        clients = found.by_client["client"]
+        owners = np.repeat(clients, source.sizes[clients])
+        pairs = owners * len(names) + source.fields["group"][source.rows(clients)]
+        order = np.argsort(pairs, kind="stable")
+        pairs, sizes = np.unique(pairs, return_counts=True)
+        owners, groups = np.divmod(pairs, len(names))
+        table = {"client": owners, "group": np.array(names)[groups], "num_examples": sizes}
+        for name, metric in self._simulation.task.metrics.items():
+            table[name] = metric.value(found.by_example[name][order], offsets_of(sizes))
+        return table
+
+    def _check_ranks(self, key: str) -> None:
+        if "val" not in self._samples:
+            raise UsageError(
+                "keep_best chooses by validation data, and there is none. Give --split three "
+                "fractions."
+            )
+        phases = ("val", FINETUNED + "val") if self._config.finetuning else ("val",)
+        names = [f"{phase}_{name}" for phase in phases for name in self._simulation.task.metrics]
+        if not any(key in statistics.describe(name, np.ones(1), np.ones(1)) for name in names):
+            check_choice("validation score for keep_best", key, names)

@@ -1,0 +1,1 @@
+"""LEAF's preprocess.sh and main.py."""

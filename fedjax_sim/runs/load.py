@@ -1,0 +1,205 @@
+"""A run folder for a notebook: its metrics, its models, and their predictions."""
+
+import os
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fedjax_sim.core.errors import UsageError, check_choice
+from fedjax_sim.core.settings import check_count
+from fedjax_sim.core.task import Model
+from fedjax_sim.data.federated import FederatedData
+from fedjax_sim.data.preprocessing import Preprocessing
+from fedjax_sim.engine.simulation import Simulation
+from fedjax_sim.engine.state.state import State
+from fedjax_sim.records import files
+from fedjax_sim.records.reader import RunFolder, read_json
+from fedjax_sim.runs.evaluation import Scoring
+from fedjax_sim.runs.folder import resuming
+from fedjax_sim.runs.folder.checkpoints import Checkpoints
+from fedjax_sim.runs.folder.description import constants_of
+from fedjax_sim.runs.predicting import Predictor
+from fedjax_sim.runs.settings.build import make_simulation
+from fedjax_sim.runs.settings.config import RunConfig, all_settings, declared
+from fedjax_sim.runs.settings.processes import Hosts
+
+_NAME_CODE = {one.name for one in all_settings() if "module:function" in one.metadata["help"]}
+
+
+def load_run(
+    folder: str | os.PathLike[str],
+    *,
+    checkpoint: int | str = "last",
+    allow_imports: bool = False,
+    **settings: Any,
+) -> "LoadedRun":
+    """Opens a run folder. Each part is read when it is first asked for, and nothing is written.
+
+    Args:
+        folder: A run's `out`.
+        checkpoint: Whose models to give: "last", "best" (see `keep_best`), or a round.
+        allow_imports: Import the `module:function` that the folder names for a model, an
+            algorithm or a sampler. That runs the module's code, so trust the folder first.
+        settings: What the folder cannot hold, as `train` was given it: `data` that has moved or
+            was a FederatedData, and a `model`, `algorithm` or schedule that was an object.
+    """
+    for name in settings:
+        check_choice("setting", name, [one.name for one in all_settings()])
+    return LoadedRun(folder, checkpoint, allow_imports, settings)
+
+
+class LoadedRun(RunFolder):
+    """What `load_run` returns. Only clients' models, `evaluate`, and `state` need the run's data.
+
+    A `client` is a client's id as text, or its index as a number. Without one, a method uses the
+    global model.
+
+    Attributes:
+        config, summary: The content of config.json and summary.json.
+        round: The round after which the models were saved, or None if there are none yet.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        checkpoint: int | str,
+        allow_imports: bool,
+        given: Mapping[str, Any],
+    ) -> None:
+        super().__init__(folder)
+        self._allow_imports, self._given = allow_imports, given
+        self._checkpoints = Checkpoints(self.folder)
+        self.round = self._chosen(checkpoint)
+
+    def __repr__(self) -> str:
+        return f"LoadedRun({str(self.folder)!r}, status={self.status!r}, round={self.round})"
+
+    @cached_property
+    def preprocessing(self) -> Preprocessing:
+        """What was fitted on the training rows, with `label_names` and `feature_names`."""
+        return Preprocessing.from_dict(read_json(self.folder / files.PREPROCESSING))
+
+    @cached_property
+    def simulation(self) -> Simulation:
+        """The run's Simulation. It loads the data, and refuses any other than the run's."""
+        data = self._given.get("data")
+        if (
+            data is None
+            and self._config.data.data is None
+            and self._config.data.dataset == "custom"
+        ):
+            raise UsageError(
+                f"The data of {self.folder} was made in Python. Give it to load_run as data=."
+            )
+        simulation = make_simulation(
+            self._config, data if isinstance(data, FederatedData) else None
+        )
+        resuming.check_data(self, simulation.data.fingerprint, "Give that data to load_run.")
+        advice = "Give the run's own algorithm and files to load_run."
+        resuming.check_constants(self, constants_of(simulation), advice)
+        return simulation
+
+    @cached_property
+    def state(self) -> State:
+        """The checkpoint's State. `simulation` can step it, which leaves the folder as it is."""
+        if self.round not in self._checkpoints.rounds():
+            raise UsageError(f"{self.folder} has no checkpoint.")
+        return self._checkpoints.restore(self.round or 0, self.simulation)
+
+    def model(self, client: str | int | None = None) -> Model:
+        """The global model, or the one that a client is evaluated with."""
+        if client is None:
+            return self._global_model
+        ids = self.simulation.data.client_ids
+        if isinstance(client, str):
+            if not len(found := np.flatnonzero(ids == client)):
+                raise UsageError(f"There is no client {client!r}. Ids read like {str(ids[0])!r}.")
+            client = int(found[0])
+        check_count("client", client, most=len(ids) - 1)
+        return self.simulation.model(self.state, client)
+
+    def evaluate(self) -> dict[str, Any]:
+        """Scores the checkpoint as the run did, by the names of the columns of rounds.csv."""
+        return Scoring(self._config, self.simulation)(self.state).scores
+
+    def predict(self, rows: Any, client: str | int | None = None) -> np.ndarray:
+        """For each raw row, its most likely class by name where classes have names, or its value.
+
+        Args:
+            rows: For a table, a CSV or Parquet file, a data frame or `{column: values}`. For
+                text, a list of strings. Otherwise an array shaped like the `x` that was read.
+            client: Whose model predicts.
+        """
+        return self._predictor.predict(self.model(client), rows)
+
+    def probabilities(self, rows: Any, client: str | int | None = None) -> np.ndarray:
+        """For each raw row, the probability of each class, [rows, classes]."""
+        return self._predictor.probabilities(self.model(client), rows)
+
+    def _chosen(self, checkpoint: int | str) -> int | None:
+        saved = self._checkpoints.rounds()
+        if checkpoint == "last":
+            return self.summary.get("rounds", saved[-1] if saved else None)
+        if checkpoint == "best":
+            best = self._checkpoints.progress(saved[-1]).best_round if saved else None
+            if best is None:
+                raise UsageError(f"{self.folder} has no best checkpoint. Train with keep_best.")
+            checkpoint = best
+        if isinstance(checkpoint, str) or checkpoint not in saved:
+            raise UsageError(
+                f"checkpoint must be 'last', 'best' or one of {saved}, not {checkpoint!r}."
+            )
+        return checkpoint
+
+    @cached_property
+    def _global_model(self) -> Model:
+        if self.round is None:
+            raise UsageError(f"{self.folder} has saved no model yet.")
+        final = self.round == self.summary.get("rounds")
+        folder = self.folder if final else self._checkpoints.path(self.round)
+        return self._predictor.read_model(folder / files.PARAMS)
+
+    @cached_property
+    def _predictor(self) -> Predictor:
+        if "examples" not in self.config:
+            raise UsageError(f"{self.folder / files.CONFIG} does not describe the run's examples.")
+        kind, examples = self.config["resolved"]["task"], self.config["examples"]
+        return Predictor(self._setting("model"), kind, examples, self.preprocessing)
+
+    @cached_property
+    def _config(self) -> RunConfig:
+        here = {one.name for one in declared(Hosts)}  # a notebook is one process
+        names = {*self.settings, *self._given} - here
+        settings = {name: self._setting(name) for name in names}
+        resolved = self.config["resolved"]
+        settings |= {"chunk_size": resolved["chunk_size"], "task": resolved["task"], "debug": False}
+        if "data" not in self._given:  # the setting itself may be relative to another folder
+            settings["data"] = resolved.get("data", settings.get("data"))
+        elif isinstance(settings["data"], FederatedData):
+            del settings["data"]
+        return RunConfig.from_settings(settings)
+
+    def _setting(self, name: str) -> Any:
+        if name in self._given:
+            return self._given[name]
+        value = self.settings.get(name)
+        if _is_object(value):
+            raise UsageError(
+                f"The {name} of {self.folder} was made in Python ({value}), and a folder holds no "
+                f"code. Give it to load_run as {name}=."
+            )
+        if name in _NAME_CODE and ":" in str(value) and not self._allow_imports:
+            raise UsageError(
+                f"The {name} of {self.folder} is {value!r}, and importing that runs its code. Give "
+                f"it to load_run as {name}=, or allow_imports=True if you trust the folder."
+            )
+        return value
+
+
+def _is_object(value: Any) -> bool:
+    """Whether a recorded setting stands for something that JSON could not hold."""
+    if isinstance(value, dict):
+        return any(map(_is_object, value.values()))
+    return isinstance(value, str) and value.startswith("<") and value.endswith(">")

@@ -1,0 +1,1 @@
+"""The flat settings behind the flags, and how they become a Simulation."""

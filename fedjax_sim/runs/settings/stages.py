@@ -1,0 +1,54 @@
+"""Turns a run's `Conditions` into stages on its algorithm, a fleet and a sampler."""
+
+from fedjax_sim.accounting.fleet import Speeds
+from fedjax_sim.accounting.privacy import calibrate_noise
+from fedjax_sim.algos.stages.compression import compression
+from fedjax_sim.algos.stages.faults import faults
+from fedjax_sim.algos.stages.privacy import privacy
+from fedjax_sim.algos.stages.robust import robust
+from fedjax_sim.core.algorithm import Algorithm
+from fedjax_sim.core.plan import SAMPLERS, Sampler
+from fedjax_sim.engine.plan.fleet import Fleet
+from fedjax_sim.runs.names import resolve
+from fedjax_sim.runs.settings.config import RunConfig
+
+
+def with_stages(algorithm: Algorithm, config: RunConfig) -> Algorithm:
+    """The algorithm inside the stages that need nothing from the data: all but privacy."""
+    conditions = config.conditions
+    if conditions.fault is not None:
+        seed = config.data.data_seed
+        algorithm += faults(conditions.fault, **conditions.given("fault_"), seed=seed)
+    if options := conditions.given("compress_"):
+        algorithm += compression(**options)
+    if conditions.robust is not None:
+        algorithm += robust(conditions.robust, **conditions.given("robust_"))
+    return algorithm
+
+
+def with_privacy(algorithm: Algorithm, config: RunConfig, rate: float) -> Algorithm:
+    """`rate` is the mean cohort's share of the clients that can train."""
+    options = config.conditions.given("dp_")
+    if not options:
+        return algorithm
+    clip = options.pop("clip")
+    if "epsilon" in options:
+        options["noise"] = calibrate_noise(**options, rate=rate, rounds=config.rounds)
+        del options["epsilon"]
+    return algorithm + privacy(clip=clip, rate=rate, **options)
+
+
+def make_fleet(config: RunConfig) -> Fleet | None:
+    conditions = config.conditions
+    options = {
+        name: getattr(conditions, name) for name in (*Speeds._fields, "deadline", "stragglers")
+    }
+    options |= {"devices": conditions.fleet, "dropout": conditions.client_dropout}
+    if all(value is None for value in options.values()):
+        return None
+    return Fleet(**options, seed=config.data.data_seed)
+
+
+def make_sampler(config: RunConfig) -> Sampler | None:
+    chosen = config.conditions.sampler
+    return resolve("sampler", chosen, SAMPLERS) if isinstance(chosen, str) else chosen

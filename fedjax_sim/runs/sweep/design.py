@@ -1,0 +1,253 @@
+"""The design of a sweep: which trials it has, their settings, and their folders."""
+
+import difflib
+import hashlib
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.settings import check_count, setting
+from fedjax_sim.records.sweeps import FINAL, SEEDS, TRIALS, TUNE, Trial, spell
+from fedjax_sim.runs.settings.config import MAY_CHANGE, RunConfig, all_settings, recorded
+from fedjax_sim.runs.sweep import grids
+from fedjax_sim.runs.sweep.grids import FLAG_TYPES, Axes, Grid
+
+T = TypeVar("T")
+
+_DEFAULTS = {one.name: one.default for one in all_settings()}
+# A folder's name ends in a digest of all settings but the seed, and then the seed.
+_ENDING = re.compile(r"(?P<digest>[0-9a-f]{10})_seed-\d+\Z")
+_LONGEST_LABEL = 80
+
+
+@dataclass(frozen=True, eq=False)
+class Planned:
+    """A trial with all that is needed to run it."""
+
+    trial: Trial
+    point: Mapping[str, Any]  # `trial.settings` before objects were replaced by their names
+    config: RunConfig
+
+
+@dataclass(frozen=True, eq=False)
+class Contest:
+    """One arm in one condition: the settings among which tuning chooses."""
+
+    arm: str | None
+    condition: Mapping[str, Any]
+    choices: Axes
+    tuning: Axes | None  # the seeds of each choice, or None if there is nothing to choose
+    final: Axes | None  # the seeds of the winner, or None in a plain grid
+
+    @property
+    def reruns(self) -> list[dict[str, Any]]:
+        """The winner's seeds that tuning has not run already."""
+        if self.tuning is None or self.final is None:
+            return []
+        tuned = set(self.tuning["seed"])
+        return [seeds for seeds in grids.points(self.final) if seeds["seed"] not in tuned]
+
+
+@dataclass(frozen=True)
+class Job:
+    """One of the jobs of an array, among which a sweep is divided."""
+
+    job_index: int | None = setting(None, "This job's number in an array, from 0.")
+    job_count: int | None = setting(None, "The number of jobs that share the sweep.")
+
+    def __post_init__(self) -> None:
+        if (self.job_index is None) != (self.job_count is None):
+            raise UsageError("Give job_index and job_count together.")
+        check_count("job_count", self.job_count, least=1)
+        check_count("job_index", self.job_index)
+        if self.job_count and self.job_index and self.job_index >= self.job_count:
+            raise UsageError(
+                f"job_index counts from 0, so among {self.job_count} jobs it is at most "
+                f"{self.job_count - 1}, not {self.job_index}."
+            )
+
+    def share(self, work: Sequence[T]) -> Sequence[T]:
+        """A stretch of neighbours, since they are the likeliest to share a program."""
+        index, count = self.job_index or 0, self.job_count or 1
+        return work[len(work) * index // count : len(work) * (index + 1) // count]
+
+
+class Design:
+    """Checks the arguments of `sweep`, and lays out its trials. It loads and writes nothing.
+
+    Attributes:
+        first: Each contest's trials that wait for no others: those that tune, or the final ones
+            of an arm that has only one setting.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        settings: Mapping[str, Any],
+        grid: Grid | None,
+        arms: Mapping[str, Grid] | None,
+        across: Grid | None,
+        seeds: str | Iterable[int] | None,
+    ) -> None:
+        self.folder = folder
+        self.settings = {name: value for name, value in settings.items() if value is not None}
+        if unknown := [name for name in settings if name not in FLAG_TYPES]:
+            RunConfig.from_settings(dict.fromkeys(unknown))  # refuses it, as `train` does
+        self._across = grids.read_grid(across, "across")
+        self._seeds = None if seeds is None else _read_seeds(seeds)
+        shared, own = grids.read_grid(grid), grids.read_arms(arms)
+        if not (shared or own or self._across or self._seeds):
+            raise UsageError("A sweep needs a grid, as in --grid='client_lr=0.01,0.1', or arms.")
+        if "seed" in self._across:
+            raise UsageError("seed is not a condition. Give it as seeds, or in the grid.")
+        axes = {arm: shared | one for arm, one in own.items()}
+        for name in (name for one in (shared, *axes.values()) for name in one):
+            if name in self._across:
+                raise UsageError(f"{name} is in across, so no grid or arm may set it too.")
+        unconditioned = [self._contest(*pair) for pair in axes.items() or [(None, shared)]]
+        grids.check_size(grids.size(self._across) * sum(map(_size, unconditioned)))
+
+        named = [self._with_algorithm(contest) for contest in unconditioned]
+        self.contests = [
+            replace(contest, condition=condition)
+            for condition in grids.points(self._across)
+            for contest in named
+        ]
+        # A trial keeps its folder when a later grid would have given it another label.
+        existing = (folder / TRIALS).iterdir() if (folder / TRIALS).is_dir() else ()
+        self._names = {ending(path): path.name for path in existing}
+        self.first = {contest: self._first(contest) for contest in self.contests}
+        _check_distinct(self.trials)
+
+    @property
+    def trials(self) -> list[Planned]:
+        """All of `first`."""
+        return [planned for trials in self.first.values() for planned in trials]
+
+    @property
+    def tunes(self) -> bool:
+        """Whether any winner is chosen."""
+        return any(contest.tuning and contest.final for contest in self.contests)
+
+    def rerun(self, contest: Contest, winner: Planned, seeds: Mapping[str, Any]) -> Planned:
+        """The final trial of a winner with these seeds."""
+        return self._planned(contest, {**winner.point, **seeds}, FINAL)
+
+    def _contest(self, arm: str | None, axes: Axes) -> Contest:
+        default = self.settings.get("seed", self._seeds[0] if self._seeds else 0)
+        repeats = {"seed": (default,)} | {name: axes[name] for name in SEEDS if name in axes}
+        choices = {name: values for name, values in axes.items() if name not in SEEDS}
+        if arm is None and self._seeds is None:
+            return Contest(arm, {}, choices, repeats, None)
+        final = repeats | {"seed": self._seeds or repeats["seed"]}
+        return Contest(arm, {}, choices, repeats if grids.size(choices) > 1 else None, final)
+
+    def _with_algorithm(self, contest: Contest) -> Contest:
+        """Every arm states its algorithm, so that an arm called scaffold cannot run FedAvg."""
+        if contest.arm is None or "algorithm" in contest.choices | self._across:
+            return contest
+        from fedjax_sim.algos.catalog import ALGORITHMS  # late, since it starts JAX
+
+        algorithm = contest.arm.lower()
+        if not all(name.strip() in ALGORITHMS for name in algorithm.split("+")):
+            meant = difflib.get_close_matches(algorithm, ALGORITHMS, n=1, cutoff=0.75)
+            algorithm = self.settings.get("algorithm", _DEFAULTS["algorithm"])
+            if meant and meant[0] != algorithm and "algorithm" not in self.settings:
+                raise UsageError(
+                    f"The arm {contest.arm!r} would run {algorithm}. If you meant {meant[0]}, call "
+                    "it that. Otherwise state its algorithm in its grid."
+                )
+        return replace(contest, choices={"algorithm": (algorithm,)} | contest.choices)
+
+    def _first(self, contest: Contest) -> list[Planned]:
+        stage, seeds = (TUNE, contest.tuning) if contest.tuning else (FINAL, contest.final or {})
+        return [self._planned(contest, one, stage) for one in grids.points(contest.choices | seeds)]
+
+    def _planned(self, contest: Contest, point: Mapping[str, Any], stage: str) -> Planned:
+        varied = {**contest.condition, **point}
+        with blamed(contest.arm, varied):
+            config = RunConfig.from_settings(_flat({"report": False} | self.settings, varied))
+        axes = self._across | contest.choices | (contest.tuning or contest.final or {})
+        several = [name for name in varied if name != "seed" and len(axes[name]) > 1]
+        ignored = {"seed", "out", *MAY_CHANGE} - set(several)
+        # Defaults are left out, so that a release with one more setting still finds its folders.
+        identity = {
+            name: value
+            for name, value in config.settings().items()
+            if name not in ignored and value != _DEFAULTS[name]
+        }
+        digest = hashlib.sha256(grids.canonical([contest.arm, identity]).encode()).hexdigest()
+        end = f"{digest[:10]}_seed-{config.seed}"
+        words = [contest.arm or "", *(f"{n}-{spell(recorded(varied[n]))}" for n in several)]
+        # No "=", which Parquet readers take for a partition.
+        label = re.sub(r"[^A-Za-z0-9.+_-]+", "-", "_".join(words))[:_LONGEST_LABEL].strip("._-")
+        folder = self.folder / TRIALS / self._names.get(end, f"{label}_{end}".lstrip("_"))
+        condition, settings = recorded(contest.condition), recorded(point)
+        return Planned(
+            Trial(folder, contest.arm, stage, condition, settings, config.rounds),
+            point,
+            replace(config, out=folder),
+        )
+
+
+def ending(folder: Path, *, with_seed: bool = True) -> str | None:
+    """The part of a trial's folder name that stands for its settings."""
+    found = _ENDING.search(folder.name)
+    return found and found[0 if with_seed else "digest"]
+
+
+def describe(arm: str | None, settings: Mapping[str, Any]) -> str:
+    """Names a trial in a message."""
+    values = "; ".join(f"{name}={spell(recorded(value))}" for name, value in settings.items())
+    return values if arm is None else f"{arm}: {values}" if values else arm
+
+
+@contextmanager
+def blamed(arm: str | None, settings: Mapping[str, Any]) -> Iterator[None]:
+    """Adds to a UsageError which trial it is about, and what a grid may have meant instead."""
+    try:
+        yield
+    except UsageError as error:
+        message = f"In the trial ({describe(arm, settings)}): {error}"
+        for name in settings:
+            nearest = difflib.get_close_matches(name, FLAG_TYPES, n=1)
+            if nearest and f"hyperparameter {name!r}" in message:
+                message += f" Did you mean the flag {nearest[0]!r}?"
+        if "split" in settings and "--split " in message:
+            message += ' In a grid, each split is one quoted value: split="0.8,0.2","0.9,0.1".'
+        raise UsageError(message) from None
+
+
+def _flat(shared: Mapping[str, Any], varied: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of `train`, with the grid's hyperparameters gathered into `hparams`."""
+    flat = {**shared, **{name: value for name, value in varied.items() if name in FLAG_TYPES}}
+    given = flat.get("hparams") or {}
+    hparams = grids.hparams_of(given) if isinstance(given, str) else dict(given)
+    hparams |= {name: value for name, value in varied.items() if name not in FLAG_TYPES}
+    return {k: v for k, v in (flat | {"hparams": hparams or None}).items() if v is not None}
+
+
+def _check_distinct(trials: Iterable[Planned]) -> None:
+    seen: dict[str | None, Trial] = {}
+    for trial in (planned.trial for planned in trials):
+        if (twin := seen.setdefault(ending(trial.folder), trial)) is not trial:
+            both = (describe(t.arm, t.varied) for t in (twin, trial))
+            raise UsageError("The trials ({}) and ({}) are the same run.".format(*both))
+
+
+def _read_seeds(seeds: str | Iterable[int]) -> tuple[Any, ...]:
+    if not isinstance(seeds, Iterable):
+        raise UsageError(f"seeds must list the seeds, as [0, 1, 2] does, not {seeds!r}.")
+    axes = grids.read_grid(f"seed={seeds}" if isinstance(seeds, str) else {"seed": seeds}, "seeds")
+    if len(axes) > 1 or not all(type(seed) is int and 0 <= seed < 2**31 for seed in axes["seed"]):
+        raise UsageError(f"seeds must be whole numbers from 0 to {2**31 - 1:,}, not {seeds!r}.")
+    return axes["seed"]
+
+
+def _size(contest: Contest) -> int:
+    tuning = grids.size(contest.choices | contest.tuning) if contest.tuning else 0
+    return tuning + (grids.size(contest.final) if contest.final else 0)

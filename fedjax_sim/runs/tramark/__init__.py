@@ -1,0 +1,1 @@
+"""TraMark from the command line: its trigger images, and tracing a suspect model."""
