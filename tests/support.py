@@ -2,6 +2,7 @@
 
 from functools import cache
 
+import chex
 import jax
 import numpy as np
 
@@ -59,13 +60,18 @@ def run(sim, rounds):
 
 
 def assert_close(actual, expected, tolerance=1e-5):
-    """Two pytrees agree, relative to the norm of the whole."""
-    a, b = (
-        np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)]).astype(float)
-        for tree in (actual, expected)
-    )
-    assert a.shape == b.shape
-    assert np.linalg.norm(a - b) <= tolerance * np.linalg.norm(b), np.abs(a - b).max()
+    """Two pytrees have one structure, and each leaf agrees relative to that leaf's own norm."""
+
+    def close(a, b):
+        return a.shape == b.shape and np.linalg.norm(a - b) <= tolerance * np.linalg.norm(b)
+
+    def describe(a, b):
+        if a.shape != b.shape:
+            return f"The shape is {a.shape}, not {b.shape}."
+        return f"The error is {np.linalg.norm(a - b):.3g}, at a norm of {np.linalg.norm(b):.3g}."
+
+    trees = jax.tree.map(lambda leaf: np.asarray(leaf, float), (actual, expected))
+    chex.assert_trees_all_equal_comparator(close, describe, *trees)
 
 
 def matrix(params):

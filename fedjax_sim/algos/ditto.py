@@ -7,7 +7,7 @@ from fedjax_sim.algos.compose.part import Local, Part
 from fedjax_sim.core import trees
 from fedjax_sim.core.algorithm import Algorithm
 from fedjax_sim.core.batch import Batch
-from fedjax_sim.core.settings import check_number
+from fedjax_sim.core.hparams import non_negative
 from fedjax_sim.core.training import Schedule
 
 
@@ -27,7 +27,6 @@ def ditto(*, lambda_: float | Schedule = 0.1) -> Algorithm:
     >>> dict(ditto(lambda_=1.0).hparams)
     {'lambda': 1.0}
     """
-    check_number("lambda", lambda_)
 
     def step(v: descent.Descent, batch: Batch, local: Local) -> descent.Descent:
         pull = trees.scale(local.hparams["lambda"], trees.sub(v.model.params, local.params))
@@ -36,6 +35,7 @@ def ditto(*, lambda_: float | Schedule = 0.1) -> Algorithm:
     part = Part(
         name="ditto",
         hparams={"lambda": lambda_},
+        hparam_checks={"lambda": non_negative},
         forbids={"personal": "it pulls a whole personal model toward a whole global one"},
         init_client=Kept.none,
         begin=lambda local: descent.start(local.state.otherwise(local.received), local),

@@ -15,7 +15,8 @@ from fedjax_sim.core import trees
 from fedjax_sim.core.algorithm import Algorithm, Client, Context, Pass, Upload, Uploads
 from fedjax_sim.core.batch import Batch
 from fedjax_sim.core.errors import UsageError, check_choice
-from fedjax_sim.core.settings import check_count, check_number
+from fedjax_sim.core.hparams import zero_to_one
+from fedjax_sim.core.settings import check_count
 from fedjax_sim.core.task import Examples, Model, Params
 from fedjax_sim.core.training import Batches, Schedule
 from fedjax_sim.core.trees import Scalar, Tree
@@ -81,8 +82,8 @@ def fcfl(
     if keep_feasible not in (True, False):
         raise UsageError(f"keep_feasible is true or false, not {keep_feasible!r}.")
     own = list(eps) if isinstance(eps, tuple | list | np.ndarray) else None
-    for budget in [eps] if own is None else own:
-        check_number("eps", budget, most=1)
+    for budget in own or ():
+        zero_to_one("eps", budget)
     if any(budget is None or callable(budget) for budget in own or ()):
         raise UsageError("Budgets for each client must be numbers. A budget of 1 never binds.")
 
@@ -149,6 +150,7 @@ def fcfl(
     return Algorithm(
         name="fcfl",
         hparams={} if eps is None or own is not None else {"eps": eps},  # type: ignore[dict-item]
+        hparam_checks={"eps": zero_to_one},
         check_client=partial(_check_groups, disparity),
         init_server=init_server,
         broadcast=lambda server, client: server.params,

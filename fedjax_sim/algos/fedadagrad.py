@@ -14,8 +14,7 @@ def fedadagrad(
         v += D^2
         w += server_lr * m / (sqrt(v) + tau)
 
-    The first step moves each weight by about `server_lr`. `train` makes that 0.01 by default; for
-    a Simulation, set it in the Training.
+    The first step moves each weight by about `server_lr`, which therefore defaults to 0.01.
 
     Reddi et al., "Adaptive Federated Optimization", ICLR 2021.
 

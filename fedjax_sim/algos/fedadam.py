@@ -18,8 +18,7 @@ def fedadam(
         v = b2 * v + (1 - b2) * D^2
         w += server_lr * m / (sqrt(v) + tau)
 
-    A step moves each weight by about `server_lr`. `train` makes that 0.01 by default; for a
-    Simulation, set it in the Training.
+    A step moves each weight by about `server_lr`, which therefore defaults to 0.01.
 
     Reddi et al., "Adaptive Federated Optimization", ICLR 2021.
 

@@ -8,7 +8,7 @@ from jax.lax import stop_gradient
 from fedjax_sim.algos.compose.averaging import compose
 from fedjax_sim.algos.compose.part import Local, Part
 from fedjax_sim.core.algorithm import Algorithm
-from fedjax_sim.core.settings import check_number
+from fedjax_sim.core.hparams import non_negative
 from fedjax_sim.core.task import Examples, Forward
 from fedjax_sim.core.training import Schedule
 
@@ -33,7 +33,6 @@ def fedalign(*, mu: float | Schedule = 0.45) -> Algorithm:
     >>> sorted(fedalign().needs)
     ['last_stage']
     """
-    check_number("mu", mu)
 
     def loss(forward: Forward, examples: Examples, local: Local) -> jax.Array:
         full_in, full_out, narrow_in, narrow_out = forward.extras["last_stage"]
@@ -42,7 +41,13 @@ def fedalign(*, mu: float | Schedule = 0.45) -> Algorithm:
         ce, lip = examples.mean(local.task.loss(forward.outputs, examples)), examples.mean(gaps)
         return local.hparams["mu"] * stop_gradient(jnp.where(lip > 0, ce / lip, 0)) * gaps
 
-    part = Part(name="fedalign", hparams={"mu": mu}, needs=frozenset({"last_stage"}), loss=loss)
+    part = Part(
+        name="fedalign",
+        hparams={"mu": mu},
+        hparam_checks={"mu": non_negative},
+        needs=frozenset({"last_stage"}),
+        loss=loss,
+    )
     return compose(part)
 
 

@@ -5,7 +5,7 @@ import optax
 from fedjax_sim.algos.compose.averaging import compose
 from fedjax_sim.algos.compose.part import Part
 from fedjax_sim.core.algorithm import Algorithm, Context
-from fedjax_sim.core.settings import check_number
+from fedjax_sim.core.hparams import zero_to_one
 from fedjax_sim.core.training import Schedule
 
 
@@ -23,9 +23,14 @@ def fedavgm(*, momentum: float | Schedule = 0.9) -> Algorithm:
     >>> dict(fedavgm(momentum=0.7).hparams)
     {'momentum': 0.7}
     """
-    check_number("momentum", momentum, most=1)
 
     def optimizer(context: Context) -> optax.GradientTransformation:
         return optax.sgd(context.hparams["server_lr"], context.hparams["momentum"])
 
-    return compose(Part(name="fedavgm", hparams={"momentum": momentum}, server_optimizer=optimizer))
+    part = Part(
+        name="fedavgm",
+        hparams={"momentum": momentum},
+        hparam_checks={"momentum": zero_to_one},
+        server_optimizer=optimizer,
+    )
+    return compose(part)

@@ -5,7 +5,7 @@ from fedjax_sim.algos.compose.part import Local, Part, equally
 from fedjax_sim.core import trees
 from fedjax_sim.core.algorithm import Algorithm
 from fedjax_sim.core.errors import check_choice
-from fedjax_sim.core.settings import check_number
+from fedjax_sim.core.hparams import finite
 from fedjax_sim.core.task import Params
 from fedjax_sim.core.training import Schedule
 
@@ -27,7 +27,6 @@ def fedinit(*, beta: float | Schedule = 0.1, rule: str = "code") -> Algorithm:
     >>> dict(fedinit(beta=0.05, rule="paper").hparams)
     {'beta': 0.05}
     """
-    check_number("beta", beta, least=-float("inf"))
     check_choice("rule", rule, ("code", "paper"))
 
     def away(local: Local) -> Params:
@@ -36,6 +35,7 @@ def fedinit(*, beta: float | Schedule = 0.1, rule: str = "code") -> Algorithm:
     part = Part(
         name="fedinit",
         hparams={"beta": beta},
+        hparam_checks={"beta": finite},
         init_client=lambda params, context: params,
         start=lambda local: trees.add(local.params, away(local)),
         finish=lambda trained, delta, local: (None, local.shared(trained.params)),

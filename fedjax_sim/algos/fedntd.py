@@ -7,7 +7,7 @@ from fedjax_sim.algos.compose.averaging import compose
 from fedjax_sim.algos.compose.part import Local, Part
 from fedjax_sim.core.algorithm import Algorithm, Context
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.core.settings import check_number
+from fedjax_sim.core.hparams import non_negative, positive
 from fedjax_sim.core.task import Examples, Forward, Params
 from fedjax_sim.core.training import Schedule
 
@@ -29,8 +29,6 @@ def fedntd(*, beta: float | Schedule = 1.0, tau: float | Schedule = 1.0) -> Algo
     >>> dict(fedntd(tau=3.0).hparams)
     {'beta': 1.0, 'tau': 3.0}
     """
-    check_number("beta", beta)
-    check_number("tau", tau, positive=True)
 
     def check(params: Params, context: Context) -> None:
         task, labels = context.task, context.sample.y
@@ -45,8 +43,14 @@ def fedntd(*, beta: float | Schedule = 1.0, tau: float | Schedule = 1.0) -> Algo
         term = distillation(forward.outputs, teacher, examples.y, local.hparams["tau"])
         return local.hparams["beta"] * term
 
-    hparams = {"beta": beta, "tau": tau}
-    return compose(Part(name="fedntd", hparams=hparams, init_server=check, loss=loss))
+    part = Part(
+        name="fedntd",
+        hparams={"beta": beta, "tau": tau},
+        hparam_checks={"beta": non_negative, "tau": positive},
+        init_server=check,
+        loss=loss,
+    )
+    return compose(part)
 
 
 def distillation(student: jax.Array, teacher: jax.Array, y: jax.Array, tau: jax.Array) -> jax.Array:

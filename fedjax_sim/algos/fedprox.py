@@ -4,7 +4,7 @@ from fedjax_sim.algos.compose.averaging import compose
 from fedjax_sim.algos.compose.part import Local, Part
 from fedjax_sim.core import trees
 from fedjax_sim.core.algorithm import Algorithm
-from fedjax_sim.core.settings import check_number
+from fedjax_sim.core.hparams import non_negative
 from fedjax_sim.core.task import Params
 from fedjax_sim.core.training import Schedule
 
@@ -20,9 +20,11 @@ def fedprox(*, mu: float | Schedule = 0.1) -> Algorithm:
     >>> dict(fedprox(mu=1.0).hparams)
     {'mu': 1.0}
     """
-    check_number("mu", mu)
 
     def pull(params: Params, local: Local) -> Params:
         return trees.scale(local.hparams["mu"], trees.sub(params, local.params))
 
-    return compose(Part(name="fedprox", hparams={"mu": mu}, correction=pull))
+    part = Part(
+        name="fedprox", hparams={"mu": mu}, hparam_checks={"mu": non_negative}, correction=pull
+    )
+    return compose(part)

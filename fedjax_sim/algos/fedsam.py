@@ -10,7 +10,7 @@ from fedjax_sim.algos.compose.part import Local, Part
 from fedjax_sim.core import trees
 from fedjax_sim.core.algorithm import Algorithm
 from fedjax_sim.core.batch import Gradient
-from fedjax_sim.core.settings import check_number
+from fedjax_sim.core.hparams import non_negative
 from fedjax_sim.core.task import Model, Params
 from fedjax_sim.core.training import Schedule
 
@@ -36,8 +36,6 @@ def fedsam(*, rho: float | Schedule = 0.1, eta: float | Schedule | None = None) 
     >>> dict(fedsam(rho=0.7, eta=0.2).hparams)
     {'rho': 0.7, 'eta': 0.2}
     """
-    check_number("rho", rho)
-    check_number("eta", eta)
 
     def stretch(grads: Params, y: Params, local: Local) -> Params:
         """t * grads."""
@@ -53,5 +51,10 @@ def fedsam(*, rho: float | Schedule = 0.1, eta: float | Schedule | None = None) 
         e = trees.scale(length, stretch(ascent, y, local))
         return first._replace(grads=gradient_at(model._replace(params=trees.add(y, e))).grads)
 
-    hparams = {"rho": rho} if eta is None else {"rho": rho, "eta": eta}
-    return compose(Part(name="fedsam", hparams=hparams, gradient=gradient))
+    part = Part(
+        name="fedsam",
+        hparams={"rho": rho} if eta is None else {"rho": rho, "eta": eta},
+        hparam_checks={"rho": non_negative, "eta": non_negative},
+        gradient=gradient,
+    )
+    return compose(part)

@@ -21,7 +21,7 @@ def fedyogi(
         w += server_lr * m / (sqrt(v) + tau)
 
     Unlike Adam's, this v shrinks by no more than (1 - b2) * D^2 a round, so small updates do not
-    quickly enlarge the step. `server_lr` should be as small as for `fedadam`.
+    quickly enlarge the step. `server_lr` defaults to 0.01, as for `fedadam`.
 
     Reddi et al., "Adaptive Federated Optimization", ICLR 2021.
 

@@ -12,6 +12,7 @@ from fedjax_sim.algos.compose.part import one_by_one
 from fedjax_sim.core import jaxprs, trees
 from fedjax_sim.core.algorithm import Algorithm, Client, Context, Pass, Upload, Uploads
 from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.hparams import positive
 from fedjax_sim.core.plan import Plan
 from fedjax_sim.core.settings import check_count, check_number
 from fedjax_sim.core.task import Examples, Model, Params, Task
@@ -81,8 +82,8 @@ def mocha(
     {'lambda': 0.01}
     """
     work = tuple(f) if isinstance(f, tuple | list) else (f, f)
-    for name, value in (("lambda", lambda_), *(("f", bound) for bound in work)):
-        check_number(name, value, positive=True)
+    for bound in work:
+        check_number("f", bound, positive=True)
     check_number("dropout", dropout, most=1)
     check_count("block", block, least=1)
     if lambda_ is None or any(one is None or callable(one) for one in (*work, dropout)):
@@ -100,6 +101,7 @@ def mocha(
     return Algorithm(
         name="mocha",
         hparams={"lambda": lambda_},
+        hparam_checks={"lambda": positive},
         init_server=_init_server,
         init_example=lambda context: 0.0,
         broadcast=_broadcast,

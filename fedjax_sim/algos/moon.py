@@ -7,7 +7,7 @@ from fedjax_sim.algos.compose.averaging import compose
 from fedjax_sim.algos.compose.kept import Kept
 from fedjax_sim.algos.compose.part import Local, Part
 from fedjax_sim.core.algorithm import Algorithm
-from fedjax_sim.core.settings import check_number
+from fedjax_sim.core.hparams import non_negative, positive
 from fedjax_sim.core.task import Examples, Forward
 from fedjax_sim.core.training import Schedule
 
@@ -30,8 +30,6 @@ def moon(*, mu: float | Schedule = 1.0, tau: float | Schedule = 0.5) -> Algorith
     >>> sorted(moon(mu=5.0).needs)
     ['features']
     """
-    check_number("mu", mu)
-    check_number("tau", tau, positive=True)
 
     def loss(forward: Forward, examples: Examples, local: Local) -> jax.Array:
         z_g, z_p = (
@@ -44,6 +42,7 @@ def moon(*, mu: float | Schedule = 1.0, tau: float | Schedule = 0.5) -> Algorith
     part = Part(
         name="moon",
         hparams={"mu": mu, "tau": tau},
+        hparam_checks={"mu": non_negative, "tau": positive},
         needs=frozenset({"features"}),
         init_client=Kept.none,
         loss=loss,

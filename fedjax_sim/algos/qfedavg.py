@@ -7,8 +7,8 @@ from fedjax_sim.algos.compose.averaging import compose
 from fedjax_sim.algos.compose.part import Part, equally, one_by_one
 from fedjax_sim.core import trees
 from fedjax_sim.core.algorithm import Algorithm, Context, Uploads
+from fedjax_sim.core.hparams import non_negative
 from fedjax_sim.core.plan import by_size
-from fedjax_sim.core.settings import check_number
 from fedjax_sim.core.task import Params
 from fedjax_sim.core.training import Schedule
 
@@ -32,7 +32,6 @@ def qfedavg(*, q: float | Schedule = 1.0) -> Algorithm:
     >>> [one.name for one in qfedavg(q=5.0).passes]
     ['survey', 'train']
     """
-    check_number("q", q)
 
     def aggregate(deltas: Uploads, losses: Uploads, context: Context) -> Params:
         q, lr = context.hparams["q"], context.hparams["client_lr"]
@@ -46,6 +45,7 @@ def qfedavg(*, q: float | Schedule = 1.0) -> Algorithm:
     part = Part(
         name="qfedavg",
         hparams={"q": q},
+        hparam_checks={"q": non_negative},
         forbids={"scale": "it derives the length of the server's step from the plain updates"},
         survey=lambda batch, local: batch.loss(local.received) + 1e-10,
         finish=lambda trained, delta, local: (local.survey, None),

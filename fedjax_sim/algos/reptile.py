@@ -1,6 +1,7 @@
 """Federated Reptile."""
 
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,8 @@ from fedjax_sim.algos.compose.averaging import compose
 from fedjax_sim.algos.compose.part import Part, equally
 from fedjax_sim.core.algorithm import Algorithm, Context, Uploads
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.core.settings import check_count, check_number
+from fedjax_sim.core.hparams import non_negative
+from fedjax_sim.core.settings import check_count
 from fedjax_sim.core.training import Batches, Training
 
 DEFAULT_STEPS = 5
@@ -32,9 +34,6 @@ def reptile(*, e_start: float = 1.0, e_end: float | None = None, T: int | None =
     >>> dict(reptile(e_start=2.0, e_end=0.0, T=1000).hparams)
     {'e_start': 2.0, 'e_end': 0.0, 'T': 1000}
     """
-    check_number("e_start", e_start)
-    check_number("e_end", e_end)
-    check_count("T", T, least=1)
     if (e_end is None) != (T is None):
         raise UsageError("Reptile's step size reaches e_end after T rounds: give both or neither.")
 
@@ -49,6 +48,11 @@ def reptile(*, e_start: float = 1.0, e_end: float | None = None, T: int | None =
     part = Part(
         name="reptile",
         hparams={"e_start": e_start, **decay},
+        hparam_checks={
+            "e_start": non_negative,
+            "e_end": non_negative,
+            "T": partial(check_count, least=1),
+        },
         batches=_fixed_steps,
         weight=equally,
         scale=step_size,

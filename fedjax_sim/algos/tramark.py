@@ -23,6 +23,7 @@ from fedjax_sim.core import keys
 from fedjax_sim.core.algorithm import Algorithm, Client, Context, Uploads
 from fedjax_sim.core.batch import Batch
 from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.hparams import non_negative, zero_to_one
 from fedjax_sim.core.settings import check_count, check_number
 from fedjax_sim.core.task import Examples, Model, Params
 from fedjax_sim.core.training import Schedule
@@ -89,8 +90,6 @@ def tramark(
         ("k", k, partial(check_number, most=1)),
         ("injection_epochs", injection_epochs, check_count),
         ("injection_batch_size", injection_batch_size, partial(check_count, least=1)),
-        ("injection_lr", injection_lr, check_number),
-        ("injection_momentum", injection_momentum, partial(check_number, most=1)),
     ):
         if value is None:
             raise UsageError(f"{name} must be a number, not None.")
@@ -101,7 +100,7 @@ def tramark(
     if len({len(one) for one in trigger_sets}) > 1:
         raise UsageError("TraMark needs the same number of triggers for every client.")
     inject = partial(_inject, epochs=injection_epochs, batch_size=injection_batch_size)
-    hparams = {"injection_lr": injection_lr, "injection_momentum": injection_momentum}
+    checks = {"injection_lr": non_negative, "injection_momentum": zero_to_one}
     constants = {
         "r0": r0,
         "k": k,
@@ -111,7 +110,7 @@ def tramark(
         "verification_fingerprint": fingerprint(held_out),
     }
 
-    def around(base: Algorithm) -> Algorithm:
+    def around(base: Algorithm, hparams: Mapping[str, float | Schedule]) -> Algorithm:
         def init_server(model: Model, context: Context) -> Server:
             if context.training.server_optimizer != "sgd":
                 raise UsageError("TraMark averages models, so it takes no server_optimizer.")
@@ -169,12 +168,14 @@ def tramark(
             "client_model": client_model,
             "diagnose": diagnose,
             "hparams": {**base.hparams, **hparams},
+            "hparam_checks": {**base.hparam_checks, **checks},
             "constants": constants,
             "needs_each": True,
         }
-        return Watermarked(**hooks_of(base) | changed, base=base, around=around)
+        return Watermarked(**hooks_of(base) | changed, base=base, own=hparams, around=around)
 
-    return around(averaging.compose())
+    hparams = {"injection_lr": injection_lr, "injection_momentum": injection_momentum}
+    return around(averaging.compose(), hparams)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -182,7 +183,12 @@ class Watermarked(Assembled):
     """TraMark around federated averaging. `+` adds a method that changes local training."""
 
     base: Algorithm
-    around: Callable[[Algorithm], Algorithm]
+    own: Mapping[str, float | Schedule]  # the hyperparameters that are not the base's
+    around: Callable[[Algorithm, Mapping[str, float | Schedule]], Algorithm]
+
+    def rebuild(self, hparams: Mapping[str, float | Schedule]) -> Algorithm:
+        base = self.base.with_hparams(**{k: v for k, v in hparams.items() if k not in self.own})
+        return self.around(base, {k: hparams.get(k, old) for k, old in self.own.items()})
 
     def __add__(self, other: Algorithm) -> Algorithm:
         if isinstance(other, Staged):
@@ -196,7 +202,7 @@ class Watermarked(Assembled):
                 what = SOLE_HOOKS.get(hook, "the size of the server's step")
                 raise UsageError(f"tramark cannot be combined with {other.name}: both set {what}.")
         self.check_addable()
-        return self.around(self.base + other)
+        return self.around(self.base + other, self.own)
 
 
 def region_size(size: int, k: float) -> int:

@@ -13,16 +13,17 @@ Every hook also takes a context, as its last argument.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from fedjax_sim.core import keys, trees
 from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.hparams import Check, check_changes, check_defaults, check_hparams
 from fedjax_sim.core.plan import Plan, Sampler, uniform
 from fedjax_sim.core.settings import check_number
 from fedjax_sim.core.task import Examples, Model, Task
@@ -182,6 +183,9 @@ class Algorithm:
         receive: (message, client) -> what the server adds up: the place to decode a message.
         hparams: Numbers or schedules, which hooks read as traced arrays from their context. It
             holds a read-only copy of them.
+        hparam_checks: For any of `hparams`, (name, value) -> None, which raises UsageError to
+            refuse the value. `with_hparams` applies the checks to new values too.
+        defaults: Values for fields of `Training`, which apply where the user sets none.
         constants: What else is built into it, as numbers or text. A run folder records them, and
             is not resumed with others.
         needs: The task's capabilities that it uses.
@@ -216,6 +220,8 @@ class Algorithm:
     init_example: Callable[[Context], Tree] = lambda context: None
     receive: Callable[[Tree, Client], Tree] = lambda message, client: message
     hparams: Mapping[str, float | Schedule] = field(default_factory=dict)
+    hparam_checks: Mapping[str, Check] = field(default_factory=dict)
+    defaults: Mapping[str, Any] = field(default_factory=dict)
     constants: Mapping[str, float | str] = field(default_factory=dict)
     needs: frozenset[str] = frozenset()
     needs_each: bool = False
@@ -232,9 +238,11 @@ class Algorithm:
 
     def __post_init__(self) -> None:
         # A change in place would pass every check, and could falsify a guarantee.
-        for name in ("hparams", "constants"):
+        for name in ("hparams", "hparam_checks", "defaults", "constants"):
             if not isinstance(given := getattr(self, name), MappingProxyType):
                 object.__setattr__(self, name, MappingProxyType(dict(given)))
+        check_hparams(self.hparams, self.hparam_checks)
+        check_defaults(self.defaults)
         for name, value in self.constants.items():
             if not isinstance(value, Real | str):
                 raise UsageError(f"The constant {name!r} must be a number or text, not {value!r}.")
@@ -250,6 +258,29 @@ class Algorithm:
     def main(self) -> int:
         """The position of the pass named "train"."""
         return [one.name for one in self.passes].index(TRAIN)
+
+    def with_hparams(self, /, **values: float | Schedule) -> "Algorithm":
+        """A copy with other values for some of `hparams`. The copy has the very same hooks.
+
+        Args:
+            values: Numbers or schedules, by their names in `hparams`. A name that is a Python
+                keyword may have a trailing underscore, as in `lambda_`.
+
+        Raises:
+            UsageError: A name is unknown, a value is out of range, or the change could void the
+                algorithm's privacy guarantee.
+
+        >>> from fedjax_sim import fedntd
+        >>> dict(fedntd().with_hparams(tau=3.0).hparams)
+        {'beta': 1.0, 'tau': 3.0}
+        """
+        changes = check_changes(self.name, self.hparams, self.hparam_checks, values)
+        if self.guarantee and changes:
+            raise UsageError(
+                f"Changing {', '.join(changes)} could void the guarantee of {self.name}. Build it "
+                "again with the new values."
+            )
+        return replace(self, hparams={**self.hparams, **changes})
 
     def __add__(self, other: "Algorithm") -> "Algorithm":
         raise UsageError(

@@ -15,7 +15,7 @@ from fedjax_sim.algos.compose.part import Part
 from fedjax_sim.core import trees
 from fedjax_sim.core.algorithm import Algorithm, Context
 from fedjax_sim.core.errors import UsageError, check_choice
-from fedjax_sim.core.settings import check_number
+from fedjax_sim.core.hparams import positive, zero_to_one
 from fedjax_sim.core.training import Schedule
 from fedjax_sim.core.trees import Tree
 
@@ -43,13 +43,6 @@ def adaptive(
         hparams: b1, tau, and b2 if v decays.
     """
     check_choice("form", form, DEFAULT_B2)
-    for label, value in hparams.items():
-        if label == "tau":
-            check_number(label, value, positive=True)
-        else:
-            check_number(label, value, most=1)
-            if value == 1:
-                raise UsageError(f"{label} must be below 1, or its average would never move.")
 
     def optimizer(context: Context) -> optax.GradientTransformation:
         now = context.hparams
@@ -71,10 +64,23 @@ def adaptive(
 
         return optax.GradientTransformation(init, update)
 
-    return compose(Part(name=name, hparams=hparams, server_optimizer=optimizer))
+    part = Part(
+        name=name,
+        hparams=hparams,
+        hparam_checks={"b1": _check_decay, "b2": _check_decay, "tau": positive},
+        defaults={"server_lr": 0.01},  # a step moves every weight by about this much
+        server_optimizer=optimizer,
+    )
+    return compose(part)
 
 
 def default_b2(b2: float | Schedule | None, form: str) -> float | Schedule:
     """`b2`, or else the form's own."""
     check_choice("form", form, DEFAULT_B2)
     return DEFAULT_B2[form] if b2 is None else b2
+
+
+def _check_decay(name: str, value: float | Schedule) -> None:
+    zero_to_one(name, value)
+    if value == 1:
+        raise UsageError(f"{name} must be below 1, or its average would never move.")

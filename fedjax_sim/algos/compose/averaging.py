@@ -19,7 +19,7 @@ from fedjax_sim.core.batch import Batch, Gradient
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.plan import uniform
 from fedjax_sim.core.task import Examples, Forward, Model, Params
-from fedjax_sim.core.training import Batches
+from fedjax_sim.core.training import Batches, Schedule
 from fedjax_sim.core.trees import Scalar, Tree
 
 
@@ -48,6 +48,9 @@ class Composed(Assembled):
     """Federated averaging with some parts. `a + b` has the parts of both."""
 
     parts: tuple[Part, ...]
+
+    def rebuild(self, hparams: Mapping[str, float | Schedule]) -> Algorithm:
+        return compose(*pairing.with_hparams(self.parts, hparams))
 
     def __add__(self, other: Algorithm) -> Algorithm:
         if not isinstance(other, Composed):
@@ -82,6 +85,8 @@ def compose(*parts: Part) -> Algorithm:
         global_model=lambda server, context: server.model,
         client_model=hooks.client_model if hooks.personal or own_models else None,
         hparams=pairing.hparams(parts),
+        hparam_checks=pairing.hparam_checks(parts),
+        defaults={name: value for part in parts for name, value in part.defaults.items()},
         needs=frozenset().union(*(part.needs for part in parts)),
         needs_each=any(part.needs_each for part in parts),
         sampler=hooks.sole("sampler").sampler or uniform,

@@ -1,6 +1,7 @@
 """Which parts may be combined, and how their hyperparameters are kept apart."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import permutations
 
 import jax
@@ -8,6 +9,7 @@ import jax
 from fedjax_sim.algos.compose.part import SOLE_HOOKS, Part
 from fedjax_sim.core.algorithm import Context
 from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.hparams import Check
 from fedjax_sim.core.training import Schedule
 
 
@@ -25,6 +27,12 @@ def check(parts: Sequence[Part]) -> None:
         for hook, what in SOLE_HOOKS.items():
             if getattr(a, hook) is not None and _differs(b, a, hook):
                 raise UsageError(f"{a.name} cannot be combined with {b.name}: both set {what}.")
+        for name, value in a.defaults.items():
+            if b.defaults.get(name, value) != value:
+                raise UsageError(
+                    f"{a.name} cannot be combined with {b.name}: they have different defaults for "
+                    f"{name}."
+                )
 
 
 def check_serverless(name: str, context: Context) -> None:
@@ -35,11 +43,26 @@ def check_serverless(name: str, context: Context) -> None:
 
 def hparams(parts: Sequence[Part]) -> dict[str, float | Schedule]:
     """All the parts' hyperparameters. A name that several use becomes "fedprox.mu", "moon.mu"."""
-    found = {_label(p, name, parts): value for p in parts for name, value in p.hparams.items()}
-    for label, value in found.items():
-        if value is None:
-            raise UsageError(f"{label} must be a number, not None.")
-    return found
+    return {_label(p, name, parts): value for p in parts for name, value in p.hparams.items()}
+
+
+def hparam_checks(parts: Sequence[Part]) -> dict[str, Check]:
+    """All the parts' checks, under the names that `hparams` gives."""
+    return {
+        _label(part, name, parts): check
+        for part in parts
+        for name, check in part.hparam_checks.items()
+        if name in part.hparams
+    }
+
+
+def with_hparams(parts: Sequence[Part], values: Mapping[str, float | Schedule]) -> list[Part]:
+    """Copies of the parts with `values`, whose names are those that `hparams` gives."""
+
+    def changed(part: Part) -> dict[str, float | Schedule]:
+        return {k: values.get(_label(part, k, parts), old) for k, old in part.hparams.items()}
+
+    return [replace(part, hparams=changed(part)) for part in parts]
 
 
 def seen_by(

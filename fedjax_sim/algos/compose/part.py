@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import optax
@@ -9,6 +10,7 @@ import optax
 from fedjax_sim.core.algorithm import Client, Context, Each, Uploads
 from fedjax_sim.core.batch import Batch, Gradient
 from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.hparams import Check
 from fedjax_sim.core.plan import Sampler
 from fedjax_sim.core.task import Examples, Forward, Model, Params
 from fedjax_sim.core.training import Batches, Schedule, Training
@@ -42,6 +44,9 @@ class Part:
         name: For messages and logs.
         hparams: Numbers or schedules, which hooks read from `local.hparams`. Another part's are
             there too, under names such as "fedprox.mu".
+        hparam_checks: For any of `hparams`, (name, value) -> None, which raises UsageError to
+            refuse the value.
+        defaults: Values for fields of `Training`, which apply where the user sets none.
         needs: The task's capabilities that it uses.
         forbids: The hooks that other parts must leave alone, each with the reason.
         init_server: (params, context) -> the part's server state. It may raise UsageError.
@@ -74,6 +79,8 @@ class Part:
 
     name: str
     hparams: Mapping[str, float | Schedule] = field(default_factory=dict)
+    hparam_checks: Mapping[str, Check] = field(default_factory=dict)
+    defaults: Mapping[str, Any] = field(default_factory=dict)
     needs: frozenset[str] = frozenset()
     forbids: Mapping[str, str] = field(default_factory=dict)
     init_server: Callable[[Params, Context], Tree] | None = None

@@ -13,7 +13,8 @@ from fedjax_sim.core import jaxprs, keys
 from fedjax_sim.core.algorithm import Algorithm, Client, Pass, Upload
 from fedjax_sim.core.batch import Batch
 from fedjax_sim.core.errors import UsageError, check_choice
-from fedjax_sim.core.settings import check_count, check_number
+from fedjax_sim.core.hparams import non_negative, zero_to_one
+from fedjax_sim.core.settings import check_count
 from fedjax_sim.core.task import Examples
 from fedjax_sim.core.training import Schedule
 from fedjax_sim.core.trees import Tree
@@ -48,8 +49,6 @@ def faults(
     {'fault_fraction': 0.2, 'fault_scale': 10}
     """
     check_choice("fault", kind, ("labels", *_CORRUPTIONS))
-    check_number("fault_fraction", fraction, most=1)
-    check_number("fault_scale", scale)
     check_count("seed", seed)
     if seed is None:
         raise UsageError("seed must be a whole number, not None.")
@@ -107,9 +106,10 @@ def faults(
         if kind != "labels":
             stage.check_alterable("faults", method)
         passes = tuple(map(mislabelled, inner.passes)) if kind == "labels" else inner.passes
-        return replace(inner, passes=passes, end=end, hparams=stage.with_hparams(inner, **hparams))
+        return replace(inner, passes=passes, end=end)
 
-    return stage.staged(stage.Stage(stage.Place.FAULTS, wrap, kind))
+    checks = {"fault_fraction": zero_to_one, "fault_scale": non_negative}
+    return stage.staged(stage.Stage(stage.Place.FAULTS, wrap, kind, hparams, checks))
 
 
 def _classes(client: Client) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +13,8 @@ from fedjax_sim.algos.stages import stage
 from fedjax_sim.core import jaxprs, keys, trees
 from fedjax_sim.core.algorithm import Algorithm, Client, Context, Guarantee, Upload, Uploads
 from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.hparams import non_negative, positive
 from fedjax_sim.core.plan import poisson, uniform
-from fedjax_sim.core.settings import check_number
 from fedjax_sim.core.task import Model
 from fedjax_sim.core.training import Schedule
 from fedjax_sim.core.trees import Scalar, Tree
@@ -44,7 +45,6 @@ def privacy(
     >>> dict(privacy(clip=1.0, noise=0.8, rate=0.1).hparams)
     {'dp_clip': 1.0, 'dp_noise': 0.8}
     """
-    check_number("dp_clip", clip, positive=True)
     guarantee = Guarantee(rate=rate, noise=noise, delta=delta)
 
     def wrap(inner: Algorithm, method: Algorithm) -> Algorithm:
@@ -106,14 +106,16 @@ def privacy(
             end=end,
             receive=receive,
             update=update,
-            hparams=stage.with_hparams(inner, dp_clip=clip, dp_noise=guarantee.noise),
             sampler=poisson,
             updates_when_empty=True,
             contains_divergence=True,
-            guarantee=guarantee,
+            # Read from hparams, so that the noise that is accounted is the noise that is added.
+            guarantee=replace(guarantee, noise=cast(float, inner.hparams["dp_noise"])),
         )
 
-    return stage.staged(stage.Stage(stage.Place.PRIVACY, wrap))
+    hparams = {"dp_clip": clip, "dp_noise": guarantee.noise}
+    checks = {"dp_clip": positive, "dp_noise": non_negative}
+    return stage.staged(stage.Stage(stage.Place.PRIVACY, wrap, "", hparams, checks))
 
 
 def _check_method(inner: Algorithm, method: Algorithm) -> None:

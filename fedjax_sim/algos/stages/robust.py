@@ -41,9 +41,6 @@ def robust(rule: str, *, trim: float | Schedule | None = None) -> Algorithm:
     {'robust_trim': 0.2}
     """
     check_choice("robust rule", rule, ("median", "trimmed_mean", "krum"))
-    check_number("robust_trim", trim, most=0.5)
-    if trim == 0.5:
-        raise UsageError("robust_trim must be below 0.5, or nothing would be left.")
     if rule == "median" and trim is not None:
         raise UsageError("robust_trim has no effect on the median.")
     hparams = {} if rule == "median" else {"robust_trim": _DEFAULT_TRIM if trim is None else trim}
@@ -85,13 +82,19 @@ def robust(rule: str, *, trim: float | Schedule | None = None) -> Algorithm:
             inner,
             receive=receive,
             update=update,
-            hparams=stage.with_hparams(inner, **hparams),
             needs_each=True,
             contains_divergence=True,
             pads_each=not inner.needs_each,
         )
 
-    return stage.staged(stage.Stage(stage.Place.ROBUST, wrap, rule))
+    checks = {"robust_trim": _check_trim}
+    return stage.staged(stage.Stage(stage.Place.ROBUST, wrap, rule, hparams, checks))
+
+
+def _check_trim(name: str, value: float | Schedule) -> None:
+    check_number(name, value, most=0.5)
+    if value == 0.5:
+        raise UsageError(f"{name} must be below 0.5, or nothing would be left.")
 
 
 def trimmed_mean(rows: jax.Array, n: jax.Array, cut: jax.Array) -> jax.Array:

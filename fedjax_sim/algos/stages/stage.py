@@ -1,6 +1,6 @@
 """A Stage: something that happens to any algorithm's updates on their way to the server's step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum, auto
 from typing import Any, NamedTuple, NoReturn
@@ -12,6 +12,8 @@ from fedjax_sim.algos.compose.assembled import Assembled, hooks_of
 from fedjax_sim.algos.compose.averaging import Parcel, compose
 from fedjax_sim.core.algorithm import Algorithm, Aside
 from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.hparams import Check
+from fedjax_sim.core.training import Schedule
 from fedjax_sim.core.trees import Tree
 
 
@@ -25,10 +27,22 @@ class Place(IntEnum):
 
 
 class Stage(NamedTuple):
+    """Privacy, compression, robust aggregation or faults, as a wrapper of any algorithm.
+
+    Attributes:
+        place: Its position among the stages.
+        wrap: (inner, method) -> `inner` inside this stage. `method` is the bare method, and
+            `inner` is the method inside the earlier stages, with this stage's hyperparameters.
+        options: Its choices that are not hyperparameters. They become part of the algorithm's
+            name, so that run folders record them.
+        hparams, hparam_checks: As in `Algorithm`.
+    """
+
     place: Place
     wrap: Callable[[Algorithm, Algorithm], Algorithm]
-    """(the method inside the earlier stages, the bare method) -> the former inside this one."""
-    options: str = ""  # the choices that are no hparams; in its name, so that folders record them
+    options: str = ""
+    hparams: Mapping[str, float | Schedule] = {}
+    hparam_checks: Mapping[str, Check] = {}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -45,6 +59,13 @@ class Staged(Assembled):
                 f"Replacing {names} could void the guarantee of {self.name}. Change the method "
                 "first, and then add privacy to it."
             )
+
+    def rebuild(self, hparams: Mapping[str, float | Schedule]) -> Algorithm:
+        others, stages = dict(hparams), []
+        for stage in self.stages:
+            own = {name: others.pop(name, old) for name, old in stage.hparams.items()}
+            stages.append(stage._replace(hparams=own))
+        return staged(*stages, method=self.method and self.method.with_hparams(**others))
 
     def __add__(self, other: Algorithm) -> Algorithm:
         if not isinstance(other, Algorithm):
@@ -73,7 +94,9 @@ def staged(*stages: Stage, method: Algorithm | None = None) -> Algorithm:
         if bare.pooled:
             refuse(name, bare, "it has no clients")
         label = f"{name}({stage.options})" if stage.options else name
-        wrapped = replace(stage.wrap(wrapped, bare), name=f"{wrapped.name}+{label}")
+        wrapped = replace(
+            stage.wrap(_add_hparams(wrapped, stage), bare), name=f"{wrapped.name}+{label}"
+        )
     return Staged(**hooks_of(wrapped), method=method, stages=stages)
 
 
@@ -81,14 +104,15 @@ def refuse(stage: str, method: Algorithm, reason: str) -> NoReturn:
     raise UsageError(f"{stage} cannot be combined with {method.name}: {reason}.")
 
 
-def with_hparams(inner: Algorithm, **hparams: Any) -> dict[str, Any]:
-    """The hyperparameters of `inner` and a stage's."""
-    for name, value in hparams.items():
-        if value is None:
-            raise UsageError(f"{name} must be a number, not None.")
+def _add_hparams(inner: Algorithm, stage: Stage) -> Algorithm:
+    for name in stage.hparams:
         if name in inner.hparams:
             raise UsageError(f"{inner.name} has a hyperparameter {name}, which is a stage's name.")
-    return {**inner.hparams, **hparams}
+    return replace(
+        inner,
+        hparams={**inner.hparams, **stage.hparams},
+        hparam_checks={**inner.hparam_checks, **stage.hparam_checks},
+    )
 
 
 def check_alterable(stage: str, method: Algorithm) -> None:
