@@ -1,4 +1,4 @@
-"""The names in a run folder, and whole-file writes that cannot be seen half done."""
+"""The file names and format versions of a run folder, and atomic writes."""
 
 import json
 import math
@@ -10,7 +10,8 @@ from typing import Any
 
 from fedjax_sim.core.errors import UsageError
 
-FORMAT_VERSION = 1
+CONFIG_VERSION = 2  # of config.json; readers also take version 1, which has fewer settings
+FORMAT_VERSION = 1  # of client_ids.json, and of a checkpoint's progress.json
 
 CONFIG = "config.json"
 SUMMARY = "summary.json"
@@ -25,12 +26,12 @@ CLIENT_STATE = "client_state"  # the rows of a store on disk, to which checkpoin
 REPORT = "report.html"
 TENSORBOARD = "tensorboard"
 LOCK = ".lock"
-DRAFT = ".draft-"  # goes before the name of what is not whole yet, or is being deleted
+DRAFT = ".draft-"  # the prefix of a file or folder that is still being written or deleted
 
 
 @contextmanager
 def writing(folder: Path) -> Iterator[None]:
-    """Turns the system's refusal to write in `folder`, as on a full disk, into one message."""
+    """Turns an OSError, as on a full disk, into a UsageError that names `folder`."""
     try:
         yield
     except OSError as error:
@@ -39,7 +40,7 @@ def writing(folder: Path) -> Iterator[None]:
 
 
 def sync(path: Path) -> None:
-    """Waits until a file, or a folder's list of names, would outlast a cut in power."""
+    """Flushes a file, or a folder's entries, to the disk, so that a power cut cannot lose them."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -49,7 +50,7 @@ def sync(path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A hidden file to write, which then takes the place of `path` in one step."""
+    """Yields a hidden path to write to, and then renames that file to `path` atomically."""
     draft = path.with_name(DRAFT + path.name)
     try:
         yield draft
@@ -60,7 +61,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def strict(value: Any) -> Any:
-    """The value with None for each number that is not finite, as JSON has none of those."""
+    """Replaces NaN and infinity, which JSON lacks, by None in nested dicts and lists."""
     if isinstance(value, dict):
         return {key: strict(inner) for key, inner in value.items()}
     if isinstance(value, list):

@@ -64,9 +64,10 @@ class LeafFiles:
         self._add(self.sys, round, "train", table["client"], *sent, flops)
 
     def write_model(self, arrays: Mapping[str, Any]) -> None:
+        """Writes the final model's named arrays to the checkpoint file."""
         with replacing(self.checkpoint) as draft:
             np.savez(draft, allow_pickle=False, **arrays)
-            _move_aside([self.checkpoint])  # a run beside this one may have ended meanwhile
+            _move_aside([self.checkpoint])  # a concurrent run may have ended meanwhile
 
     def _add(self, path: Path, round: int, split: str, clients: np.ndarray, *columns: Any) -> None:
         rows = (
@@ -82,6 +83,7 @@ def _append(path: Path, rows: Iterable[Sequence[Any]]) -> None:
 
 
 def _move_aside(paths: Sequence[Path]) -> list[Path]:
+    """Gives the existing files the first numeric suffix that is free for all of them."""
     number = next(
         n for n in itertools.count(1) if not any(Path(f"{p}.{n}").exists() for p in paths)
     )

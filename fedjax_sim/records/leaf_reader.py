@@ -26,7 +26,7 @@ def stat_files(path: Path) -> list[Path]:
     """The stat files that a path stands for: those in a folder, or the one beside a sys file."""
     if path.is_dir():
         return sorted({*path.glob("*_stat.csv"), *path.glob("stat_*.csv")})
-    return [_sibling(path, "sys", "stat") or path]
+    return [_companion_file(path, "sys", "stat") or path]
 
 
 class LeafMetrics:
@@ -43,6 +43,7 @@ class LeafMetrics:
         self.config: dict[str, Any] = {}
         self.settings: dict[str, Any] = {}
         self.summary: dict[str, Any] = {}
+        self.score_names = scores.ScoreNames()
         self.notes = ["LEAF weights a client by its training and test examples together."]
         text = sheets.read_text(stat)
         if not sheets.has_header(text, _ROUND):
@@ -55,11 +56,11 @@ class LeafMetrics:
             scored = scored.append_column("phase", pa.repeat("test", len(scored)))
         if len(scored.group_by(["phase", "round", "client"]).aggregate([])) < len(scored):
             raise UsageError(f"{stat} scores a client twice in one round. Is it two runs' rows?")
-        rows = _summaries(scored, stat)
+        rows = _scores_by_round(scored, stat)
         tables = [scored]
-        if sys := _sibling(stat, "stat", "sys"):
+        if sys := _companion_file(stat, "stat", "sys"):
             tables.append(self._read_costs(sys))
-            for row in _totals(tables[-1]):
+            for row in _costs_by_round(tables[-1]):
                 rows.setdefault(row["round"], {}).update(row)
         else:
             self.notes.append(f"No sys file lies beside {stat.name}, so costs are unknown.")
@@ -68,10 +69,8 @@ class LeafMetrics:
         types = pa.schema({name: pa.int64() if name == "round" else pa.float64() for name in names})
         self._rounds = pa.Table.from_pylist([rows[round] for round in sorted(rows)], types)
 
-    def higher_is_better(self, key: str) -> bool:
-        return scores.higher_is_better(key)
-
     def rounds(self) -> pa.Table:
+        """The table that rounds.csv would hold for these files."""
         return self._rounds
 
     def clients(
@@ -81,7 +80,8 @@ class LeafMetrics:
         phase: str | None = None,
         rounds: Collection[int] | None = None,
     ) -> pa.Table:
-        return reader.select(self._clients.filter(reader.rows_of(phase, rounds)), columns)
+        """The rows of both files, selected as by `RunFolder.clients`."""
+        return reader.select(self._clients.filter(reader.row_filter(phase, rounds)), columns)
 
     def _read_costs(self, path: Path) -> pa.Table:
         text = sheets.read_text(path)
@@ -102,14 +102,14 @@ class LeafMetrics:
         return table.append_column("phase", pa.repeat(TRAINING, len(table)))
 
 
-def _sibling(path: Path, kind: str, other: str) -> Path | None:
+def _companion_file(path: Path, kind: str, other: str) -> Path | None:
     """The file whose name has `other` in place of the last word `kind`, if it exists."""
     name, found = re.subn(rf"^(.*(?<![a-z])){kind}(?![a-z])", rf"\g<1>{other}", path.name)
     return path.with_name(name) if found and path.with_name(name).is_file() else None
 
 
-def _read(text: str, path: Path, unstated: Sequence[str] | None = None) -> pa.Table:
-    table = sheets.parse(text, path, _ROUND, _TEXTS, unstated)
+def _read(text: str, path: Path, default_header: Sequence[str] | None = None) -> pa.Table:
+    table = sheets.parse(text, path, _ROUND, _TEXTS, default_header)
     for name in ("client_id", "num_samples"):
         if name not in table.column_names:
             raise UsageError(f"{path} is not one of LEAF's metrics files: it has no column {name}.")
@@ -123,7 +123,7 @@ def _read(text: str, path: Path, unstated: Sequence[str] | None = None) -> pa.Ta
     return pa.table(columns)
 
 
-def _summaries(scored: pa.Table, path: Path) -> dict[int, dict[str, Any]]:
+def _scores_by_round(scored: pa.Table, path: Path) -> dict[int, dict[str, Any]]:
     """The columns that rounds.csv has for an evaluation, by round."""
     metrics = [name for name in scored.column_names if name not in _NAMES.values()]
     if not metrics:
@@ -148,7 +148,7 @@ def _summaries(scored: pa.Table, path: Path) -> dict[int, dict[str, Any]]:
     return rows
 
 
-def _totals(costs: pa.Table) -> list[dict[str, Any]]:
+def _costs_by_round(costs: pa.Table) -> list[dict[str, Any]]:
     exact = pc.ScalarAggregateOptions(skip_nulls=False)  # one unknown cost makes the sum unknown
     sums = costs.group_by("round").aggregate([(name, "sum", exact) for name in _COSTS.values()])
     return sums.rename_columns([n.removesuffix("_sum") for n in sums.column_names]).to_pylist()

@@ -12,7 +12,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from fedjax_sim.core.errors import UsageError, check_choice
-from fedjax_sim.records import files, scores, sheets
+from fedjax_sim.records import files, sheets
+from fedjax_sim.records.scores import ScoreNames
 
 UNFINISHED = "unfinished"  # the status of a run without a summary
 
@@ -23,6 +24,7 @@ class RunFolder:
     Attributes:
         config: The content of config.json.
         summary: The content of summary.json, which is empty until the run ends.
+        score_names: The metrics and further test sets that config.json declares.
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
@@ -33,29 +35,30 @@ class RunFolder:
             raise UsageError(f"{folder} is not a run folder: it has no {files.CONFIG}.")
         self.config = read_json(folder / files.CONFIG)
         version = self.config.get("format_version")
-        if isinstance(version, int) and version > files.FORMAT_VERSION:
+        if isinstance(version, int) and version > files.CONFIG_VERSION:
             raise UsageError(
                 f"{folder} has format version {version}, and this fedjax-sim reads up to "
-                f"{files.FORMAT_VERSION}. Upgrade fedjax-sim."
+                f"{files.CONFIG_VERSION}. Upgrade fedjax-sim."
             )
         if not isinstance(version, int) or not isinstance(self.config.get("settings"), dict):
             raise UsageError(f"{folder} is not a run folder: its {files.CONFIG} is not a run's.")
+        self.score_names = ScoreNames.from_config(self.config)
         ended = (folder / files.SUMMARY).exists()
         self.summary = read_json(folder / files.SUMMARY) if ended else {}
 
     @property
     def settings(self) -> Mapping[str, Any]:
-        """By their flags' names."""
+        """The run's settings, by the names of their flags."""
         return self.config["settings"]
 
     @property
     def status(self) -> str:
-        """The summary's, or "unfinished" for a run that is going or was killed."""
+        """The status in the summary, or "unfinished" for a run that is going or was killed."""
         return self.summary.get("status", UNFINISHED)
 
     def higher_is_better(self, key: str) -> bool:
         """The direction of a metric or of a column of `rounds`."""
-        return scores.higher_is_better(key, self.config.get("resolved", {}).get("higher_is_better"))
+        return self.score_names.higher_is_better(key)
 
     def rounds(self, columns: Sequence[str] | None = None) -> pa.Table:
         """rounds.csv in the order of rounds: `round` is int64, and the rest float64 or null."""
@@ -72,9 +75,12 @@ class RunFolder:
     ) -> pa.Table:
         """The rows of clients/, or only those of one phase and of some rounds.
 
-        A column that the run never wrote is null.
+        Args:
+            columns: The columns to read; by default all. A column that the run never wrote is null.
+            phase: Such as "training" or "test".
+            rounds: The rounds to read; by default all.
         """
-        wanted = rows_of(phase, rounds)
+        wanted = row_filter(phase, rounds)
         parts = []
         for path in sorted((self.folder / files.CLIENTS).glob("[!.]*.parquet")):
             try:
@@ -91,8 +97,8 @@ class RunFolder:
         path = self.folder / files.ROUNDS
         text = sheets.read_text(path) if path.exists() else ""
         whole = text.rpartition("\n")[0]
-        # A last line without its end is half written, unless the summary counts it: then an editor
-        # has dropped the end.
+        # A last line without a newline is half written, unless the summary counts its round: then
+        # an editor has dropped the newline.
         if self.summary.get("rounds", -1) <= whole.count("\n") and self.status != "finished":
             text = whole
         if not text.strip():
@@ -103,8 +109,8 @@ class RunFolder:
         return table
 
 
-def rows_of(phase: str | None, rounds: Collection[int] | None) -> pc.Expression:
-    """A filter on rows by client."""
+def row_filter(phase: str | None, rounds: Collection[int] | None) -> pc.Expression:
+    """Selects the rows of clients/ that have this phase and these rounds. None allows any."""
     wanted = pc.scalar(True) if phase is None else pc.field("phase") == phase
     if rounds is not None:
         wanted &= pc.field("round").isin(pa.array(sorted(rounds), pa.int64()))
@@ -112,13 +118,13 @@ def rows_of(phase: str | None, rounds: Collection[int] | None) -> pc.Expression:
 
 
 def select(table: pa.Table, columns: Sequence[str]) -> pa.Table:
-    """Some columns of a table. One that it lacks is null."""
+    """The named columns of a table. A column that the table lacks is filled with nulls."""
     missing = pa.nulls(len(table), pa.float64())
     return pa.table({n: table[n] if n in table.column_names else missing for n in columns})
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A JSON object, or a UsageError that names the file."""
+    """Reads a JSON object. Any failure is a UsageError that names the file."""
     try:
         content = json.loads(sheets.read_text(path))
     except json.JSONDecodeError as error:

@@ -1,4 +1,4 @@
-"""CSV files of results, which spreadsheets open and save again."""
+"""Reading and writing CSV files of results, which a spreadsheet may open and save again."""
 
 import csv
 import io
@@ -16,12 +16,13 @@ _NUMBER = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf)$"
 
 
 def as_text(name: str) -> str:
-    """A leading apostrophe stops a spreadsheet from running a name as a formula."""
+    """Adds a leading apostrophe to text that a spreadsheet would run as a formula."""
     name = name.replace("\r", r"\r")  # older Pythons leave it unquoted, and it would end the row
     return f"'{name}" if re.match(r"\s*[=+\-@]", name) and not re.fullmatch(r"-\d+", name) else name
 
 
 def read_text(path: Path) -> str:
+    """Reads a UTF-8 file. Any failure is a UsageError that names the file."""
     try:
         return path.read_text(encoding="utf-8-sig")
     except OSError as error:
@@ -35,7 +36,7 @@ def parse(
     path: Path,
     key: str,
     texts: Collection[str] = (),
-    unstated: Sequence[str] | None = None,
+    default_header: Sequence[str] | None = None,
 ) -> pa.Table:
     """A table of float64 columns, in which an empty cell is null. Columns of words are left out.
 
@@ -43,15 +44,15 @@ def parse(
         text, path: The file's content, and its name for messages.
         key: A column of whole numbers that every row must have. It also marks the header.
         texts: The columns that stay text.
-        unstated: The columns of a file that may come without a header.
+        default_header: The columns of a file that may come without a header.
     """
     names, delimiter, skipped = _header(text, key)
     if not names:
-        if unstated is None:
+        if default_header is None:
             raise UsageError(f"{path} has no header with the column {key}.")
         first = next(csv.reader([text[: 2**17].partition("\n")[0]], delimiter=delimiter), [])
         # A spreadsheet may end each row with empty cells.
-        names = [*unstated, *(cell for cell in first[len(unstated) :] if not cell)]
+        names = [*default_header, *(cell for cell in first[len(default_header) :] if not cell)]
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise UsageError(f"{path} has two columns named {repeated[0]}.")
     lines = text.split("\n", skipped)  # up to the header, and then all the rest in one
@@ -61,7 +62,7 @@ def parse(
         del numeric[name], cells[name]  # someone's remarks beside the results
     if skipped and f"{delimiter} " in lines[skipped - 1]:
         cells = {name: pc.utf8_ltrim(column, " ") for name, column in cells.items()}
-    # Where commas part the cells, a comma in a number can only be a thousands separator.
+    # Where commas separate the cells, a comma in a number can only be a thousands separator.
     comma = delimiter != "," and any(
         pc.any(pc.match_substring(column, ",")).as_py() for column in numeric.values()
     )
@@ -73,6 +74,7 @@ def parse(
 
 
 def has_header(text: str, key: str) -> bool:
+    """Whether one of the first lines of a CSV file is a header with the column `key`."""
     return bool(_header(text, key)[0])
 
 
@@ -137,6 +139,7 @@ def _numbers(cells: pa.ChunkedArray, path: Path, name: str, comma: bool) -> pa.C
 def _require(
     valid: pa.ChunkedArray, cells: pa.ChunkedArray, path: Path, name: str, what: str
 ) -> None:
+    """Refuses the first cell of the column `name` that is not `valid`, as not being `what`."""
     if (row := pc.index(valid, False).as_py()) >= 0:
         raise UsageError(
             f"{path}, row {row + 1} of the table: {name} is {cells[row].as_py()!r}, which is not "

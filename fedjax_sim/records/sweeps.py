@@ -15,6 +15,7 @@ import numpy as np
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.records import files
 from fedjax_sim.records.reader import read_json
+from fedjax_sim.records.scores import ScoreNames
 from fedjax_sim.records.sheets import as_text
 
 FORMAT_VERSION = 1
@@ -36,12 +37,12 @@ class Trial:
     """One run of a sweep. A winner's tuning trial is listed twice: once in each stage.
 
     Attributes:
-        folder: Its run folder, which does not exist until the trial starts.
-        arm: Its arm's name, or None in a sweep without arms.
+        folder: The trial's run folder, which does not exist until the trial starts.
+        arm: The name of the trial's arm, or None in a sweep without arms.
         stage: "tune" for a point of the grid, and "final" for an arm's result.
-        condition: Its values of the settings that the sweep runs `across`.
-        settings: Its values from the grid and the arm, and its seed.
-        rounds: The rounds that it is to train.
+        condition: The values of the settings that the sweep runs `across`.
+        settings: The values from the grid and the arm, and the seed.
+        rounds: The number of rounds that the trial is to train.
     """
 
     folder: Path
@@ -58,8 +59,8 @@ class Trial:
 
     @cached_property
     def summary(self) -> Mapping[str, Any]:
-        """Its summary.json as it was on first use, or nothing if it has none yet."""
-        try:  # with no look beforehand, since a run that resumes may remove it at any moment
+        """The trial's summary.json as it was on first use; empty if there is none yet."""
+        try:  # no check beforehand, since a run that resumes may remove the file at any moment
             return read_json(self.folder / files.SUMMARY)
         except UsageError as error:
             if isinstance(error.__cause__, FileNotFoundError):
@@ -68,7 +69,7 @@ class Trial:
 
     @property
     def status(self) -> str:
-        """Is "finished", "diverged", "unfinished", or "extended" beyond the sweep's rounds."""
+        """One of "finished", "diverged", "unfinished", or "extended" beyond the sweep's rounds."""
         status, rounds = self.summary.get("status"), self.summary.get("rounds", 0)
         if status == "diverged" and rounds < self.rounds:
             return "diverged"
@@ -78,7 +79,7 @@ class Trial:
 
 
 class Spread(NamedTuple):
-    """A figure over seeds. What is not known is NaN, as is the deviation of a single seed."""
+    """A mean and a deviation over seeds. An unknown value is NaN, as is one seed's deviation."""
 
     mean: float = math.nan
     std: float = math.nan  # the sample standard deviation
@@ -136,11 +137,11 @@ class Sweep:
 
     @cached_property
     def rows(self) -> tuple[Row, ...]:
-        """The table: final rows before tuning rows, and the best first among rivals."""
+        """The table: final rows before tuning rows, and the best first in each ranking."""
         rows: list[Row] = []
         trials = sorted(self.trials, key=lambda trial: trial.stage != FINAL)
-        for rivals in _grouped(trials, lambda t: (t.stage, t.condition, t.stage == TUNE and t.arm)):
-            rows += self._ranked(_grouped(rivals, lambda t: (t.arm, _without_seeds(t.settings))))
+        for group in _grouped(trials, lambda t: (t.stage, t.condition, t.stage == TUNE and t.arm)):
+            rows += self._ranked(_grouped(group, lambda t: (t.arm, _without_seeds(t.settings))))
         return tuple(rows)
 
     @property
@@ -153,7 +154,15 @@ class Sweep:
         """Each point of the grids."""
         return tuple(row for row in self.rows if row.stage == TUNE)
 
+    @cached_property
+    def score_names(self) -> ScoreNames:
+        """The metrics and further test sets that the started trials declare."""
+        configs = dict.fromkeys(trial.folder / files.CONFIG for trial in self.trials)
+        started = (read_json(path) for path in configs if path.exists())
+        return ScoreNames.union(map(ScoreNames.from_config, started))
+
     def _ranked(self, settings: Iterable[Sequence[Trial]]) -> list[Row]:
+        """A row for each setting's trials, sorted and ranked against one another."""
         rows = [_row(trials) for trials in settings]
         sign = -1 if self.higher_is_better else 1
 
@@ -169,6 +178,7 @@ class Sweep:
 
 
 def is_sweep(folder: str | os.PathLike[str]) -> bool:
+    """Whether a folder has a sweep.json."""
     return Path(folder, MANIFEST).expanduser().is_file()
 
 
@@ -192,7 +202,7 @@ def read_sweep(folder: str | os.PathLike[str]) -> Sweep:
 
 
 def write_sweep(sweep: Sweep) -> None:
-    """Writes sweep.json and results.csv, each in one step. The caller keeps other writers out."""
+    """Writes sweep.json and results.csv, each atomically. The caller keeps other writers out."""
     trials = [
         {
             "folder": trial.folder.relative_to(sweep.folder).as_posix(),
@@ -247,7 +257,7 @@ def _write_results(sweep: Sweep) -> None:
 
 
 def spell(value: Any) -> Any:
-    """A setting's value as a grid spells it. Numbers stay numbers."""
+    """A setting's value in the syntax of --grid. Numbers stay numbers."""
     if isinstance(value, Mapping):
         return ",".join(f"{name}={spell(inner)}" for name, inner in value.items())
     if isinstance(value, list | tuple):

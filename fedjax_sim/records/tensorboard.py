@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 
-class Scalars:
-    """One event file, which takes the place of all that are in `folder`.
+class ScalarLog:
+    """A new TensorBoard event file, which replaces all event files in `folder`.
 
-    The earlier ones may hold rounds that are about to be run again, or lack some that were saved.
+    Earlier files may hold rounds that are about to be run again, or lack rounds that were saved.
     """
 
     def __init__(self, folder: Path) -> None:

@@ -14,11 +14,12 @@ import pyarrow.parquet as pq
 
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.records import files
-from fedjax_sim.records.tensorboard import Scalars
+from fedjax_sim.records.scores import ScoreNames
+from fedjax_sim.records.tensorboard import ScalarLog
 
 TRAINING = "training"  # the phase of a row of costs; an evaluation's phase is its split
-FINETUNED = "finetuned_"  # goes before the phase and the names of scores taken after fine-tuning
-BY_GROUP = "_by_group"  # goes after the phase of rows for a client's examples in one group
+FINETUNED = "finetuned_"  # the prefix of the phase and the keys of scores taken after fine-tuning
+BY_GROUP = "_by_group"  # the suffix of the phase of rows for a client's examples in one group
 
 _FLUSH_SECONDS = 10
 _FLUSH_ROWS = 500_000
@@ -42,6 +43,25 @@ def check_unused(folder: Path) -> None:
     """Refuses a folder that a run would have to overwrite."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UsageError(f"{folder} already exists and is not an empty folder. Choose another out.")
+
+
+def check_score_names(metrics: Iterable[str], test_sets: Iterable[str] = ()) -> None:
+    """Refuses names of metrics or further test sets that a run folder could not tell apart."""
+    named = [*(("metric", name) for name in metrics), *(("test set", name) for name in test_sets)]
+    for what, name in named:
+        if not (isinstance(name, str) and name.isprintable() and name and name == name.strip()):
+            raise UsageError(
+                f"A {what} needs a printable name with no space at either end, not {name!r}."
+            )
+        if what == "metric":
+            taken = name in ("round", "phase", "client", "group", "num_examples", "delivered")
+        else:
+            taken = name == "global" or f"{name}_".startswith(FINETUNED)
+        if taken:
+            raise UsageError(
+                f"A {what} cannot be named {name!r}: a run folder uses that name for columns of "
+                "its own. Choose another name."
+            )
 
 
 class RunWriter:
@@ -68,6 +88,8 @@ class RunWriter:
         last_kept: int = -1,
         tensorboard: bool = False,
     ) -> None:
+        scores = list(scores)
+        check_score_names(scores, ScoreNames.from_config(config).test_sets)
         self.folder = folder
         self._client_ids, self._groups = client_ids, groups
         self._types = _COLUMNS | dict.fromkeys(scores, pa.float64())
@@ -81,11 +103,11 @@ class RunWriter:
             folder.mkdir(parents=True, exist_ok=True)
             for name in (files.SUMMARY, files.REPORT):
                 (folder / name).unlink(missing_ok=True)
-            versioned = {"format_version": files.FORMAT_VERSION, **config}
+            versioned = {"format_version": files.CONFIG_VERSION, **config}
             files.write_json(folder / files.CONFIG, versioned)
             (folder / files.CLIENTS).mkdir(exist_ok=True)
-            self._cut(kept, last_kept)
-            self._scalars = Scalars(folder / files.TENSORBOARD) if tensorboard else None
+            self._drop_later_rounds(kept, last_kept)
+            self._scalars = ScalarLog(folder / files.TENSORBOARD) if tensorboard else None
             if self._scalars:
                 for row in kept:
                     self._scalars.add(row)
@@ -96,7 +118,8 @@ class RunWriter:
         self._pending += len(table["client"])
 
     def end_round(self, row: Mapping[str, Any]) -> None:
-        self._rounds.append(dict(row))  # the caller's may go on to a user's callback
+        """Adds a round's row of rounds.csv, and flushes if that is due."""
+        self._rounds.append(dict(row))  # a copy, since a user's callback may change the row
         if self._scalars:
             with files.writing(self.folder):
                 self._scalars.add(row)
@@ -104,6 +127,7 @@ class RunWriter:
             self.flush()
 
     def flush(self) -> None:
+        """Writes the collected rows to rounds.csv and to a new file in clients/."""
         with files.writing(self.folder):
             if self._tables:
                 self._write_clients()
@@ -115,16 +139,18 @@ class RunWriter:
         self._flushed = time.monotonic()
 
     def close(self) -> None:
-        """Lets go of open files. Rows since the last flush are dropped."""
+        """Closes open files. Rows since the last flush are dropped."""
         if self._scalars:
             with suppress(OSError):  # a full disk, which the flush has reported
                 self._scalars.close()
 
     def write_summary(self, summary: dict[str, Any]) -> None:
+        """Writes summary.json, which marks the run as ended."""
         with files.writing(self.folder):
             files.write_json(self.folder / files.SUMMARY, summary)
 
     def write_params(self, arrays: Mapping[str, Any]) -> None:
+        """Writes the global model's named arrays to params.npz."""
         with files.writing(self.folder):
             write_arrays(self.folder / files.PARAMS, arrays)
 
@@ -141,10 +167,11 @@ class RunWriter:
             )
 
     def write_preprocessing(self, fitted: dict[str, Any]) -> None:
+        """Writes preprocessing.json: what was fitted on the training rows."""
         with files.writing(self.folder):
             files.write_json(self.folder / files.PREPROCESSING, fitted)
 
-    def _cut(self, kept: list[dict[str, str]], last_kept: int) -> None:
+    def _drop_later_rounds(self, kept: list[dict[str, str]], last_kept: int) -> None:
         if kept:
             self._replace_rounds(list(kept[0]), kept)
         else:
@@ -208,7 +235,7 @@ class RunWriter:
 
 
 def _read_rounds(path: Path, last: float) -> list[dict[str, str]]:
-    """The rows up to a round, as they are spelled. What comes after it may be half written."""
+    """The rows of rounds.csv up to round `last`, as text. Later rows may be half written."""
     rows: list[dict[str, str]] = []
     if last < 0 or not path.exists():
         return rows
@@ -229,6 +256,7 @@ def _read_rounds(path: Path, last: float) -> list[dict[str, str]]:
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
+    """Writes named arrays to an .npz file atomically."""
     with files.replacing(path) as draft:
         np.savez(draft, allow_pickle=False, **arrays)
 

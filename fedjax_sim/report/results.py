@@ -149,7 +149,9 @@ def evaluate(
             replace(one, method=one.method + " (fine-tuned)" * (one.key != key)) for one in series
         ]
     knowing = next((run for run in runs if key in run.columns), runs[0])
-    score = Score(key, knowing.records.higher_is_better(key), int(when[1] or 1), at == "best")
+    score = Score(
+        key, knowing.records.score_names.higher_is_better(key), int(when[1] or 1), at == "best"
+    )
     for one in series:
         if score.best and one.has(one.key) and not one.validation_key:
             raise UsageError(

@@ -7,7 +7,7 @@ import pytest
 from fedjax_sim import UsageError
 from fedjax_sim.records.leaf_reader import LeafMetrics, stat_files
 from fedjax_sim.records.reader import RunFolder
-from fedjax_sim.records.scores import higher_is_better
+from fedjax_sim.records.scores import higher_is_better, parse_score
 from tests.report.folders import LEAF_STAT, LEAF_SYS, write_leaf, write_run
 
 ROUNDS = "round,flops,test_accuracy\n1,1500,\n2,2.5e12,0.25\n"
@@ -79,7 +79,7 @@ def test_rounds_that_could_be_misread_are_refused(tmp_path, text, cause):
         (None, "has no config.json"),
         ("{", "not valid JSON"),
         ('{"model": "bert"}', "is not a run's"),
-        (json.dumps({"format_version": 99}), "format version 99.*Upgrade"),
+        (json.dumps({"format_version": 3}), "format version 3.*reads up to 2. Upgrade"),
     ],
 )
 def test_what_is_no_run_folder_is_refused(tmp_path, config, cause):
@@ -90,11 +90,38 @@ def test_what_is_no_run_folder_is_refused(tmp_path, config, cause):
 
 
 def test_a_declared_direction_beats_the_name(tmp_path):
-    declared = {"higher_is_better": {"regret": False, "margin_gap": True}}
+    declared = {"higher_is_better": {"regret": False, "margin_gap": True}, "test_sets": ["rural"]}
     run = RunFolder(write_run(tmp_path / "run", resolved=declared))
     assert not run.higher_is_better("finetuned_val_regret_weighted_p90")
+    assert not run.higher_is_better("rural_test_regret")
     assert run.higher_is_better("test_margin_gap") and not higher_is_better("test_margin_gap")
     assert not any(map(higher_is_better, ["train_loss", "flops", "global_test_forgetting"]))
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_both_versions_of_the_config_read(tmp_path, version):
+    (tmp_path / "config.json").write_text(
+        f'{{"format_version": {version}, "settings": {{"rounds": 5}}, "resolved": {{}}}}'
+    )
+    assert RunFolder(tmp_path).settings == {"rounds": 5}
+
+
+@pytest.mark.parametrize(
+    ("key", "parts"),
+    [
+        ("rural_test_loss", ("rural_test", "loss", None)),
+        ("test_2024_test_loss", ("test_2024_test", "loss", None)),
+        ("val_test_loss", ("val_test", "loss", None)),
+        ("val_test_score_p10", ("val", "test_score", "p10")),
+        ("rural_test_delay_p90", ("rural_test", "delay_p90", None)),
+        ("test_delay_p90_weighted_p50", ("test", "delay_p90", "weighted_p50")),
+        ("rural_test_forgetting", ("rural_test", "forgetting", None)),
+        ("urban_test_loss", (None, "urban_test_loss", None)),
+    ],
+)
+def test_keys_are_split_by_the_declared_metrics_and_test_sets(key, parts):
+    metrics, test_sets = ["loss", "delay_p90", "test_score"], ["rural", "test_2024", "val"]
+    assert parse_score(key, metrics, test_sets) == parts
 
 
 def test_leaf_scores_are_weighted_as_leaf_does_and_sets_are_kept_apart(tmp_path):

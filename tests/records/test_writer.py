@@ -3,7 +3,9 @@ import json
 
 import numpy as np
 import pyarrow.parquet as pq
+import pytest
 
+from fedjax_sim import UsageError
 from fedjax_sim.records.writer import TRAINING, RunWriter
 
 
@@ -28,3 +30,21 @@ def test_rows_written_in_several_flushes_read_back_as_one_table(tmp_path):
     assert table["accuracy"] == [None, None, 0.5, 1, None]
     assert table["flops"] == [None] * 5
     assert json.loads((tmp_path / "summary.json").read_text()) == {"flops": None}
+    assert json.loads((tmp_path / "config.json").read_text()) == {"format_version": 2}
+
+
+@pytest.mark.parametrize(
+    ("metric", "test_set", "cause"),
+    [
+        ("group", "rural", "metric cannot be named 'group'"),
+        ("f1\n", "rural", "metric needs a printable name"),
+        ("f1", "global", "test set cannot be named 'global'"),
+        ("f1", "finetuned", "test set cannot be named 'finetuned'"),
+        ("f1", "", "test set needs a printable name"),
+    ],
+)
+def test_a_name_that_would_be_misread_is_refused_before_writing(tmp_path, metric, test_set, cause):
+    config = {"resolved": {"test_sets": [test_set]}}
+    with pytest.raises(UsageError, match=cause):
+        RunWriter(tmp_path / "run", config, np.array(["a"]), None, [metric])
+    assert not (tmp_path / "run").exists()

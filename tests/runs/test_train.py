@@ -33,7 +33,7 @@ def test_the_run_folder_agrees_with_itself_and_with_a_loop_over_step(tmp_path):
     assert summary["test_accuracy_p25"] == pytest.approx(np.percentile(final, 25))
 
     config = json.loads((tmp_path / "config.json").read_text())
-    assert (config["format_version"], config["data_fingerprint"]) == (1, data.fingerprint)
+    assert (config["format_version"], config["data_fingerprint"]) == (2, data.fingerprint)
     training = fs.Training(client_lr=config["settings"]["client_lr"], batch_size=4)
     sim = support.simulate(fs.fedavg(), training=training, clients_per_round=7)
     state, _ = support.run(sim, 5)

@@ -67,10 +67,10 @@ def examine(
 def _read_config(file: Path) -> _Recorded:
     with reading(file, ValueError, KeyError, TypeError, AttributeError):
         config = json.loads(file.read_bytes())
-        if config["format_version"] != files.FORMAT_VERSION:
+        if config["format_version"] > files.CONFIG_VERSION:
             raise UsageError(
                 f"{file} has format version {config['format_version']}, and this release reads "
-                f"version {files.FORMAT_VERSION}."
+                f"up to version {files.CONFIG_VERSION}."
             )
         settings = config["settings"]
         if "tramark" not in config["resolved"]["algorithm"].split("+"):
