@@ -9,7 +9,7 @@ from typing import IO
 
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data.disk import cache_folder, key_of, staged
-from fedjax_sim.data.readers.files import reading
+from fedjax_sim.data.files import reading
 
 MAX_BYTES = 100 * 10**9
 MAX_FILES = 2_000_000

@@ -1,68 +1,20 @@
 """The checks that every FederatedData passes. Each message names the client at fault."""
 
+import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fedjax_sim.core.errors import UsageError, check_choice
-from fedjax_sim.data.prepare.pool import FINETUNE, SPLIT_NAMES
+from fedjax_sim.data.columns import Fields, as_array
+from fedjax_sim.data.parts import FINETUNE, SPLIT_NAMES
 
-if TYPE_CHECKING:
-    from fedjax_sim.data.federated import Column, FederatedData
-
-MAX_CLASSES = 1_000_000
-MAX_ID_LENGTH = 256  # an array of text gives every entry the room of the longest
-
-
-def as_ids(names: Sequence[str]) -> np.ndarray:
-    """The names of clients or of their groups as an array."""
-    if len(longest := max(names, key=len, default="")) > MAX_ID_LENGTH:
-        raise UsageError(f"The name {longest[:40]!r}... is over {MAX_ID_LENGTH} characters long.")
-    return np.array(names, dtype=str)
-
-
-def as_array(values: ArrayLike, name: str) -> np.ndarray:
-    """`values` as an array with one row an example."""
-    try:
-        array = np.asarray(values)
-    except ValueError:
-        raise UsageError(f"The rows of the field {name!r} differ in length.") from None
-    if array.ndim == 0:
-        raise UsageError(f"The field {name!r} needs one row for each example.")
-    return array
-
-
-def as_numbers(values: ArrayLike, name: str) -> np.ndarray:
-    """`values` as numbers: float32 for floats, and for integers that JAX's int32 would wrap."""
-    array = as_array(values, name)
-    if array.dtype.kind not in "biuf":
-        raise UsageError(f"The field {name!r} must hold numbers, not values of type {array.dtype}.")
-    if np.can_cast(array.dtype, np.int32) or (
-        array.dtype.kind != "f"
-        and array.min(initial=0) >= -(2**31)
-        and array.max(initial=0) < 2**31
-    ):
-        return array
-    with np.errstate(over="ignore"):  # it becomes infinite, which is refused with its client
-        return array.astype(np.float32, copy=False)
-
-
-def as_classes(labels: np.ndarray) -> np.ndarray:
-    """Whole-numbered labels, which some sources write as 4.0, as int32."""
-    if labels.dtype.kind == "f" and (broken := labels[labels != np.floor(labels)]).size:
-        raise UsageError(
-            f"The label {broken[0]:g} is not a class. For real targets use --task=regression."
-        )
-    if labels.size and (largest := np.abs(labels.astype(np.float64)).max()) >= MAX_CLASSES:
-        raise UsageError(
-            f"The label {largest:.0f} is past the limit of {MAX_CLASSES:,} classes. Number the "
-            "classes from 0, or use --task=regression."
-        )
-    return labels.astype(np.int32, copy=False)
+# The words that open the names of a run's own scores, such as global_test_accuracy.
+_SCORE_PREFIXES = ("global", "finetuned", "eval", "train", "val", "test", "best")
 
 
 def as_alike_clients(
@@ -92,46 +44,68 @@ def as_alike_clients(
     return arrays
 
 
-def check_data(data: "FederatedData") -> None:
-    """Refuses data that would train wrongly or not at all."""
-    ids = data.client_ids.tolist()
+def check_clients(ids: list[str], groups: np.ndarray | None) -> None:
+    """Refuses an empty population, a repeated id, and a wrong number of groups."""
     if not ids:
         raise UsageError("The data has no clients.")
     if len(set(ids)) < len(ids):
         raise UsageError(f"The client id {Counter(ids).most_common(1)[0][0]!r} is repeated.")
-    if data.groups is not None and len(data.groups) != len(ids):
-        raise UsageError(f"There are {len(data.groups)} groups for {len(ids)} clients.")
-    if "train" not in data.splits:
-        raise UsageError("The data has no split named 'train'.")
-    shapes = _shapes(data.splits["train"].fields)
-    for name, split in data.splits.items():
-        check_choice("split", name, (*SPLIT_NAMES, FINETUNE))
-        what = f"The {name} split"
-        rows = _check_lengths(split.fields, what)
-        offsets = split.offsets
-        if (
-            len(offsets) != len(ids) + 1
-            or offsets[0]
-            or len(split) != rows
-            or split.sizes.min() < 0
-        ):
-            raise UsageError(f"{what} needs {len(ids) + 1} offsets that rise from 0 to {rows}.")
-        if (own := _shapes(split.fields)) != shapes:
-            raise UsageError(f"{what} has examples of shape {own}, but training has {shapes}.")
-        _check_values(split.fields, data.num_classes, partial(_owner, ids, offsets))
-    if not (sizes := data.sizes).all():
-        raise UsageError(f"Client {ids[int(sizes.argmin())]!r} has no examples.")
-    if data.server_test is not None:
-        what = "The server's test set"
-        _check_lengths(data.server_test, what)
-        if (own := _shapes(data.server_test))["x"] != shapes["x"]:
-            raise UsageError(f"{what} has examples of shape {own}, but training has {shapes}.")
-        _check_values(data.server_test, data.num_classes, lambda row: what)
+    if groups is not None and len(groups) != len(ids):
+        raise UsageError(f"There are {len(groups)} groups for {len(ids)} clients.")
 
 
-def refuse_set_aside(data: "FederatedData", action: str) -> None:
-    """For what knows only train, val and test, and would lose or repeat the other examples."""
-    if FINETUNE in data.splits:
+def check_split(
+    name: str,
+    fields: Fields,
+    offsets: np.ndarray,
+    ids: list[str],
+    trained: Fields,
+    num_classes: int | None,
+) -> None:
+    """Refuses a split whose offsets, shapes or values are wrong. `trained` is the train split."""
+    check_choice("split", name, (*SPLIT_NAMES, FINETUNE))
+    what = f"The {name} split"
+    rows = _check_lengths(fields, what)
+    if (
+        len(offsets) != len(ids) + 1
+        or offsets[0]
+        or offsets[-1] != rows
+        or np.diff(offsets).min() < 0
+    ):
+        raise UsageError(f"{what} needs {len(ids) + 1} offsets that rise from 0 to {rows}.")
+    if (own := _shapes(fields)) != (shapes := _shapes(trained)):
+        raise UsageError(f"{what} has examples of shape {own}, but training has {shapes}.")
+    _check_values(fields, num_classes, partial(_owner, ids, offsets))
+
+
+def check_test_set_name(name: str) -> None:
+    """Refuses a name with which `NAME_test_accuracy` could be mistaken for another score."""
+    if not isinstance(name, str) or not re.fullmatch("[a-z][a-z0-9_]*", name):
+        raise UsageError(
+            "A test set's name must be a lower-case letter followed by lower-case letters, digits "
+            f"and underscores, not {name!r:.60}."
+        )
+    words = name.split("_")
+    if words[0] in _SCORE_PREFIXES or "test" in words:
+        raise UsageError(
+            f"A test set named {name!r} would have the score {name}_test_accuracy, which reads "
+            f"like one of the run's own. Choose a name that does not hold the word test, and whose "
+            f"first word is none of {', '.join(_SCORE_PREFIXES)}."
+        )
+
+
+def check_test_set(fields: Fields, what: str, trained: Fields, num_classes: int | None) -> None:
+    """Refuses a test set of no client whose shapes or values do not fit the train split's."""
+    _check_lengths(fields, what)
+    own, shapes = _shapes(fields), _shapes(trained)
+    if own["x"] != shapes["x"] or own["y"] != shapes["y"]:
+        raise UsageError(f"{what} has examples of shape {own}, but training has {shapes}.")
+    _check_values(fields, num_classes, lambda row: what)
+
+
+def refuse_set_aside(split_names: Collection[str], action: str) -> None:
+    """Refuses data with a finetune split, whose examples `action` would lose or repeat."""
+    if FINETUNE in split_names:
         raise UsageError(
             f"Cannot {action} data that has examples set aside for fine-tuning. "
             "Call set_aside last."
@@ -142,11 +116,11 @@ def _owner(ids: list[str], offsets: np.ndarray, row: int) -> str:
     return f"Client {ids[int(np.searchsorted(offsets, row, side='right')) - 1]!r}"
 
 
-def _shapes(fields: Mapping[str, "Column"]) -> dict[str, tuple[int, ...]]:
+def _shapes(fields: Fields) -> dict[str, tuple[int, ...]]:
     return {name: tuple(column.shape[1:]) for name, column in fields.items()}
 
 
-def _check_lengths(fields: Mapping[str, "Column"], what: str) -> int:
+def _check_lengths(fields: Fields, what: str) -> int:
     if not {"x", "y"} <= set(fields):
         raise UsageError(f"{what} needs the fields 'x' and 'y', but has {sorted(fields)}.")
     lengths = {name: len(column) for name, column in fields.items()}
@@ -155,9 +129,7 @@ def _check_lengths(fields: Mapping[str, "Column"], what: str) -> int:
     return lengths["y"]
 
 
-def _check_values(
-    fields: Mapping[str, "Column"], num_classes: int | None, owner: Callable[[int], str]
-) -> None:
+def _check_values(fields: Fields, num_classes: int | None, owner: Callable[[int], str]) -> None:
     for name, column in fields.items():
         if column.dtype.kind not in "biuf":
             raise UsageError(f"The field {name!r} must hold numbers, not {column.dtype}.")

@@ -2,12 +2,16 @@
 
 import math
 import os
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, get_args
 
 from fedjax_sim.core.errors import UsageError, check_choice
 from fedjax_sim.core.settings import check_count, check_number, setting
 from fedjax_sim.data import catalog
+from fedjax_sim.data.checks import check_test_set_name
+from fedjax_sim.data.features import Feature
 
 TASKS = ("multiclass", "binary", "regression", "next_token")
 PIXEL_SCALES = {
@@ -101,6 +105,12 @@ class DataConfig:
     )
     data_seed: int = setting(0, "Draws the sample of clients, the partition and the split.")
 
+    test_sets: str | None = setting(
+        None,
+        "Further test sets as NAME:PATH, with commas. Each is read like the training data, and "
+        "scored as NAME_test_accuracy and so on.",
+    )
+
     vocabulary: str | None = setting(
         None, "A text file with a word at the start of each line (default: built from training)."
     )
@@ -115,7 +125,7 @@ class DataConfig:
     cache: bool = setting(True, "Keep prepared data in the cache folder, and reuse it.")
 
     def __post_init__(self) -> None:
-        for one in fields(self):
+        for one in fields(DataConfig):
             self._check_type(one.name, get_args(one.type) or (one.type,))
         catalog.lookup(self.dataset)
         for name, choices in {
@@ -138,12 +148,15 @@ class DataConfig:
             parse_split(self.split)
         if self.partition is not None:
             parse_partition(self.partition)
+        parse_test_sets(self.test_sets)
 
     def _check_type(self, name: str, types: tuple[Any, ...]) -> None:
         """Accepts what Python callers naturally pass, and keeps only what JSON can hold."""
         value = getattr(self, name)
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
+        elif isinstance(value, Mapping) and name == "test_sets":
+            value = ",".join(f"{key}:{path}" for key, path in value.items()) or None
         elif isinstance(value, list | tuple):
             value = ",".join(map(str, value))
         elif hasattr(value, "item") and not getattr(value, "ndim", 0):
@@ -155,6 +168,34 @@ class DataConfig:
         if value == "":
             raise UsageError(f"--{name} is empty.")
         object.__setattr__(self, name, value)
+
+
+@dataclass(frozen=True)
+class NewDataConfig(DataConfig):
+    """The settings for reading new data for a trained model.
+
+    Only the columns of the features, the label and a sensitive attribute must be there.
+
+    Attributes:
+        features: The columns that the training data was encoded from, if it was a table.
+    """
+
+    features: tuple[Feature, ...] | None = None
+
+
+def parse_test_sets(text: str | None) -> dict[str, str]:
+    """The path of each name in the value of `test_sets`."""
+    paths: dict[str, str] = {}
+    # A comma belongs to a path unless NAME: follows it.
+    for entry in re.split(r",(?=[^,:/\\]*:)", text) if text else ():
+        name, _, path = (part.strip() for part in entry.partition(":"))
+        if not path:
+            raise UsageError(f"--test_sets takes NAME:PATH, as in night:night.csv, not {entry!r}.")
+        check_test_set_name(name)
+        if name in paths:
+            raise UsageError(f"--test_sets has the name {name!r} twice.")
+        paths[name] = path
+    return paths
 
 
 def parse_split(text: str) -> tuple[float, ...]:

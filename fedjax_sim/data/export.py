@@ -12,10 +12,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fedjax_sim.core.errors import check_choice
-from fedjax_sim.data import checks
+from fedjax_sim.data import checks, tokens
 from fedjax_sim.data.disk import staged
 from fedjax_sim.data.federated import FederatedData, Split
-from fedjax_sim.data.prepare import text
 from fedjax_sim.data.preprocessing import Preprocessing
 
 _SHARD_VALUES = 2**24  # of `x` in a JSON file, since LEAF reads each file whole
@@ -29,15 +28,18 @@ def export(data: FederatedData, folder: str | os.PathLike[str], format: str = "l
         format: "leaf" writes train/all_data_0.json and so on, and "parquet" train.parquet.
     """
     check_choice("export format", format, ("leaf", "parquet"))
-    checks.refuse_set_aside(data, "export")
+    checks.refuse_set_aside(data.splits, "export")
     write = _write_leaf if format == "leaf" else _write_parquet
     with staged(Path(folder)) as draft:
         draft.mkdir()
         for name, split in data.splits.items():
             write(draft / name, data, split, data.client_ids)
+        unowned = {f"test_sets/{name}": fields for name, fields in data.test_sets.items()}
         if data.server_test is not None:
-            whole = Split(data.server_test, np.array([0, len(data.server_test["y"])]))
-            write(draft / "server_test", data, whole, None)
+            unowned["server_test"] = data.server_test
+        for name, fields in unowned.items():
+            (draft / name).parent.mkdir(exist_ok=True)
+            write(draft / name, data, Split(fields, np.array([0, len(fields["y"])])), None)
 
 
 def _write_leaf(folder: Path, data: FederatedData, split: Split, ids: np.ndarray | None) -> None:
@@ -64,13 +66,13 @@ def _leaf_client(name: str, rows: Mapping[str, np.ndarray], fitted: Preprocessin
     if fitted.tokenizer == "tweet":
         own["x"] = [["", "", "", name, tweet, ""] for tweet in own["x"]]
     elif fitted.tokenizer == "comment":
-        special = {word: word.upper() for word in (text.PAD, text.UNK, text.BOS, text.EOS)}
+        special = {word: word.upper() for word in (tokens.PAD, tokens.UNK, tokens.BOS, tokens.EOS)}
         words = fitted.vocabulary or ()
         x, y = (
             [[special.get(words[i], words[i]) for i in row] for row in rows[key].tolist()]
             for key in "xy"
         )
-        counted = (rows["y"] != text.PADDING).astype(float).tolist()
+        counted = (rows["y"] != tokens.PADDING).astype(float).tolist()
         labels = [
             {"subreddit": group, "target_tokens": [targets], "count_tokens": [mask]}
             for group, targets, mask in zip(own["group"], y, counted, strict=True)

@@ -2,8 +2,9 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,46 +12,22 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.data import checks
-from fedjax_sim.data.prepare.pool import FINETUNE, Coded
+from fedjax_sim.data import checks, coding
+from fedjax_sim.data.columns import (
+    Categorical,
+    Column,
+    Fields,
+    Windows,
+    as_array,
+    as_classes,
+    as_ids,
+    as_numbers,
+    offsets_of,
+)
+from fedjax_sim.data.parts import FINETUNE
 from fedjax_sim.data.preprocessing import Preprocessing
 
-
-@dataclass(frozen=True, eq=False)
-class Windows:
-    """A column of overlapping windows, [examples, length], that stores each token once."""
-
-    tokens: np.ndarray  # [total]
-    starts: np.ndarray  # [examples], where in `tokens` each window begins
-    length: int
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.starts), self.length
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.tokens.dtype
-
-    @property
-    def nbytes(self) -> int:
-        return self.tokens.nbytes + self.starts.nbytes
-
-    def __len__(self) -> int:
-        return len(self.starts)
-
-    def __getitem__(self, rows: Any) -> np.ndarray:
-        return self.tokens[self.starts[rows][..., None] + np.arange(self.length)]
-
-    @classmethod
-    def concatenate(cls, columns: Sequence["Windows"]) -> "Windows":
-        offsets = offsets_of([len(column.tokens) for column in columns])
-        starts = [column.starts + at for column, at in zip(columns, offsets, strict=False)]
-        tokens = np.concatenate([column.tokens for column in columns])
-        return cls(tokens, np.concatenate(starts), columns[0].length)
-
-
-Column = np.ndarray | Windows
+POOLED_CLIENT = "all"  # holds the examples of data that has no clients
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +45,7 @@ class Scaling:
 class Split:
     """One split of the data. Client i owns rows `offsets[i]` to `offsets[i + 1]` of each field."""
 
-    fields: Mapping[str, Column]  # "x", "y" and any others; all numeric, [examples, ...]
+    fields: Fields
     offsets: np.ndarray  # int64 [clients + 1]
     source_rows: np.ndarray | None = None  # [examples], each one's position in what was read
 
@@ -108,20 +85,40 @@ class FederatedData:
         preprocessing: All that was fitted to turn raw rows into `x` and `y`, and the names of
             the values of the fields "group" and "sensitive".
         notes: What a user should be told about the preparation, such as dropped clients.
+        test_sets: The fields of further test sets that belong to no client, by name.
+        has_clients: False for examples that are yet to be partitioned, which one client named
+            "all" holds until then.
     """
 
     client_ids: np.ndarray
     splits: Mapping[str, Split]
-    server_test: Mapping[str, Column] | None = None
+    server_test: Fields | None = None
     num_classes: int | None = None
     label_names: tuple[str, ...] | None = None
     scaling: Scaling | None = None
     groups: np.ndarray | None = None
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     notes: tuple[str, ...] = ()
+    test_sets: Mapping[str, Fields] = field(default_factory=dict)
+    has_clients: bool = True
 
     def __post_init__(self) -> None:
-        checks.check_data(self)
+        ids = self.client_ids.tolist()
+        checks.check_clients(ids, self.groups)
+        if "train" not in self.splits:
+            raise UsageError("The data has no split named 'train'.")
+        trained, classes = self.splits["train"].fields, self.num_classes
+        for name, split in self.splits.items():
+            checks.check_split(name, split.fields, split.offsets, ids, trained, classes)
+        if not (sizes := self.sizes).all():
+            raise UsageError(f"Client {ids[int(sizes.argmin())]!r} has no examples.")
+        if self.server_test is not None:
+            checks.check_test_set(self.server_test, "The server's test set", trained, classes)
+        for name, fields in self.test_sets.items():
+            checks.check_test_set_name(name)
+            checks.check_test_set(fields, f"The test set {name!r}", trained, classes)
+            if not len(fields["y"]):
+                raise UsageError(f"The test set {name!r} has no examples.")
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{name}={len(split)}" for name, split in self.splits.items())
@@ -132,8 +129,9 @@ class FederatedData:
         cls,
         x: ArrayLike,
         y: ArrayLike,
-        clients: ArrayLike,
+        clients: ArrayLike | None = None,
         *,
+        test: tuple[ArrayLike, ArrayLike] | Mapping[str, ArrayLike] | None = None,
         num_classes: int | None = None,
         **other_fields: ArrayLike,
     ) -> "FederatedData":
@@ -143,35 +141,43 @@ class FederatedData:
             x: The inputs, [examples, ...].
             y: The targets. Integers, booleans and text are classes; floats are for regression.
             clients: Each example's client, [examples]. Clients keep their order of appearance.
+                Without clients, the examples are left for `rearrange` or `train` to partition.
+            test: An official test set, as `(x, y)` or as its fields by name. It becomes
+                `server_test`, and a partition also deals it to the clients.
             num_classes: The number of classes. The default is the largest label plus one.
             other_fields: Further numbers for each example, such as `sensitive`.
+
+        >>> FederatedData.from_arrays([0.0, 0.5, 1.0], [0, 1, 1], test=([0.2], [2]))
+        FederatedData(clients=1, train=3, classes=3)
         """
-        owners = Coded.of(clients)
-        label_names = None
-        if checks.as_array(y, "y").dtype.kind in "USO":
-            labels = Coded.of(y).sorted()
-            y, label_names = labels.codes, labels.names
-        given = {"x": x, "y": y, **other_fields}
-        fields = {name: checks.as_numbers(column, name) for name, column in given.items()}
-        for name, column in fields.items():
+        tables = [_as_fields({"x": x, "y": y, **other_fields})]
+        count = len(tables[0]["y"])
+        if not count:
+            raise UsageError("The data has no examples.")
+        owners = (
+            Categorical.runs([POOLED_CLIENT], [count])
+            if clients is None
+            else Categorical.of(clients)
+        )
+        for name, column in tables[0].items():
             if len(column) != len(owners):
+                counted = "y" if clients is None else "clients"
                 raise UsageError(
-                    f"The field {name!r} has {len(column)} rows, but `clients` has {len(owners)}."
+                    f"The field {name!r} has {len(column)} rows, but `{counted}` has {len(owners)}."
                 )
-        if fields["y"].dtype.kind == "f":
-            if num_classes is not None:
-                fields["y"] = checks.as_classes(fields["y"])
-        else:
-            fields["y"] = checks.as_classes(fields["y"])
-            num_classes = num_classes or int(fields["y"].max(initial=0)) + 1
+        if test is not None:
+            tables.append(_as_test_fields(test, tables[0]))
+        label_names, num_classes = _number_classes(tables, num_classes)
         rows = np.argsort(owners.codes, kind="stable")
         offsets = offsets_of(np.bincount(owners.codes, minlength=len(owners.names)))
         return cls(
-            client_ids=checks.as_ids(owners.names),
-            splits={"train": Split({k: v[rows] for k, v in fields.items()}, offsets, rows)},
+            client_ids=as_ids(owners.names),
+            splits={"train": Split({k: v[rows] for k, v in tables[0].items()}, offsets, rows)},
+            server_test=None if test is None else tables[1],
             num_classes=num_classes,
             label_names=label_names,
             preprocessing=Preprocessing(label_names=label_names),
+            has_clients=clients is not None,
         )
 
     @classmethod
@@ -181,9 +187,57 @@ class FederatedData:
         """Like `from_arrays`, from `{client id: {"x": ..., "y": ..., other fields}}`."""
         arrays = checks.as_alike_clients(clients)
         first = next(iter(arrays.values()))
-        fields = {name: np.concatenate([own[name] for own in arrays.values()]) for name in first}
+        fields: dict[str, Any] = {
+            name: np.concatenate([own[name] for own in arrays.values()]) for name in first
+        }
         owners = np.repeat(list(arrays), [len(own["y"]) for own in arrays.values()])
         return cls.from_arrays(clients=owners, num_classes=num_classes, **fields)
+
+    def with_test_set(
+        self, name: str, x: Any, y: ArrayLike | None = None, **other_fields: ArrayLike
+    ) -> "FederatedData":
+        """Returns this data with one more test set, scored as `NAME_test_accuracy` and so on.
+
+        Args:
+            name: Lower-case letters, digits and underscores.
+            x: An array like the stored `x`, which gets the same scaling. Or raw rows for
+                `preprocessing.apply`, if the data is a table or text. Or a whole Split.
+            y: The targets. Text is looked up in `label_names`.
+            other_fields: Further numbers for each example, such as `sensitive`.
+
+        >>> data = FederatedData.from_arrays([0.0, 1.0], ["cat", "dog"])
+        >>> data.with_test_set("night", [0.8], ["dog"]).test_sets["night"]["y"].tolist()
+        [1]
+        """
+        checks.check_test_set_name(name)
+        what, fitted, class_names = f"The test set {name!r}", self.preprocessing, self.label_names
+        if name in self.test_sets:
+            raise UsageError(f"The data has a test set named {name!r} already.")
+        if isinstance(x, Split) == (y is not None):
+            raise UsageError(f"{what} needs either `x` and `y`, or one Split.")
+        if isinstance(x, Split):
+            fields, class_names = {**x.fields, **_as_fields(other_fields)}, None
+        else:
+            is_table = isinstance(x, Mapping | str | os.PathLike) or hasattr(x, "columns")
+            is_text = fitted.tokenizer and as_array(x, "x").dtype.kind in "USO"
+            if is_text or (fitted.features and is_table):
+                x = replace(fitted, scale=None).apply(x)
+            fields = _as_fields({"x": x, "y": y, **other_fields})
+            fields["x"] = fitted.fill_missing(fields["x"])
+        if not len(fields["y"]):
+            raise UsageError(f"{what} has no examples.")
+        fields["x"] = coding.code_inputs(fields["x"], self.splits["train"].fields["x"], what)
+        fields["y"] = self.code_labels(fields["y"], what, class_names)
+        return replace(self, test_sets={**self.test_sets, name: fields})
+
+    def code_labels(
+        self, y: np.ndarray | Categorical, what: str, class_names: Sequence[str] | None
+    ) -> Column:
+        """Returns further targets in the form of the stored `y`. See `coding.code_labels`."""
+        trained = self.splits["train"].fields["y"]
+        if self.num_classes is None:
+            return coding.code_targets(y, trained, what)
+        return coding.code_labels(y, trained, class_names, what)
 
     @property
     def num_clients(self) -> int:
@@ -214,7 +268,7 @@ class FederatedData:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A SHA-256 of all that training sees: clients, splits, examples and scaling."""
+        """A SHA-256 of all that training sees: clients, splits, test sets and scaling."""
         digest = hashlib.sha256(json.dumps([self.client_ids.tolist(), self.num_classes]).encode())
         for name, array in self._arrays():
             digest.update(f"{name} {array.dtype.str} {array.shape}".encode())
@@ -223,7 +277,9 @@ class FederatedData:
 
     def _arrays(self) -> Iterator[tuple[str, np.ndarray]]:
         tables = {name: split.fields for name, split in self.splits.items()}
-        for name, fields in sorted({**tables, "server": self.server_test or {}}.items()):
+        tables["server"] = self.server_test or {}
+        tables |= {f"test_sets/{name}": fields for name, fields in self.test_sets.items()}
+        for name, fields in sorted(tables.items()):
             if name in self.splits:
                 yield name, self.splits[name].offsets
             for key, column in sorted(fields.items()):
@@ -234,6 +290,45 @@ class FederatedData:
             yield "shift", np.asarray(self.scaling.shift, np.float32)
 
 
-def offsets_of(sizes: ArrayLike) -> np.ndarray:
-    """Where each run of the given sizes begins, and where the last one ends."""
-    return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+def _as_fields(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Converts each field to numbers, and labels that are text to a Categorical."""
+    return {
+        name: Categorical.of(values)
+        if name == "y" and as_array(values, name).dtype.kind in "USO"
+        else as_numbers(values, name)
+        for name, values in given.items()
+    }
+
+
+def _as_test_fields(test: Any, trained: Mapping[str, Any]) -> dict[str, Any]:
+    """Converts the argument `test` of `from_arrays`, given the training examples' fields."""
+    if isinstance(test, tuple | list) and len(test) == 2:
+        test = {"x": test[0], "y": test[1]}
+    if not isinstance(test, Mapping) or set(test) != set(trained):
+        raise UsageError(
+            "`test` must be a pair (x, y) or a dictionary, and have the training data's fields: "
+            f"{', '.join(trained)}."
+        )
+    fields = _as_fields(test)
+    if not len(fields["y"]):
+        raise UsageError("`test` has no examples.")
+    if isinstance(fields["y"], Categorical) != isinstance(trained["y"], Categorical):
+        raise UsageError("The labels of `test` and `y` must both be text, or both be numbers.")
+    return fields | {"x": coding.code_inputs(fields["x"], trained["x"], "`test`")}
+
+
+def _number_classes(
+    tables: list[dict[str, Any]], num_classes: int | None
+) -> tuple[tuple[str, ...] | None, int | None]:
+    """Puts class numbers into each table's "y", and returns the classes' names and their count."""
+    names = None
+    if isinstance(tables[0]["y"], Categorical):
+        names = tuple(sorted({name for table in tables for name in table["y"].names}))
+        for table in tables:
+            table["y"] = table["y"].lookup({name: code for code, name in enumerate(names)})
+    is_regression = tables[0]["y"].dtype.kind == "f" and num_classes is None
+    for table in tables:
+        table["y"] = table["y"].astype(np.float32) if is_regression else as_classes(table["y"])
+    if is_regression:
+        return None, None
+    return names, num_classes or max(int(table["y"].max(initial=0)) for table in tables) + 1

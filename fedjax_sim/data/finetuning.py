@@ -7,9 +7,10 @@ import numpy as np
 
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.settings import check_count, check_number
-from fedjax_sim.data.federated import Column, FederatedData, Split, Windows, offsets_of
+from fedjax_sim.data.columns import Column, Windows, offsets_of
+from fedjax_sim.data.federated import FederatedData, Split
+from fedjax_sim.data.parts import FINETUNE, TEST, TRAIN
 from fedjax_sim.data.prepare import splits
-from fedjax_sim.data.prepare.pool import FINETUNE, TEST, TRAIN
 
 
 def set_aside(data: FederatedData, fraction: float = 0.5, seed: int = 0) -> FederatedData:

@@ -14,12 +14,14 @@ import numpy as np
 
 from fedjax_sim.core.errors import UsageError, check_choice
 from fedjax_sim.core.settings import check_number
-from fedjax_sim.data import checks
-from fedjax_sim.data.federated import FederatedData, Windows, offsets_of
-from fedjax_sim.data.loading import make_config, read_pool, with_defaults
+from fedjax_sim.data.columns import Windows, as_ids, offsets_of
+from fedjax_sim.data.federated import FederatedData
+from fedjax_sim.data.loading import make_config
+from fedjax_sim.data.parts import TEST, TRAIN
+from fedjax_sim.data.pool import Pool
 from fedjax_sim.data.prepare.assembly import build, number_labels
 from fedjax_sim.data.prepare.layout import OVERLAP_NOTE, Layout
-from fedjax_sim.data.prepare.pool import TEST, TRAIN, Pool
+from fedjax_sim.data.sources import read_pool, with_defaults
 
 
 class _User(NamedTuple):
@@ -90,15 +92,15 @@ def leaf_preprocess(
         rows=np.concatenate([user.rows for user in users]),
         clients=np.repeat(np.arange(len(users)), sizes),
         parts=np.concatenate([np.full(len(u.rows), u.parts, np.int8) for u in users]),
-        client_ids=checks.as_ids([user.name for user in users]),
+        client_ids=as_ids([user.name for user in users]),
         natural=sampling != "iid",
     )
     if len(users) < sampled:
-        layout = layout.noting(
+        layout = layout.with_notes(
             f"Dropped {sampled - len(users):,} of {sampled:,} users as too small."
         )
     if window and sampling == "iid" and split_by:
-        layout = layout.noting(OVERLAP_NOTE)
+        layout = layout.with_notes(OVERLAP_NOTE)
     return build(pool, layout, config)
 
 

@@ -1,6 +1,5 @@
 """The way in: from settings to FederatedData, through the cache of prepared stores."""
 
-import importlib
 import os
 import re
 import shutil
@@ -8,33 +7,26 @@ from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from fedjax_sim.core.errors import UsageError, check_choice
-from fedjax_sim.data import catalog, checks
-from fedjax_sim.data.archives import unpacked
-from fedjax_sim.data.config import PIXEL_SCALES, DataConfig, parse_partition
+from fedjax_sim.data import catalog, checks, coding
+from fedjax_sim.data.config import (
+    PIXEL_SCALES,
+    TABLE_SETTINGS,
+    DataConfig,
+    parse_partition,
+    parse_test_sets,
+)
 from fedjax_sim.data.disk import cache_folder, download_folder, key_of
 from fedjax_sim.data.federated import FederatedData
+from fedjax_sim.data.new_data import read_new_data
 from fedjax_sim.data.prepare.assembly import assemble
-from fedjax_sim.data.prepare.pool import SERVER, SPLIT_NAMES, Coded, Pool, join
-from fedjax_sim.data.preprocessing import Feature
+from fedjax_sim.data.sources import as_pool, read_pool, with_defaults
 from fedjax_sim.data.store import is_store, open_store, save_store
 
 # The settings that still mean something once data has been read.
 _ARRANGING = {
     *("sample_fraction", "min_samples", "partition", "num_clients", "data_seed"),
     *("split", "split_by", "stratify", "split_gap", "standardize", "pixel_scale"),
-}
-_ONLY_FOR = {
-    "variant": ("synthetic", "adult"),
-    "vocabulary": ("sent140", "reddit"),
-    "vocab_size": ("sent140", "reddit"),
-    "sequence_length": ("shakespeare", "sent140", "reddit"),
-    "num_features": ("synthetic",),
-    "num_clusters": ("synthetic",),
-    "latent_size": ("synthetic",),
-    "generator_seed": ("synthetic",),
 }
 
 
@@ -50,11 +42,32 @@ def load_data(
     return load(make_config(dataset=dataset, data=data, **settings))
 
 
-def load(config: DataConfig) -> FederatedData:
-    """Generates, downloads or reads the data that `config` describes, and arranges it."""
+def load(config: DataConfig, data: FederatedData | None = None) -> FederatedData:
+    """Generates, downloads or reads the data that `config` describes, and arranges it.
+
+    Args:
+        config: The settings.
+        data: Data in memory, to use in place of the source that `config` names. It is partitioned
+            if it has no clients yet, and otherwise changed only as the settings ask.
+    """
+    test_sets = parse_test_sets(config.test_sets)
+    for name, path in test_sets.items():  # before a load that may take minutes
+        if not Path(path).expanduser().exists():
+            raise UsageError(f"--test_sets: there is no file or folder {path} for {name!r}.")
+    if data is not None:
+        data = _from_prepared(data, config, "data that is already a FederatedData")
+    elif config.data is not None and is_store(Path(config.data).expanduser()):
+        data = _from_store(config)
+    else:
+        data = _from_source(replace(config, test_sets=None))
+    for name, path in test_sets.items():
+        data = _with_test_file(data, name, path, config)
+    return data
+
+
+def _from_source(config: DataConfig) -> FederatedData:
+    """Prepares the data, or opens the store that an earlier call left in the cache."""
     settled = with_defaults(config)
-    if config.data is not None and is_store(Path(config.data).expanduser()):
-        return _from_store(config)
     generated = config.dataset == "synthetic" and config.data is None
     if generated or not config.cache:
         return assemble(read_pool(settled), settled, config)
@@ -83,12 +96,12 @@ def rearrange(data: FederatedData, **settings: Any) -> FederatedData:
     """
     for name in settings:
         check_choice("setting of rearrange", name, sorted(_ARRANGING))
-    checks.refuse_set_aside(data, "rearrange")
+    checks.refuse_set_aside(data.splits, "rearrange")
     labels = data.splits["train"].fields["y"]
     task = "multiclass" if len(labels.shape) == 1 else "next_token"
     given = DataConfig("custom", **settings)
     settled = replace(given, task="regression" if data.num_classes is None else task)
-    result = assemble(_as_pool(data), settled, given)
+    result = assemble(as_pool(data), settled, given)
     # Without --split, an official test set is what the clients are tested on.
     splits_anew = data.server_test is None or given.split or given.split_by
     if (
@@ -101,7 +114,17 @@ def rearrange(data: FederatedData, **settings: Any) -> FederatedData:
             "unseen. Load it from its source with --split, or keep it whole with --split=1."
         )
     rescaled = given.standardize or given.pixel_scale or data.scaling is None
-    return result if rescaled else replace(result, scaling=data.scaling)
+    trained = result.splits["train"].fields  # its `x` and `y` may have gained or lost an axis
+    test_sets = {
+        name: {
+            **fields,
+            "x": coding.code_inputs(fields["x"], trained["x"], name),
+            "y": result.code_labels(fields["y"][:], name, None),
+        }
+        for name, fields in data.test_sets.items()
+    }
+    scaling = result.scaling if rescaled else data.scaling
+    return replace(result, scaling=scaling, test_sets=test_sets)
 
 
 def make_config(**settings: Any) -> DataConfig:
@@ -110,47 +133,15 @@ def make_config(**settings: Any) -> DataConfig:
     return DataConfig(**settings)
 
 
-def with_defaults(config: DataConfig) -> DataConfig:
-    """`config` with its data set's defaults in place of None."""
-    for name, datasets in _ONLY_FOR.items():
-        if getattr(config, name) is not None and config.dataset not in datasets:
-            raise UsageError(f"--{name} is for {' and '.join(datasets)}, not {config.dataset}.")
-    entry = catalog.lookup(config.dataset)
-    defaults = {"task": entry.task, **entry.settings}
-    if config.size == "small":
-        if entry.small is None:
-            raise UsageError(
-                f"--size=small is for LEAF's data sets. For {config.dataset} use --sample_fraction."
-            )
-        defaults.update(entry.small)
-    return replace(config, **{k: v for k, v in defaults.items() if getattr(config, k) is None})
-
-
-def read_pool(config: DataConfig) -> Pool:
-    """Finds, unpacks and reads the source. `config` has its defaults filled in."""
-    path = None
-    if config.data is not None:
-        path = Path(config.data).expanduser()
-        if not path.exists():
-            raise UsageError(f"--data: there is no file or folder {config.data}.")
-    elif config.dataset == "custom":
-        raise UsageError("--dataset=custom needs --data, a file or a folder.")
-    elif config.dataset != "synthetic" and config.dataset in catalog.DATASETS:
-        from fedjax_sim.data.download import fetch
-
-        path = fetch(config.dataset)
-    module, function = catalog.lookup(config.dataset).reader.split(":")
-    read = getattr(importlib.import_module(f"fedjax_sim.data.{module}"), function)
-    return read(path and unpacked(path), config)
-
-
 def _store_folder(config: DataConfig) -> Path:
     """Named by all that the result depends on: the settings, the files, and this code."""
     name, argument = parse_partition(config.partition or "natural")
     source = config.data or _usual_place(config.dataset)
     files = [source, config.vocabulary, argument if name == "file" else None]
     paths = [file and Path(file).expanduser() for file in files]
-    key = key_of(asdict(config) | {"data": None}, *paths, Path(__file__).parent)
+    settings = asdict(config) | {"data": None}
+    del settings["test_sets"]  # they are read at each load, and are not part of the cached store
+    key = key_of(settings, *paths, Path(__file__).parent)
     return cache_folder() / "stores" / f"{config.dataset.split(':')[0]}-{key}"
 
 
@@ -165,20 +156,39 @@ def _usual_place(dataset: str) -> Path:
 
 def _from_store(config: DataConfig) -> FederatedData:
     assert config.data is not None
+    with_defaults(config)  # refuses the settings of other data sets
     data = open_store(config.data)
-    unset = asdict(DataConfig(config.dataset, config.data, task=config.task, cache=config.cache))
-    given = {name: value for name, value in asdict(config).items() if value != unset[name]}
-    if fixed := sorted(set(given) - _ARRANGING):
-        raise UsageError(f"{config.data} is prepared data, on which --{fixed[0]} has no effect.")
     if config.task is not None and (config.task == "regression") != (data.num_classes is None):
         raise UsageError(f"{config.data} was not prepared for --task={config.task}.")
-    if not set(given) - {"data_seed"}:
+    return _from_prepared(data, config, f"the prepared data in {config.data}")
+
+
+def _from_prepared(data: FederatedData, config: DataConfig, what: str) -> FederatedData:
+    """Applies the settings that arrange data, and refuses those that only a source can follow."""
+    unset = asdict(DataConfig(config.dataset, config.data, task=config.task, cache=config.cache))
+    changed = {name: value for name, value in asdict(config).items() if value != unset[name]}
+    for_test_files = {"test_sets", "encoding", *TABLE_SETTINGS} if config.test_sets else set()
+    if idle := sorted(set(changed) - _ARRANGING - for_test_files):
+        raise UsageError(f"--{idle[0]} has no effect on {what}. Give it where the source is read.")
+    given = {name: value for name, value in changed.items() if name in _ARRANGING}
+    if data.has_clients and not set(given) - {"data_seed"}:
         return data
     if len(data.splits) == 1 and data.server_test is None:
         # As from its source: Shakespeare, for one, is split in order and not at random.
-        usual = catalog.lookup(config.dataset).settings
-        given = {name: usual[name] for name in ("split", "split_by") if name in usual} | given
+        defaults = catalog.lookup(config.dataset).settings
+        given = {name: defaults[name] for name in ("split", "split_by") if name in defaults} | given
     return rearrange(data, **given)
+
+
+def _with_test_file(data: FederatedData, name: str, path: str, config: DataConfig) -> FederatedData:
+    new = read_new_data(path, data, config)
+    fitted = replace(
+        data.preprocessing,
+        group_names=new.preprocessing.group_names,
+        sensitive_names=new.preprocessing.sensitive_names,
+    )
+    data = replace(data, preprocessing=fitted, notes=tuple(dict.fromkeys(data.notes + new.notes)))
+    return data.with_test_set(name, new.splits["train"])
 
 
 def _fitted(data: FederatedData, given: DataConfig) -> str | None:
@@ -186,26 +196,8 @@ def _fitted(data: FederatedData, given: DataConfig) -> str | None:
     known = data.preprocessing
     if known.tokenizer in ("tweet", "comment"):
         return "vocabulary"
-    if known.fill or any(one != Feature(one.column) for one in known.features or ()):
+    if known.fill or not known.keeps_columns:
         return "categories, fill values or means"
     if known.scale is None or known.shift is None or given.standardize or given.pixel_scale:
         return None
     return None if (*known.scale, *known.shift) in PIXEL_SCALES.values() else "scaling"
-
-
-def _as_pool(data: FederatedData) -> Pool:
-    ids = data.client_ids.tolist()
-    pools = {
-        name: Pool(split.fields, Coded.runs(ids, split.sizes)).in_part(SPLIT_NAMES.index(name))
-        for name, split in data.splits.items()
-    }
-    if data.server_test is not None:
-        pools["server_test"] = Pool(data.server_test).in_part(SERVER)
-    return replace(
-        join(pools.items()),
-        groups=None
-        if data.groups is None
-        else dict(zip(ids, np.asarray(data.groups), strict=True)),
-        num_classes=data.num_classes,
-        preprocessing=replace(data.preprocessing, label_names=data.label_names),
-    )

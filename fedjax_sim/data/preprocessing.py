@@ -1,29 +1,18 @@
 """Preprocessing: what was fitted on the training rows, in a form that JSON can hold."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
 from fedjax_sim.core.errors import UsageError
+from fedjax_sim.data import tokens
+from fedjax_sim.data.columns import as_numbers
+from fedjax_sim.data.features import Feature
 
 FORMAT_VERSION = 1
-
-
-@dataclass(frozen=True)
-class Feature:
-    """How one column of a table becomes part of `x`.
-
-    A column with `categories` is one-hot, and all zeros where its value is missing or new. Any
-    other is a number: `(value - mean) / std`, with `fill` in place of a missing value.
-    """
-
-    column: str
-    categories: tuple[str, ...] | None = None
-    fill: float | None = None
-    mean: float = 0.0
-    std: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -79,9 +68,45 @@ class Preprocessing:
             raw: For a table, a CSV or Parquet file or `{column: values}`. For text, a list of
                 strings. Otherwise an array shaped like the `x` that was read.
         """
-        from fedjax_sim.data.applying import apply
+        if self.tokenizer is not None:
+            return self._encode_texts([raw] if isinstance(raw, str) else raw)
+        if self.features:
+            from fedjax_sim.data.tables.features import encode_rows  # pyarrow is slow to import
 
-        return apply(self, raw)
+            x = encode_rows(raw, self.features)
+        else:
+            x = as_numbers(raw, "x")
+        if x.ndim == 1 or (x.dtype == np.uint8 and x.ndim == 3):
+            x = x[..., None]
+        x = self.fill_missing(x)
+        if self.scale is not None and self.shift is not None:
+            scale, shift = np.array([self.scale, self.shift], np.float32)
+            x = x.astype(np.float32) * scale + shift
+        return x
+
+    def fill_missing(self, x: np.ndarray) -> np.ndarray:
+        """Replaces each NaN in an array of inputs by its column's `fill`, if there is one."""
+        if self.fill is None or math.prod(x.shape[1:]) != len(self.fill):
+            return x  # the caller refuses a wrong shape, and says which is right
+        return np.where(np.isnan(x), np.array(self.fill, np.float32).reshape(x.shape[1:]), x)
+
+    def _encode_texts(self, texts: Sequence[str]) -> np.ndarray:
+        """One row for each text: its end where the next token is predicted, else its start."""
+        length = self.sequence_length
+        assert length is not None and self.vocabulary is not None
+        if self.tokenizer == "characters":
+            ends = "".join(text[-length:].rjust(length) for text in texts)
+            return tokens.character_ids(ends).reshape(-1, length)
+        if self.tokenizer == "tweet":
+            words = [tokens.tweet_words(text) for text in texts]
+        else:
+            words = [[tokens.BOS, *tokens.comment_words(text)][-length:] for text in texts]
+        return tokens.word_ids(tokens.code_words(words, length), self.vocabulary)
+
+    @property
+    def keeps_columns(self) -> bool:
+        """Whether no column of a table is one-hot encoded, imputed or standardized."""
+        return all(feature == Feature(feature.column) for feature in self.features or ())
 
     @property
     def feature_names(self) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedjax_sim.data.federated import FederatedData
-from fedjax_sim.data.prepare.pool import FINETUNE
+from fedjax_sim.data.parts import FINETUNE
 
 # The last edge and the width of the bins that LEAF's stats.sh prints.
 _LEAF_BINS = {

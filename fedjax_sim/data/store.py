@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 
 from fedjax_sim.core.errors import UsageError
+from fedjax_sim.data.columns import Column, Windows
 from fedjax_sim.data.disk import staged
-from fedjax_sim.data.federated import Column, FederatedData, Scaling, Split, Windows
+from fedjax_sim.data.federated import FederatedData, Scaling, Split
+from fedjax_sim.data.files import reading
 from fedjax_sim.data.preprocessing import Preprocessing
-from fedjax_sim.data.readers.files import reading
 
-FORMAT, FORMAT_VERSION = "fedjax-sim store", 1
+FORMAT, FORMAT_VERSION = "fedjax-sim store", 2
+_READABLE_VERSIONS = (1, 2)  # version 1 has no "test_sets" and no "has_clients"
 _MANIFEST = "store.json"
 
 
@@ -65,6 +67,11 @@ def save_store(data: FederatedData, folder: str | os.PathLike[str]) -> None:
                 for name, split in data.splits.items()
             },
             "server_test": data.server_test and write_fields("server_test", data.server_test),
+            "test_sets": {
+                name: write_fields(f"test_set_{index}", fields)
+                for index, (name, fields) in enumerate(data.test_sets.items())
+            },
+            "has_clients": data.has_clients,
             "num_classes": data.num_classes and int(data.num_classes),
             "label_names": data.label_names,
             "scaling": scaling and [np.asarray(v).tolist() for v in (scaling.scale, scaling.shift)],
@@ -93,10 +100,10 @@ def open_store(folder: str | os.PathLike[str]) -> FederatedData:
 
     with reading(root / _MANIFEST, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         saved = json.loads((root / _MANIFEST).read_text(encoding="utf-8"))
-        if (saved.get("format"), saved.get("version")) != (FORMAT, FORMAT_VERSION):
+        if saved.get("format") != FORMAT or saved.get("version") not in _READABLE_VERSIONS:
             raise UsageError(
-                f"{root} has store version {saved.get('version')}, and this release reads version "
-                f"{FORMAT_VERSION}. Prepare the data again."
+                f"{root} has store version {saved.get('version')}, and this release reads versions "
+                f"up to {FORMAT_VERSION}. Prepare the data again."
             )
         scaling = [
             np.array(value, np.float32) if isinstance(value, list) else value
@@ -119,6 +126,8 @@ def open_store(folder: str | os.PathLike[str]) -> FederatedData:
             groups=saved["groups"] and np.array(mapped(saved["groups"])),
             preprocessing=Preprocessing.from_dict(saved["preprocessing"]),
             notes=tuple(saved["notes"]),
+            test_sets={name: fields(own) for name, own in saved.get("test_sets", {}).items()},
+            has_clients=saved.get("has_clients", True),
         )
         vars(data)["fingerprint"] = saved["fingerprint"]  # where the cached property looks
     return data

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import fedjax_sim as fs
+from fedjax_sim.data.columns import Windows, offsets_of
 from fedjax_sim.data.export import export
-from fedjax_sim.data.federated import Split, Windows, offsets_of
+from fedjax_sim.data.federated import Split
 from fedjax_sim.data.finetuning import set_aside
 from fedjax_sim.data.saved_partitions import save_partition
 from fedjax_sim.data.stats import describe

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data.federated import FederatedData
 from fedjax_sim.data.loading import rearrange
+from fedjax_sim.data.parts import TEST, TRAIN
 from fedjax_sim.data.prepare import splits
-from fedjax_sim.data.prepare.pool import TEST, TRAIN
 
 SIZES = st.lists(st.integers(1, 60), min_size=1, max_size=8)
 FRACTIONS = st.sampled_from([(0.9, 0.1), (0.01, 0.99), (0.6, 0.2, 0.2), (0.98, 0.01, 0.01)])

@@ -83,8 +83,8 @@ def test_a_store_is_a_source_of_its_own(tmp_path):
     with pytest.raises(UsageError, match="--impute has no effect"):
         load_data("custom", tmp_path, impute="mean")
     manifest = tmp_path / "store.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
-    with pytest.raises(UsageError, match="store version 2"):
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 3}))
+    with pytest.raises(UsageError, match="store version 3"):
         load_data("custom", tmp_path)
 
 

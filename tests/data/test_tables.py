@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedjax_sim.core.errors import UsageError
+from fedjax_sim.data import files
 from fedjax_sim.data.loading import load_data, rearrange
 from fedjax_sim.data.preprocessing import Preprocessing
-from fedjax_sim.data.readers import files
 
 CLEAN = """\
 client,age,weight,ward,smoker,y

@@ -8,12 +8,21 @@ from typing import Any
 import numpy as np
 
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.data import checks, saved_partitions
+from fedjax_sim.data.columns import (
+    Categorical,
+    Column,
+    Windows,
+    as_classes,
+    as_ids,
+    as_numbers,
+    offsets_of,
+)
 from fedjax_sim.data.config import DataConfig, parse_partition
-from fedjax_sim.data.federated import Column, FederatedData, Scaling, Split, Windows, offsets_of
-from fedjax_sim.data.prepare import features, text
+from fedjax_sim.data.federated import FederatedData, Scaling, Split
+from fedjax_sim.data.parts import SERVER, SPLIT_NAMES, TRAIN
+from fedjax_sim.data.pool import Pool
+from fedjax_sim.data.prepare import features, partition_file, vocabulary
 from fedjax_sim.data.prepare.layout import Layout, arrange
-from fedjax_sim.data.prepare.pool import SERVER, SPLIT_NAMES, TRAIN, Coded, Pool
 from fedjax_sim.data.preprocessing import Preprocessing
 
 _MAX_TEXT_CLASSES = 10_000
@@ -25,7 +34,7 @@ def assemble(pool: Pool, config: DataConfig, given: DataConfig) -> FederatedData
     labels = getattr(pool.fields["y"], "codes", pool.fields["y"])
     name, argument = parse_partition(config.partition or "natural")
     if name == "file":
-        layout = saved_partitions.read_layout(Path(argument).expanduser(), pool, labels, given)
+        layout = partition_file.read_layout(Path(argument).expanduser(), pool, labels, given)
     else:
         layout = arrange(pool, labels, config, given)
     return build(pool, layout, config)
@@ -36,14 +45,14 @@ def number_labels(pool: Pool, config: DataConfig) -> Pool:
     if not len(pool):
         raise UsageError(f"{config.data or 'The data'} holds no examples.")
     labels, names = pool.fields["y"], pool.preprocessing.label_names
-    if pool.preprocessing.tokenizer == "comment" and isinstance(labels, Coded):
+    if pool.preprocessing.tokenizer == "comment" and isinstance(labels, Categorical):
         return pool  # these are words, and get their numbers with the vocabulary
     if config.task == "regression":
-        if isinstance(labels, Coded):
+        if isinstance(labels, Categorical):
             raise UsageError(f"--task=regression needs numbers, not the label {labels.names[0]!r}.")
         pool = replace(pool.with_preprocessing(label_names=None), num_classes=None)
-        return pool.with_fields(y=checks.as_numbers(labels, "y").astype(np.float32))
-    if isinstance(labels, Coded):
+        return pool.with_fields(y=as_numbers(labels, "y").astype(np.float32))
+    if isinstance(labels, Categorical):
         ordered = labels.sorted()
         labels, names = ordered.codes, ordered.names
         if len(names) > _MAX_TEXT_CLASSES:
@@ -58,7 +67,7 @@ def number_labels(pool: Pool, config: DataConfig) -> Pool:
             f"Each label has shape {labels.shape[1:]}, and --task={config.task} needs one class "
             "number. Turn one-hot labels into numbers, or choose regression or next_token."
         )
-    labels = checks.as_classes(labels)
+    labels = as_classes(labels)
     if names is None and (low := labels.min()) < (high := labels.max()):
         two = ((labels == low) | (labels == high)).all()
         if two and ((low, high) == (-1, 1) or (config.task == "binary" and (low, high) != (0, 1))):
@@ -69,7 +78,7 @@ def number_labels(pool: Pool, config: DataConfig) -> Pool:
         raise UsageError(f"--task=binary needs two classes, and the data has {count}{shown}.")
     inferred = not (config.num_classes or pool.num_classes or names) and labels.min() >= 0
     if inferred and (present := np.count_nonzero(np.bincount(labels.ravel()))) < count - 1:
-        pool = pool.noting(
+        pool = pool.with_notes(
             f"The largest label makes {count:,} classes, of which only {present:,} occur. For real "
             "targets use --task=regression."
         )
@@ -82,12 +91,12 @@ def number_labels(pool: Pool, config: DataConfig) -> Pool:
 def build(pool: Pool, layout: Layout, config: DataConfig) -> FederatedData:
     """Fits the preprocessing on the layout's training rows, and copies the examples into place."""
     train = layout.rows[layout.parts == TRAIN]
-    if isinstance(pool.fields["x"], Coded):
-        pool = text.fit(pool, train, config)
+    if isinstance(pool.fields["x"], Categorical):
+        pool = vocabulary.fit(pool, train, config)
     elif not isinstance(pool.fields["x"], Windows) and pool.preprocessing.tokenizer is None:
         pool = features.fit(pool, train, config)
     for name in ("group", "sensitive"):
-        if isinstance(pool.fields.get(name), Coded):
+        if isinstance(pool.fields.get(name), Categorical):
             column = pool.fields[name].sorted()
             pool = pool.with_fields(**{name: column.codes})
             pool = pool.with_preprocessing(**{f"{name}_names": column.names})
@@ -97,16 +106,16 @@ def build(pool: Pool, layout: Layout, config: DataConfig) -> FederatedData:
         rows, clients = layout.rows[inside], layout.clients[inside]
         rows = rows[np.argsort(clients, kind="stable")].astype(_index_type(len(pool)))
         sizes = np.bincount(clients, minlength=len(layout.client_ids))
-        splits[SPLIT_NAMES[part]] = Split(_gather(pool.fields, rows), offsets_of(sizes), rows)
+        splits[SPLIT_NAMES[part]] = Split(gather(pool.fields, rows), offsets_of(sizes), rows)
     official = np.flatnonzero(pool.parts == SERVER)
     return FederatedData(
         client_ids=layout.client_ids,
         splits=splits,
-        server_test=_gather(pool.fields, official) if len(official) else None,
+        server_test=gather(pool.fields, official) if len(official) else None,
         num_classes=pool.num_classes,
         label_names=pool.preprocessing.label_names,
         scaling=_scaling(pool.preprocessing),
-        groups=_groups(pool, layout),
+        groups=client_groups(pool, layout),
         preprocessing=pool.preprocessing,
         notes=pool.notes + layout.notes,
     )
@@ -120,10 +129,10 @@ def _scaling(fitted: Preprocessing) -> Scaling | None:
     return Scaling(np.array(fitted.scale, np.float32), np.array(fitted.shift, np.float32))
 
 
-def _groups(pool: Pool, layout: Layout) -> np.ndarray | None:
+def client_groups(pool: Pool, layout: Layout) -> np.ndarray | None:
     """Each client's group, if the source gives one or all its examples are of one group."""
     if pool.groups and layout.natural:
-        return checks.as_ids([pool.groups.get(name, "") for name in layout.client_ids.tolist()])
+        return as_ids([pool.groups.get(name, "") for name in layout.client_ids.tolist()])
     if "group" not in pool.fields or pool.preprocessing.group_names is None:
         return None
     own = pool.fields["group"][layout.rows]
@@ -131,17 +140,17 @@ def _groups(pool: Pool, layout: Layout) -> np.ndarray | None:
     groups[layout.clients] = own
     if (groups[layout.clients] != own).any():
         return None
-    return checks.as_ids(pool.preprocessing.group_names)[groups]
+    return as_ids(pool.preprocessing.group_names)[groups]
 
 
-def _gather(fields: Mapping[str, Any], rows: np.ndarray) -> dict[str, Column]:
+def gather(fields: Mapping[str, Any], rows: np.ndarray) -> dict[str, Column]:
     gathered: dict[str, Column] = {}
     for name, column in fields.items():
         if isinstance(column, Windows):
             starts = column.starts[rows].astype(_index_type(len(column.tokens)))
             gathered[name] = replace(column, starts=starts)
         else:
-            gathered[name] = checks.as_numbers(column[rows], name)
+            gathered[name] = as_numbers(column[rows], name)
     return gathered
 
 

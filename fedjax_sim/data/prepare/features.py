@@ -1,78 +1,27 @@
 """Features as numbers: one-hot coding, imputing and scaling, all fitted on the training rows."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from fedjax_sim.core.errors import UsageError
+from fedjax_sim.data.columns import Categorical
 from fedjax_sim.data.config import PIXEL_SCALES, DataConfig
-from fedjax_sim.data.prepare.pool import Coded, Pool
-from fedjax_sim.data.preprocessing import Feature
+from fedjax_sim.data.features import Feature, FeatureColumns, encode
+from fedjax_sim.data.pool import Pool
 
 MAX_CATEGORIES = 10_000
-MAX_VALUES = 2**31  # rows x features, once categories are one-hot
 _BLOCK_VALUES = 2**22
-
-
-def column_key(name: str) -> str:
-    """What a column is matched by: neither letter case nor spacing tells two columns apart."""
-    return "_".join(name.casefold().replace("-", " ").replace("_", " ").split())
-
-
-@dataclass(frozen=True, eq=False)
-class Columns:
-    """A table's features by name. Each is float64 with NaN where missing, or `Coded` categories."""
-
-    columns: Mapping[str, np.ndarray | Coded]
-    origin: str  # the file, for messages
-
-    def __len__(self) -> int:
-        return len(next(iter(self.columns.values())))
-
-    @classmethod
-    def concatenate(cls, tables: Sequence["Columns"]) -> "Columns":
-        first = tables[0]
-        keyed = [{column_key(k): v for k, v in table.columns.items()} for table in tables]
-        for table, own in zip(tables, keyed, strict=True):
-            if odd := sorted(set(own) ^ set(keyed[0])):
-                has, lacks = (table, first) if odd[0] in own else (first, table)
-                raise UsageError(
-                    f"{has.origin} has the column {odd[0]!r} and {lacks.origin} does not. Rename "
-                    "it, or leave it out with --drop_columns."
-                )
-        origins = [table.origin for table in tables]
-        joined = {
-            name: _concatenate(name, [own[column_key(name)] for own in keyed], origins)
-            for name in first.columns
-        }
-        return cls(joined, first.origin)
-
-
-def _concatenate(name: str, pieces: list[Any], origins: list[str]) -> np.ndarray | Coded:
-    coded = [isinstance(piece, Coded) for piece in pieces]
-    if not any(coded):
-        return np.concatenate(pieces)
-    for index, piece in enumerate(pieces):
-        if not coded[index]:
-            if not np.isnan(piece).all():
-                raise UsageError(
-                    f"The column {name!r} holds numbers in {origins[index]} and text in "
-                    f"{origins[coded.index(True)]}. If they are categories, list it in "
-                    "--categorical_columns."
-                )
-            pieces[index] = Coded(np.full(len(piece), -1, np.int32), ())
-    return Coded.concatenate(pieces)
 
 
 def fit(pool: Pool, train: np.ndarray, config: DataConfig) -> Pool:
     """The pool with an `x` that gives numbers when indexed, and with what was fitted for that."""
     x = pool.fields["x"]
-    if isinstance(x, Columns):
+    if isinstance(x, FeatureColumns):
         fitted = tuple(_fit_column(k, v, train, config) for k, v in x.columns.items())
         pool = pool.with_fields(x=encode(fitted, x)).with_preprocessing(features=fitted)
-        return pool.noting(_listing(fitted))
+        return pool.with_notes(_listing(fitted))
     if len(x.shape) == 1:
         x = x[:, None]
     if config.impute is not None and x.dtype.kind == "f":
@@ -92,29 +41,8 @@ def fit(pool: Pool, train: np.ndarray, config: DataConfig) -> Pool:
         factor, offset = PIXEL_SCALES[config.pixel_scale or "raw"]
         return pool.with_preprocessing(scale=(factor,), shift=(offset,))
     if config.pixel_scale not in (None, "raw"):
-        return pool.noting("The inputs are not bytes, so they are used as they are, unscaled.")
+        return pool.with_notes("The inputs are not bytes, so they are used as they are, unscaled.")
     return pool
-
-
-def encode(features: Sequence[Feature], table: Columns) -> np.ndarray:
-    """The table as float32 [rows, features]."""
-    widths = [1 if one.categories is None else len(one.categories) for one in features]
-    if len(table) * sum(widths) > MAX_VALUES:
-        raise UsageError(
-            f"{len(table):,} rows of {sum(widths):,} features are past the limit of {MAX_VALUES:,} "
-            f"values. The widest column is {features[int(np.argmax(widths))].column!r}."
-        )
-    x = np.zeros((len(table), sum(widths)), np.float32)
-    for feature, start in zip(features, np.cumsum([0, *widths]), strict=False):
-        column = table.columns[feature.column]
-        if isinstance(column, Coded):
-            codes = column.lookup({name: i for i, name in enumerate(feature.categories or ())})
-            known = np.flatnonzero(codes >= 0)
-            x[known, start + codes[known]] = 1
-        else:
-            filled = column if feature.fill is None else np.nan_to_num(column, nan=feature.fill)
-            x[:, start] = (filled - feature.mean) / feature.std
-    return x
 
 
 def _listing(features: Sequence[Feature]) -> str:
@@ -128,9 +56,9 @@ def _listing(features: Sequence[Feature]) -> str:
 
 
 def _fit_column(
-    name: str, column: np.ndarray | Coded, train: np.ndarray, config: DataConfig
+    name: str, column: np.ndarray | Categorical, train: np.ndarray, config: DataConfig
 ) -> Feature:
-    if isinstance(column, Coded):
+    if isinstance(column, Categorical):
         seen = [column.names[code] for code in np.unique(column.codes[train]) if code >= 0]
         if len(seen) > MAX_CATEGORIES:
             raise UsageError(

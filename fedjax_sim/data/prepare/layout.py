@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.data import checks
+from fedjax_sim.data.columns import Categorical, as_ids
 from fedjax_sim.data.config import DataConfig, parse_partition, parse_split
+from fedjax_sim.data.parts import SERVER, TEST, TRAIN, VAL
+from fedjax_sim.data.pool import Pool
 from fedjax_sim.data.prepare import partitions, splits
-from fedjax_sim.data.prepare.pool import SERVER, TEST, TRAIN, VAL, Coded, Pool
 
 DEFAULT_SPLIT = "0.8,0.2"
 DEFAULT_NUM_CLIENTS = 100
@@ -38,7 +39,7 @@ class Layout:
             client_ids=self.client_ids[present],
         )
 
-    def noting(self, note: str) -> "Layout":
+    def with_notes(self, note: str) -> "Layout":
         return replace(self, notes=(*self.notes, note))
 
 
@@ -96,13 +97,15 @@ def arrange(pool: Pool, labels: np.ndarray, config: DataConfig, given: DataConfi
         return _split(layout, pool, labels, config, split_rng)
     # A `split_by` that names a column of the words train and test has been followed.
     if given.split or pool.split_keys or given.split_by in ("example", "client", "order", "group"):
-        return layout.noting("The data comes split and is used as it is, whatever the flags say.")
+        return layout.with_notes(
+            "The data comes split and is used as it is, whatever the flags say."
+        )
     return layout
 
 
-def natural_layout(clients: Coded, parts: np.ndarray) -> Layout:
+def natural_layout(clients: Categorical, parts: np.ndarray) -> Layout:
     rows = np.flatnonzero((clients.codes >= 0) & (parts != SERVER))
-    ids = checks.as_ids(clients.names)
+    ids = as_ids(clients.names)
     if not (sizes := np.bincount(clients.codes + 1, minlength=len(ids) + 1)[1:]).all():
         raise UsageError(f"Client {clients.names[sizes.argmin()]!r} has no examples.")
     layout = Layout(rows, clients.codes[rows].astype(np.int64), parts[rows], ids, natural=True)
@@ -118,7 +121,7 @@ def _select(layout: Layout, config: DataConfig, rng: np.random.Generator) -> Lay
             f"--min_samples={config.min_samples} leaves no client: the largest has {sizes.max()}."
         )
     if not kept.all():
-        layout = layout.noting(
+        layout = layout.with_notes(
             f"Dropped {(~kept).sum():,} of {len(kept):,} clients with fewer than "
             f"{config.min_samples} examples."
         )
@@ -181,7 +184,7 @@ def _split(
     overlap = getattr(pool.fields["x"], "length", 0)
     gap = overlap if config.split_gap is None else config.split_gap
     if overlap and (by == "example" or not layout.natural or (by == "order" and gap < overlap)):
-        layout = layout.noting(OVERLAP_NOTE)
+        layout = layout.with_notes(OVERLAP_NOTE)
     rows = layout.rows
     unit_of: np.ndarray | slice = slice(None)
     if pool.units is not None and layout.natural and by in ("example", "order"):
@@ -205,7 +208,7 @@ def _split(
         )
     layout = replace(layout, parts=parts).keep(parts != splits.LEFT_OUT)
     if dropped := count - len(layout.client_ids):
-        return layout.noting(
+        return layout.with_notes(
             f"The split dropped {dropped:,} of {count:,} clients, too small to have examples in "
             "every part. --split_by=client keeps them."
         )
@@ -216,7 +219,7 @@ def _keys(pool: Pool, by: str) -> np.ndarray:
     if pool.split_keys is not None:
         return pool.split_keys.codes
     if by == "group" and pool.groups and pool.clients:
-        groups = Coded.of([pool.groups.get(name, "") for name in pool.clients.names])
+        groups = Categorical.of([pool.groups.get(name, "") for name in pool.clients.names])
         return groups.codes[pool.clients.codes]
     if by not in ("x", "y") and by in pool.fields:
         return getattr(pool.fields[by], "codes", pool.fields[by])

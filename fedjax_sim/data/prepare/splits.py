@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedjax_sim.data.prepare.pool import TEST, TRAIN, VAL
+from fedjax_sim.data.parts import TEST, TRAIN, VAL
 
 LEFT_OUT = -1
 

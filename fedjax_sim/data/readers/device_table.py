@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.data.prepare.pool import Coded
-from fedjax_sim.data.readers import cells, csv, parquet, roles
-from fedjax_sim.data.readers.files import suffix
-from fedjax_sim.data.readers.table import Table
+from fedjax_sim.data.columns import Categorical
+from fedjax_sim.data.files import suffix
+from fedjax_sim.data.readers import roles
+from fedjax_sim.data.tables import cells, csv, parquet
+from fedjax_sim.data.tables.table import Table
 
 CLIENT, DROPOUT = "client", "dropout"
 # The readers end some messages with flags that apply to the examples' table and not to this one.
@@ -59,7 +60,7 @@ def _column(table: Table, name: str, is_chance: bool) -> np.ndarray:
 
 def _rows(table: Table, client_ids: np.ndarray, needed: np.ndarray) -> np.ndarray:
     """Each client's row, or -1. Rows of other clients are no mistake: the data may be a sample."""
-    assert isinstance(table.clients, Coded)
+    assert isinstance(table.clients, Categorical)
     row_of: dict[str, int] = {}
     for row, code in enumerate(table.clients.codes.tolist()):
         if row_of.setdefault(table.clients.names[code], row) != row:

@@ -8,11 +8,14 @@ from typing import Any
 
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data import catalog
-from fedjax_sim.data.config import TABLE_SETTINGS, DataConfig, parse_names
-from fedjax_sim.data.prepare.pool import SERVER, TEST, Coded, Pool, join
-from fedjax_sim.data.readers import csv, hdf5, idx, leaf_json, npz, parquet, roles
-from fedjax_sim.data.readers.files import PART_NAMES, Source, entries, locate, stem, suffix
-from fedjax_sim.data.readers.table import Table
+from fedjax_sim.data.columns import Categorical
+from fedjax_sim.data.config import TABLE_SETTINGS, DataConfig, NewDataConfig, parse_names
+from fedjax_sim.data.files import PART_NAMES, Source, entries, locate, stem, suffix
+from fedjax_sim.data.parts import SERVER, TEST
+from fedjax_sim.data.pool import Pool, join
+from fedjax_sim.data.readers import idx, leaf_json, roles
+from fedjax_sim.data.tables import csv, hdf5, npz, parquet
+from fedjax_sim.data.tables.table import Table
 
 _TABLES = (*csv.SUFFIXES, *parquet.SUFFIXES, *npz.SUFFIXES)
 _FORMATS: dict[str, Callable[[Path], bool]] = {
@@ -28,7 +31,7 @@ _ADVICE = {
 
 
 @dataclass(frozen=True)
-class Found:
+class SourceFiles:
     """The files of a source, their format, and a note on any that lie beside them unread."""
 
     format: str
@@ -36,15 +39,15 @@ class Found:
     notes: tuple[str, ...] = ()
 
 
-def find(path: Path, **own_formats: Callable[[Path], bool]) -> Found:
+def find(path: Path, **own_formats: Callable[[Path], bool]) -> SourceFiles:
     """Looks for a data set's `own_formats` first, and then for the general ones."""
     formats = {**own_formats, **_FORMATS}
     sources = locate(path, lambda file: any(is_one(file) for is_one in formats.values()))
     for name, is_one in formats.items():
         if chosen := [source for source in sources if is_one(source.file)]:
-            return Found(name, chosen, _unread(chosen) if path.is_dir() else ())
+            return SourceFiles(name, chosen, _unread(chosen) if path.is_dir() else ())
     if not path.is_dir() and suffix(path) in (".txt", ".data", ".dat", ""):
-        return Found("table", [Source(path, None)])
+        return SourceFiles("table", [Source(path, None)])
     files = entries(path) if path.is_dir() else [path]
     advice = next((_ADVICE[suffix(file)] for file in files if suffix(file) in _ADVICE), "")
     raise UsageError(
@@ -68,7 +71,7 @@ def _unread(chosen: Sequence[Source]) -> tuple[str, ...]:
 def read_any(
     path: Path,
     config: DataConfig,
-    usual: roles.Usual = roles.Usual(),  # noqa: B008 (it is frozen)
+    usual: roles.DefaultColumns = roles.DefaultColumns(),  # noqa: B008 (it is frozen)
     adapt: Callable[[Pool], Pool] = lambda pool: pool,
 ) -> Pool:
     """Reads numeric examples in any general format. `adapt` sees each piece as it is read."""
@@ -84,7 +87,7 @@ def read_any(
         )
     else:
         pool = roles.check_spelling(join(_table_pools(found, config, usual, adapt)), config, usual)
-    return pool.noting(*found.notes)
+    return pool.with_notes(*found.notes)
 
 
 def refuse_table_settings(config: DataConfig, path: Path, *allowed: str) -> None:
@@ -108,26 +111,30 @@ def tables_in(
 
 
 def _table_pools(
-    found: Found, config: DataConfig, usual: roles.Usual, adapt: Callable[[Pool], Pool]
+    found: SourceFiles,
+    config: DataConfig,
+    usual: roles.DefaultColumns,
+    adapt: Callable[[Pool], Pool],
 ) -> Iterator[tuple[Path, Pool]]:
     if found.format == "hdf5":
         usual = replace(usual, label=(*usual.label, "label"))
     client_names = usual.given(config).client
     undropped = dict.fromkeys(parse_names(config.drop_columns))
+    is_new = isinstance(config, NewDataConfig)
     by_file = _has_a_file_for_each_client(found.sources)
     files_of_clients: dict[tuple[str, int | None], Path] = {}
     for file, part in found.sources:
         for table in tables_in(file, config, roles.header_names(config, usual)):
             undropped = {name: None for name in undropped if not table.find(name)}
             if table.clients is None and not table.find(*client_names) and part != SERVER:
-                if by_file and config.client_column is None:
+                if by_file and (is_new or config.client_column is None):
                     client = _client_of(file, part)
                     if (other := files_of_clients.setdefault((client, part), file)) != file:
                         raise UsageError(f"Both {other} and {file} are client {client!r}.")
                     if not len(table):
                         raise UsageError(f"{file}: client {client!r} has no examples.")
-                    table = replace(table, clients=Coded.runs([client], [len(table)]))
-                elif config.client_column or not _can_do_without_clients(config):
+                    table = replace(table, clients=Categorical.runs([client], [len(table)]))
+                elif not is_new and (config.client_column or not _can_do_without_clients(config)):
                     table.require(*client_names, flag="client_column, or choose a --partition")
             pool = roles.to_pool(table, config, usual)
             # TFF's CIFAR-100 reuses the ids of training clients for others in its test file.
@@ -137,7 +144,7 @@ def _table_pools(
                 pool = pool.in_part(part)
             yield file, adapt(pool) if len(pool) else pool
     for name in undropped:
-        table.require(name, flag="drop_columns")
+        roles.named_column(table, name, "drop_columns", config)
 
 
 def _client_of(file: Path, part: int | None) -> str:

@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.data.prepare.pool import SERVER, TRAIN, Pool, join
-from fedjax_sim.data.readers.files import check_size, open_bytes, reading
+from fedjax_sim.data.files import check_size, open_bytes, reading
+from fedjax_sim.data.parts import SERVER, TRAIN
+from fedjax_sim.data.pool import Pool, join
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 

@@ -12,8 +12,10 @@ import ijson
 import numpy as np
 
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.data.prepare.pool import NO_FIELDS, SERVER, Coded, Pool, join
-from fedjax_sim.data.readers.files import Source, open_bytes, reading
+from fedjax_sim.data.columns import Categorical
+from fedjax_sim.data.files import Source, open_bytes, reading
+from fedjax_sim.data.parts import SERVER
+from fedjax_sim.data.pool import NO_FIELDS, Pool, join
 
 SUFFIXES = (".json",)
 MAX_DEPTH = 32
@@ -54,8 +56,8 @@ def values(batch: Batch, key: str) -> list[Any]:
     return [value for own in batch.values() for value in own[key]]
 
 
-def owners(batch: Batch) -> Coded:
-    return Coded.runs(list(batch), [len(own["y"]) for own in batch.values()])
+def owners(batch: Batch) -> Categorical:
+    return Categorical.runs(list(batch), [len(own["y"]) for own in batch.values()])
 
 
 def numeric(batch: Batch, allow_missing: bool = False) -> Pool:
@@ -71,10 +73,10 @@ def numeric(batch: Batch, allow_missing: bool = False) -> Pool:
     y = _array(labels := values(batch, "y"), "y", False)
     if y.dtype.kind == "U" and not all(isinstance(label, str) for label in labels):
         raise ValueError("y mixes numbers and text")
-    fields = {"x": x, "y": Coded.of(y) if y.dtype.kind == "U" else y}
+    fields = {"x": x, "y": Categorical.of(y) if y.dtype.kind == "U" else y}
     for name in ("group", "sensitive"):
         if any(name in own for own in batch.values()):
-            fields[name] = Coded.of(values(batch, name))
+            fields[name] = Categorical.of(values(batch, name))
             if len(fields[name]) != len(y):
                 raise ValueError(f"{name} and y differ in length")
     return Pool(fields, owners(batch))
@@ -112,7 +114,7 @@ def _read_file(file: Path, convert: Converter) -> Pool:
         groups = {user: str(group) for user, group in zip(users, hierarchies, strict=True)}
     index = {name: code for code, name in enumerate(dict.fromkeys([*users, *seen]))}
     codes = pool.clients.lookup(index) if pool.clients else np.empty(0, np.int32)
-    return replace(pool, clients=Coded(codes, tuple(index)), groups=groups)
+    return replace(pool, clients=Categorical(codes, tuple(index)), groups=groups)
 
 
 def _batches(
@@ -121,7 +123,7 @@ def _batches(
     file = stream.file
     batch: Batch = {}
     flushed_at = 0
-    yield str(file), Pool(NO_FIELDS, Coded.runs([], []))  # LEAF's filters can empty a shard
+    yield str(file), Pool(NO_FIELDS, Categorical.runs([], []))  # LEAF's filters can empty a shard
     for client, own in _clients(stream, seen):
         if client in seen:
             raise UsageError(f"{file} has the client {client!r} twice.")

@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.data import checks
-from fedjax_sim.data.config import DataConfig, parse_names
-from fedjax_sim.data.prepare.features import Columns, column_key
-from fedjax_sim.data.prepare.pool import Coded, Pool
+from fedjax_sim.data.columns import Categorical, as_numbers
+from fedjax_sim.data.config import DataConfig, NewDataConfig, parse_names
+from fedjax_sim.data.features import Feature, FeatureColumns, column_key
+from fedjax_sim.data.files import PART_NAMES
+from fedjax_sim.data.pool import Pool
 from fedjax_sim.data.preprocessing import Preprocessing
-from fedjax_sim.data.readers import cells
-from fedjax_sim.data.readers.files import PART_NAMES
-from fedjax_sim.data.readers.table import Table
+from fedjax_sim.data.tables import cells
+from fedjax_sim.data.tables.features import numeric_columns, read_features
+from fedjax_sim.data.tables.table import Table
 
 IMPUTE = "Fill it in, or pass --impute=mean, median or zero."
 _FILL_IN = "Fill it in, or remove the row."
@@ -23,24 +24,31 @@ _FEW_CATEGORIES = 20
 
 
 @dataclass(frozen=True)
-class Usual:
+class DefaultColumns:
     """The names that a data set's columns go by where no setting gives them."""
 
     client: tuple[str, ...] = ("client",)
     label: tuple[str, ...] = ("y",)
 
-    def given(self, config: DataConfig) -> "Usual":
-        return Usual(
+    def given(self, config: DataConfig) -> "DefaultColumns":
+        return DefaultColumns(
             (config.client_column,) if config.client_column else self.client,
             (config.label_column,) if config.label_column else self.label,
         )
 
 
-def header_names(config: DataConfig, usual: Usual) -> list[str]:
+def header_names(config: DataConfig, usual: DefaultColumns) -> list[str]:
     """The names by which to know a text file's header, the client's first."""
     usual = usual.given(config)
     others = parse_names(config.columns) + parse_names(config.categorical_columns)
+    if isinstance(config, NewDataConfig):
+        others += [feature.column for feature in config.features or ()]
     return [*usual.client, *usual.label, *others]
+
+
+def named_column(table: Table, name: str, flag: str, config: DataConfig) -> str | None:
+    """The column that the setting `flag` names. Only new data for a trained model may lack it."""
+    return table.find(name) if isinstance(config, NewDataConfig) else table.require(name, flag=flag)
 
 
 def with_clients(table: Table, name: str) -> Table:
@@ -49,7 +57,7 @@ def with_clients(table: Table, name: str) -> Table:
     return replace(table, clients=clients)
 
 
-def to_pool(table: Table, config: DataConfig, usual: Usual) -> Pool:
+def to_pool(table: Table, config: DataConfig, usual: DefaultColumns) -> Pool:
     """The table's examples. Without a client column they have the table's own `clients`."""
     usual = usual.given(config)
     if client := table.find(*usual.client):
@@ -59,38 +67,47 @@ def to_pool(table: Table, config: DataConfig, usual: Usual) -> Pool:
     split = _split_column(table, config)
     rest = [name for name in table.columns if name not in {client, label, split, *dropped}]
     tensors = [name for name in rest if not cells.is_scalar(table.columns[name])]
-    extras = {}
+    extras: dict[str, str] = {}
     for role in ("group", "sensitive"):
-        if name := getattr(config, f"{role}_column"):
-            extras[role] = table.require(name, flag=f"{role}_column")
-        elif tensors and role in rest:  # beside an array `x` it cannot be a feature
-            extras[role] = role
+        if not (name := getattr(config, f"{role}_column")):
+            if tensors and role in rest:  # beside an array `x` it cannot be a feature
+                extras[role] = role
+        elif role == "sensitive":
+            extras[role] = table.require(name, flag="sensitive_column")
+        elif found := named_column(table, name, "group_column", config):
+            extras[role] = found
     rest = [name for name in rest if name not in extras.values()]
-    notes = list(table.notes)
-    chosen = [table.require(name, flag="columns") for name in parse_names(config.columns)]
-    if label in chosen:
-        raise UsageError(f"--columns has the label {label!r}, which would give the answer away.")
-    if not chosen and tensors:
-        chosen = [table.find("x", "image", "pixels") or ""]
-        chosen = chosen if chosen[0] in tensors else tensors
-        if unused := [name for name in rest if name not in chosen]:
-            notes.append(f"The input is {chosen[0]!r}. Not used: {', '.join(unused[:10])}.")
-    chosen = [name for name in dict.fromkeys(chosen) if name not in dropped] or rest
-    if not chosen:
-        raise UsageError(f"{table.origin} has no column left to be a feature.")
-
     declared = {
-        table.require(name, flag="categorical_columns")
+        named_column(table, name, "categorical_columns", config)
         for name in parse_names(config.categorical_columns)
     }
+    notes = list(table.notes)
+    if fitted := _fitted_features(table, config, bool(tensors)):
+        maybe_numbers = numeric_columns(table, fitted)
+    else:
+        chosen = [table.require(name, flag="columns") for name in parse_names(config.columns)]
+        if label in chosen:
+            raise UsageError(
+                f"--columns has the label {label!r}, which would give the answer away."
+            )
+        if not chosen and tensors:
+            chosen = [table.find("x", "image", "pixels") or ""]
+            chosen = chosen if chosen[0] in tensors else tensors
+            if unused := [name for name in rest if name not in chosen]:
+                notes.append(f"The input is {chosen[0]!r}. Not used: {', '.join(unused[:10])}.")
+        maybe_numbers = chosen = [
+            name for name in dict.fromkeys(chosen) if name not in dropped
+        ] or rest
+        if not chosen:
+            raise UsageError(f"{table.origin} has no column left to be a feature.")
     undeclared = [
         name
-        for name in (*chosen, label)
+        for name in (*maybe_numbers, label)
         if name not in declared and cells.is_scalar(table.columns[name])
     ]
     table = cells.with_plain_numbers(table, undeclared, config.decimal)
     fields = {
-        "x": _inputs(table, chosen, declared, config),
+        "x": read_features(table, fitted) if fitted else _inputs(table, chosen, declared, config),
         "y": _labels(table, label, label in declared, config),
         **{role: _complete(table, name) for role, name in extras.items()},
     }
@@ -103,7 +120,7 @@ def to_pool(table: Table, config: DataConfig, usual: Usual) -> Pool:
     return pool if split is None else _with_split(pool, table, split)
 
 
-def check_spelling(pool: Pool, config: DataConfig, usual: Usual) -> Pool:
+def check_spelling(pool: Pool, config: DataConfig, usual: DefaultColumns) -> Pool:
     """Refuses categories such as Male and male, once all the files have been joined."""
     declared = {column_key(name) for name in parse_names(config.categorical_columns)}
     columns = dict(getattr(pool.fields["x"], "columns", {}))
@@ -117,31 +134,41 @@ def check_spelling(pool: Pool, config: DataConfig, usual: Usual) -> Pool:
     others = {"client": pool.clients, **{k: pool.fields.get(k) for k in ("group", "sensitive")}}
     for name, column in {**others, str(config.split_by): pool.split_keys}.items():
         if pair := _lookalikes(column):
-            pool = pool.noting(f"The {name} values {pair} look alike, and are kept apart.")
+            pool = pool.with_notes(f"The {name} values {pair} look alike, and are kept apart.")
     return pool
 
 
 def _lookalikes(column: Any) -> str | None:
     seen: dict[str, str] = {}
-    for value in column.names if isinstance(column, Coded) else ():
+    for value in column.names if isinstance(column, Categorical) else ():
         plain = unicodedata.normalize("NFKC", value).casefold().rstrip(".")
         if (other := seen.setdefault(plain, value)) != value:
             return f"{other!r} and {value!r}"
     return None
 
 
+def _fitted_features(table: Table, config: DataConfig, has_arrays: bool) -> tuple[Feature, ...]:
+    """The training data's features, if the table is new data that must have their columns."""
+    features = config.features or () if isinstance(config, NewDataConfig) else ()
+    # A column of arrays can stand for the features only where encoding changes none of them.
+    unchanged = all(feature == Feature(feature.column) for feature in features)
+    named = table.find(*(feature.column for feature in features[:1]))
+    is_matrix = has_arrays and not (named and cells.is_scalar(table.columns[named]))
+    return () if unchanged and is_matrix else features
+
+
 def _split_column(table: Table, config: DataConfig) -> str | None:
     if config.split_by == "group" and config.group_column:
-        return table.require(config.group_column, flag="group_column")
+        return named_column(table, config.group_column, "group_column", config)
     if config.split_by not in (None, "example", "client", "order"):
-        return table.require(str(config.split_by), flag="split_by")
+        return named_column(table, str(config.split_by), "split_by", config)
     name = table.find("split")
     if name and cells.is_scalar(table.columns[name]) and _parts(cells.categories(table, name)):
         return name
     return None
 
 
-def _parts(values: Coded) -> dict[str, int]:
+def _parts(values: Categorical) -> dict[str, int]:
     """The part that each value names, for those that are words such as train and test."""
     return {name: PART_NAMES[name.lower()] for name in values.names if name.lower() in PART_NAMES}
 
@@ -160,18 +187,20 @@ def _with_split(pool: Pool, table: Table, name: str) -> Pool:
     return replace(pool, parts=parts.astype(np.int8))
 
 
-def _complete(table: Table, name: str) -> Coded:
+def _complete(table: Table, name: str) -> Categorical:
     column = cells.categories(table, name)
     cells.require_values(table, name, column, _FILL_IN)
     return column
 
 
-def _labels(table: Table, name: str, declared: bool, config: DataConfig) -> np.ndarray | Coded:
-    labels: np.ndarray | Coded
+def _labels(
+    table: Table, name: str, declared: bool, config: DataConfig
+) -> np.ndarray | Categorical:
+    labels: np.ndarray | Categorical
     if declared:
         return _complete(table, name)
     if not cells.is_scalar(table.columns[name]):
-        labels = checks.as_numbers(table.columns[name][:], name)
+        labels = as_numbers(table.columns[name][:], name)
     elif config.task == "regression":
         labels = cells.numbers(table, name)
     else:
@@ -180,7 +209,9 @@ def _labels(table: Table, name: str, declared: bool, config: DataConfig) -> np.n
     return labels
 
 
-def _inputs(table: Table, names: Sequence[str], declared: set[str], config: DataConfig) -> Any:
+def _inputs(
+    table: Table, names: Sequence[str], declared: set[str | None], config: DataConfig
+) -> Any:
     tensors = [name for name in names if not cells.is_scalar(table.columns[name])]
     if tensors and len(names) > 1:
         raise UsageError(
@@ -190,21 +221,23 @@ def _inputs(table: Table, names: Sequence[str], declared: set[str], config: Data
     if tensors:
         x = table.columns[tensors[0]]
         if isinstance(x, np.ndarray):
-            x = checks.as_numbers(x, tensors[0])
+            x = as_numbers(x, tensors[0])
             if config.impute is None and x.dtype.kind == "f":
                 cells.require_values(table, tensors[0], x, IMPUTE)
         return x
-    columns: dict[str, np.ndarray | Coded] = {}
+    columns: dict[str, np.ndarray | Categorical] = {}
     for name in names:
         read = cells.categories if name in declared else cells.numbers_or_categories
         column = columns[name] = read(table, name)
         if config.impute is None:
             cells.require_values(table, name, column, IMPUTE)
-        distinct = len(column.names) if isinstance(column, Coded) and name not in declared else 0
+        distinct = (
+            len(column.names) if isinstance(column, Categorical) and name not in declared else 0
+        )
         if distinct > max(_FEW_CATEGORIES, len(table) // 2):
             raise UsageError(
                 f"The column {name!r} of {table.origin} has {distinct:,} different texts in "
                 f"{len(table):,} rows, like an id or free text. Leave it out with --drop_columns, "
                 "or list it in --categorical_columns."
             )
-    return Columns(columns, table.origin)
+    return FeatureColumns(columns, table.origin)

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from fedjax_sim.core.errors import UsageError
+from fedjax_sim.data.columns import Categorical
 from fedjax_sim.data.config import DataConfig, parse_names
-from fedjax_sim.data.prepare.pool import SERVER, TEST, TRAIN, Coded, Pool, join
+from fedjax_sim.data.files import PART_NAMES, reading
+from fedjax_sim.data.parts import SERVER, TEST, TRAIN
+from fedjax_sim.data.pool import Pool, join
 from fedjax_sim.data.readers import roles
-from fedjax_sim.data.readers.files import PART_NAMES, reading
-from fedjax_sim.data.readers.table import Table
+from fedjax_sim.data.tables.table import Table
 
 
 def read(path: Path | None, config: DataConfig) -> Pool:
@@ -37,7 +39,7 @@ def read(path: Path | None, config: DataConfig) -> Pool:
             "and give its folder with --data."
         ) from error
     unused = [split for split, part in parts.items() if part is None]
-    return pool.noting(f"Splits not used: {', '.join(unused)}.") if unused else pool
+    return pool.with_notes(f"Splits not used: {', '.join(unused)}.") if unused else pool
 
 
 def _prepared(name: str, path: Path | None) -> Any:
@@ -67,11 +69,13 @@ def _read_split(builder: Any, split: str, part: int, config: DataConfig) -> Pool
     features, keys = builder.info.features, builder.info.supervised_keys
     if keys and all(isinstance(key, str) for key in keys):
         config = replace(config, columns=config.columns or keys[0])
-    usual = roles.Usual(label=(keys[1],) if keys and isinstance(keys[1], str) else ("label", "y"))
+    usual = roles.DefaultColumns(
+        label=(keys[1],) if keys and isinstance(keys[1], str) else ("label", "y")
+    )
     # A table without rows, to find the features by name before any is decoded.
     schema = Table(origin, dict.fromkeys(features.keys(), ()))
     if config.client_column:
-        schema.require(config.client_column, flag="client_column")
+        roles.named_column(schema, config.client_column, "client_column", config)
     named = [*roles.header_names(config, usual), config.group_column, config.sensitive_column]
     names = {schema.find(name) for name in (*named, config.split_by)}
     if not config.columns:
@@ -88,8 +92,10 @@ def _read_split(builder: Any, split: str, part: int, config: DataConfig) -> Pool
     )
     pool = roles.to_pool(table, config, usual)
     if part != TRAIN and isinstance(y := pool.fields["y"], np.ndarray) and (y == -1).all():
-        withheld = Pool({"x": y[:0], "y": y[:0]}, pool.clients and Coded.runs([], []))
-        return withheld.noting(f"The split {split} is not used, because its labels are withheld.")
+        withheld = Pool({"x": y[:0], "y": y[:0]}, pool.clients and Categorical.runs([], []))
+        return withheld.with_notes(
+            f"The split {split} is not used, because its labels are withheld."
+        )
     return pool.in_part(SERVER if part == TEST else part)
 
 

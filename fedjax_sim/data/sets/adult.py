@@ -8,10 +8,13 @@ import numpy as np
 import pyarrow.compute as pc
 
 from fedjax_sim.core.errors import UsageError, check_choice
+from fedjax_sim.data.columns import Categorical
 from fedjax_sim.data.config import DataConfig, parse_names
-from fedjax_sim.data.prepare.pool import SERVER, TRAIN, Coded, Pool, join
-from fedjax_sim.data.readers import cells, csv, formats, roles
-from fedjax_sim.data.readers.files import suffix
+from fedjax_sim.data.files import suffix
+from fedjax_sim.data.parts import SERVER, TRAIN
+from fedjax_sim.data.pool import Pool, join
+from fedjax_sim.data.readers import formats, roles
+from fedjax_sim.data.tables import cells, csv
 
 _COLUMNS = (
     *("age", "workclass", "fnlwgt", "education", "education-num", "marital-status", "occupation"),
@@ -53,11 +56,11 @@ def _read_file(file: Path, config: DataConfig) -> Pool:
     if (odd := ~np.isin(columns[income].to_pylist(), ("<=50K", ">50K"))).any():
         raise UsageError(f"{table.where(int(odd.argmax()))}: the income must be <=50K or >50K.")
     if config.client_column:
-        table.require(config.client_column, flag="client_column")
+        roles.named_column(table, config.client_column, "client_column", config)
     education = cells.categories(table, table.require("education"))
-    clients = Coded(education.lookup({"Doctorate": 0}, 1, 1), ("doctorate", "other"))
+    clients = Categorical(education.lookup({"Doctorate": 0}, 1, 1), ("doctorate", "other"))
     for name in parse_names(config.drop_columns):
-        table.require(name, flag="drop_columns")
+        roles.named_column(table, name, "drop_columns", config)
     if config.variant == "fcfl" and config.columns is None:
         hidden = table.find(config.sensitive_column), table.find(config.label_column)
         chosen = [name for name in _CATEGORICAL if table.find(name) not in hidden]
@@ -67,8 +70,8 @@ def _read_file(file: Path, config: DataConfig) -> Pool:
     declared = [*parse_names(config.categorical_columns), income]
     config = replace(config, impute="zero", categorical_columns=",".join(declared))
     table = replace(table, clients=clients)
-    pool = roles.to_pool(table, config, roles.Usual(label=(income,)))
+    pool = roles.to_pool(table, config, roles.DefaultColumns(label=(income,)))
     for name, column in pool.fields["x"].columns.items():
-        if not imputing and not isinstance(column, Coded):
+        if not imputing and not isinstance(column, Categorical):
             cells.require_values(table, name, column, roles.IMPUTE)
     return pool

@@ -9,13 +9,14 @@ import numpy as np
 
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data.archives import unpacked
+from fedjax_sim.data.columns import Categorical
 from fedjax_sim.data.config import DataConfig
-from fedjax_sim.data.prepare.pool import Coded, Pool
+from fedjax_sim.data.files import locate, open_text, reading, suffix
+from fedjax_sim.data.pool import Pool
 from fedjax_sim.data.readers import formats, leaf_json
-from fedjax_sim.data.readers.files import locate, open_text, reading, suffix
-from fedjax_sim.data.readers.images import Images
-from fedjax_sim.data.readers.roles import Usual
-from fedjax_sim.data.readers.table import Table
+from fedjax_sim.data.readers.roles import DefaultColumns
+from fedjax_sim.data.tables.images import Images
+from fedjax_sim.data.tables.table import Table
 
 PICTURE = (84, 84, 3)
 _IDENTITIES, _ATTRIBUTES = "identity_CelebA.txt", "list_attr_celeba.txt"
@@ -32,7 +33,9 @@ def read(path: Path, config: DataConfig) -> Pool:
     if suffix(sources[0].file) == ".json":
         formats.refuse_table_settings(config, path)
         return leaf_json.read(sources, lambda batch: _from_json(batch, sources[0].file))
-    pool = formats.read_any(path, config, Usual(("client", "celeb_id"), ("y", "Smiling")), _shrunk)
+    pool = formats.read_any(
+        path, config, DefaultColumns(("client", "celeb_id"), ("y", "Smiling")), _shrunk
+    )
     # Hugging Face's splits hold different celebrities, and LEAF splits each one's pictures.
     published = any("-of-" in file.name for file, _ in sources)
     return replace(pool, parts=None) if published else pool
@@ -73,7 +76,7 @@ def _from_annotations(root: Path, config: DataConfig) -> Pool:
             name = table.require(wanted, flag=f"{role}_column")
             fields[role] = table.columns[name].astype(np.int32)
             named[f"{role}_names"] = f"not {name}", name
-    return Pool(fields, Coded.of(clients)).with_preprocessing(**named)
+    return Pool(fields, Categorical.of(clients)).with_preprocessing(**named)
 
 
 def _read_attributes(file: Path, names: list[str], clients: list[str]) -> Table:

@@ -9,27 +9,31 @@ from pathlib import Path
 import numpy as np
 
 from fedjax_sim.core.errors import UsageError
+from fedjax_sim.data.columns import Categorical
 from fedjax_sim.data.config import DataConfig
-from fedjax_sim.data.prepare.features import Columns
-from fedjax_sim.data.prepare.pool import SERVER, TRAIN, Coded, Pool, join
+from fedjax_sim.data.features import FeatureColumns
+from fedjax_sim.data.files import locate, reading
+from fedjax_sim.data.parts import SERVER, TRAIN
+from fedjax_sim.data.pool import Pool, join
 from fedjax_sim.data.readers import formats
-from fedjax_sim.data.readers.files import locate, reading
-from fedjax_sim.data.readers.roles import Usual
+from fedjax_sim.data.readers.roles import DefaultColumns
 
 _GREY, _COLOUR = (28, 28, 1), (32, 32, 3)
 _CHARACTERS = tuple(string.digits + string.ascii_uppercase + string.ascii_lowercase)
 _CLOTHES = "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot"
-_LABELLED = Usual(label=("y", "label", "fine_label"))
+_LABELLED = DefaultColumns(label=("y", "label", "fine_label"))
 
 
 def read_femnist(path: Path, config: DataConfig) -> Pool:
     """Stores ink as 0 on a background of 255, as LEAF, TFF and Hugging Face all do."""
-    usual = Usual(("client", "writer_id"), ("y", "character", "label"))
+    usual = DefaultColumns(("client", "writer_id"), ("y", "character", "label"))
     pool = _read(path, config, usual, _GREY, _CHARACTERS)
     x = pool.fields["x"]
     if len(x) and x.dtype == np.uint8 and x[:: 1 + len(x) // 100].mean() < 128:
         pool = pool.with_fields(x=255 - x[:])
-        return pool.noting("These images had a black background, and were inverted to FEMNIST's.")
+        return pool.with_notes(
+            "These images had a black background, and were inverted to FEMNIST's."
+        )
     return pool
 
 
@@ -81,7 +85,7 @@ def _read_cifar_file(file: Path, label_bytes: int) -> Pool:
 def _read(
     path: Path,
     config: DataConfig,
-    usual: Usual,
+    usual: DefaultColumns,
     shape: tuple[int, int, int],
     names: tuple[str, ...] | None,
 ) -> Pool:
@@ -92,8 +96,8 @@ def _read(
 
 def _as_pictures(pool: Pool, shape: tuple[int, int, int], path: Path) -> Pool:
     x = pool.fields["x"]
-    if isinstance(x, Columns):
-        numbers = [column for column in x.columns.values() if not isinstance(column, Coded)]
+    if isinstance(x, FeatureColumns):
+        numbers = [column for column in x.columns.values() if not isinstance(column, Categorical)]
         x = np.stack(numbers, axis=1) if numbers else np.empty((len(pool), 0))
     flat = (shape[0] * shape[1] * shape[2],)
     if shape == _COLOUR and x.shape[1:] == (3, 32, 32):

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.data.readers.files import open_text, reading
+from fedjax_sim.data.files import open_text, reading
 
 _BYLINE = "by William Shakespeare"
 _NOTICE = re.compile(r"^<<THIS ELECTRONIC VERSION[^<>]*>>", re.MULTILINE)

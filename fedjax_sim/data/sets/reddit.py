@@ -11,12 +11,14 @@ from typing import NamedTuple
 import numpy as np
 
 from fedjax_sim.core.errors import UsageError
+from fedjax_sim.data import tokens
+from fedjax_sim.data.columns import Categorical
 from fedjax_sim.data.config import DataConfig
-from fedjax_sim.data.prepare import text
-from fedjax_sim.data.prepare.pool import Coded, Pool, join
-from fedjax_sim.data.readers import cells, formats, leaf_json, roles
-from fedjax_sim.data.readers.files import open_bytes, open_text, reading, suffix
-from fedjax_sim.data.readers.table import Table
+from fedjax_sim.data.files import open_bytes, open_text, reading, suffix
+from fedjax_sim.data.pool import Pool, join
+from fedjax_sim.data.readers import formats, leaf_json, roles
+from fedjax_sim.data.tables import cells
+from fedjax_sim.data.tables.table import Table
 
 MAX_LINE_LENGTH = 2**24
 SMALL_USERS = 819  # as in the experiment in LEAF's paper
@@ -60,11 +62,11 @@ def read(path: Path, config: DataConfig) -> Pool:
             f"{_LEAST_WORDS} tokens that pass LEAF's filters."
         )
     # Each comment opens with <bos>, and all its chunks belong in one split.
-    opens = pool.fields["x"].lookup({text.BOS: 1}, other=0, empty=0)[:, 0]
+    opens = pool.fields["x"].lookup({tokens.BOS: 1}, other=0, empty=0)[:, 0]
     pool = replace(pool, units=np.cumsum(opens)).with_preprocessing(tokenizer="comment")
     if config.data is None:
-        pool = pool.noting("This is LEAF's subsample of Reddit. Give the full set with --data.")
-    return (_small(pool, config) if config.size == "small" else pool).noting(*found.notes)
+        pool = pool.with_notes("This is LEAF's subsample of Reddit. Give the full set with --data.")
+    return (_small(pool, config) if config.size == "small" else pool).with_notes(*found.notes)
 
 
 def _small(pool: Pool, config: DataConfig) -> Pool:
@@ -72,7 +74,7 @@ def _small(pool: Pool, config: DataConfig) -> Pool:
     names = pool.clients.names
     kept = np.sort(np.random.default_rng(config.data_seed).permutation(len(names))[:SMALL_USERS])
     index = {names[old]: new for new, old in enumerate(kept)}
-    return replace(pool, clients=Coded(pool.clients.lookup(index), tuple(index)))
+    return replace(pool, clients=Categorical(pool.clients.lookup(index), tuple(index)))
 
 
 def _is_json_lines(file: Path) -> bool:
@@ -90,13 +92,13 @@ def _from_lines(files: Sequence[Path], length: int) -> Iterator[_Comment]:
         for author, subreddit, time, body in _records(file):
             if _AUTOMATED_NAME.search(author.lower()) or _AUTOMATED_NAME.search(subreddit.lower()):
                 continue
-            words = text.comment_words(body)
+            words = tokens.comment_words(body)
             if len(words) >= _LEAST_WORDS and not _AUTOMATED_TEXT.search(clean := " ".join(words)):
                 by_author[author].append((time, subreddit, clean))
     for author, own in by_author.items():
         if _LEAST_COMMENTS <= len(own) <= _MOST_COMMENTS:
             for _, subreddit, clean in sorted(own):
-                yield _Comment(author, subreddit, text.comment_chunks(clean.split(), length))
+                yield _Comment(author, subreddit, tokens.comment_chunks(clean.split(), length))
 
 
 def _records(file: Path) -> Iterator[tuple[str, str, float, str]]:
@@ -127,7 +129,7 @@ def _from_json(batch: leaf_json.Batch) -> Iterator[_Comment]:
             chunks = []
             for x, y in zip(inputs, label["target_tokens"], strict=True):
                 # LEAF also gives <EOS> as an input, with nothing to predict after it.
-                if targets := [word.lower() for word in y if word.lower() != text.PAD]:
+                if targets := [word.lower() for word in y if word.lower() != tokens.PAD]:
                     chunks.append(([word.lower() for word in x[: len(targets)]], targets))
             yield _Comment(author, label["subreddit"], chunks)
 
@@ -152,10 +154,10 @@ def _to_pool(comments: Iterable[_Comment], length: int) -> Pool:
                     raise UsageError(f"A chunk is longer than --sequence_length={length}.")
                 yield from chunk
 
-    words = text.code_words(inputs_and_targets(), length)
+    words = tokens.code_words(inputs_and_targets(), length)
     fields = {
-        "x": Coded(words.codes[0::2], words.names),
-        "y": Coded(words.codes[1::2], words.names),
-        "group": Coded.runs(subreddits, sizes),
+        "x": Categorical(words.codes[0::2], words.names),
+        "y": Categorical(words.codes[1::2], words.names),
+        "group": Categorical.runs(subreddits, sizes),
     }
-    return Pool(fields, Coded.runs(authors, sizes))
+    return Pool(fields, Categorical.runs(authors, sizes))

@@ -7,15 +7,17 @@ from pathlib import Path
 import numpy as np
 
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.data.config import DataConfig
-from fedjax_sim.data.prepare import text
-from fedjax_sim.data.prepare.pool import Coded, Pool, join
-from fedjax_sim.data.readers import cells, formats, leaf_json, parquet, roles
-from fedjax_sim.data.readers.files import suffix
-from fedjax_sim.data.readers.table import Table
+from fedjax_sim.data import tokens
+from fedjax_sim.data.columns import Categorical
+from fedjax_sim.data.config import DataConfig, NewDataConfig
+from fedjax_sim.data.files import suffix
+from fedjax_sim.data.pool import Pool, join
+from fedjax_sim.data.readers import formats, leaf_json, roles
+from fedjax_sim.data.tables import cells, parquet
+from fedjax_sim.data.tables.table import Table
 
 _PUBLISHED_COLUMNS = ("polarity", "id", "date", "query", "user", "text")
-_USUAL = roles.Usual(("user", "client"), ("polarity", "target", "sentiment", "label", "y"))
+_USUAL = roles.DefaultColumns(("user", "client"), ("polarity", "target", "sentiment", "label", "y"))
 _TEXT_INDEX = 4  # among the six strings of an `x` in LEAF's JSON
 
 
@@ -40,15 +42,15 @@ def read(path: Path, config: DataConfig) -> Pool:
         )
         assumed = config.encoding is None and suffix(found.sources[0].file) not in parquet.SUFFIXES
         if assumed and config.data is not None:
-            pool = pool.noting(
+            pool = pool.with_notes(
                 "Read as Latin-1, as published. A UTF-8 copy needs --encoding=utf-8."
             )
     pool = pool.with_preprocessing(tokenizer="tweet", label_names=("negative", "positive"))
-    return pool.noting(*found.notes)
+    return pool.with_notes(*found.notes)
 
 
-def _words(tweets: Iterable[str], length: int) -> Coded:
-    return text.code_words(map(text.tweet_words, tweets), length)
+def _words(tweets: Iterable[str], length: int) -> Categorical:
+    return tokens.code_words(map(tokens.tweet_words, tweets), length)
 
 
 def _from_json(batch: leaf_json.Batch, length: int) -> Pool:
@@ -62,7 +64,8 @@ def _from_json(batch: leaf_json.Batch, length: int) -> Pool:
 
 def _from_table(table: Table, config: DataConfig, length: int) -> Pool:
     usual = _USUAL.given(config)
-    table = roles.with_clients(table, table.require(*usual.client, flag="client_column"))
+    if table.find(*usual.client) or not isinstance(config, NewDataConfig):
+        table = roles.with_clients(table, table.require(*usual.client, flag="client_column"))
     polarity = cells.numbers(table, table.require(*usual.label, flag="label_column"))
     positive = 4 if (polarity > 1).any() else 1
     if (odd := ~np.isin(polarity, (0, 2, positive))).any():
@@ -75,5 +78,5 @@ def _from_table(table: Table, config: DataConfig, length: int) -> Pool:
     fields = {"x": _words(tweets.to_pylist(), length), "y": (polarity == positive).astype(np.int32)}
     pool = Pool(fields, table.clients, notes=table.notes)
     if neutral := np.count_nonzero(polarity == 2):
-        return pool.noting(f"{neutral:,} neutral tweets count as negative, as they do in LEAF.")
+        return pool.with_notes(f"{neutral:,} neutral tweets count as negative, as they do in LEAF.")
     return pool

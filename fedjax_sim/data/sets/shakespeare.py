@@ -8,14 +8,15 @@ import numpy as np
 import pyarrow.compute as pc
 
 from fedjax_sim.core.errors import UsageError
+from fedjax_sim.data.columns import Categorical, Column, Windows, offsets_of
 from fedjax_sim.data.config import DataConfig
-from fedjax_sim.data.federated import Column, Windows, offsets_of
-from fedjax_sim.data.prepare.pool import Coded, Pool, join
-from fedjax_sim.data.prepare.text import ALPHABET, character_ids
-from fedjax_sim.data.readers import cells, formats, leaf_json, roles
-from fedjax_sim.data.readers.files import Source, suffix
-from fedjax_sim.data.readers.table import Table
+from fedjax_sim.data.files import Source, suffix
+from fedjax_sim.data.pool import Pool, join
+from fedjax_sim.data.readers import formats, leaf_json, roles
 from fedjax_sim.data.sets import plays
+from fedjax_sim.data.tables import cells
+from fedjax_sim.data.tables.table import Table
+from fedjax_sim.data.tokens import ALPHABET, character_ids
 
 _CLIENT = ("client", "character_id")
 _PLAYS = 36
@@ -36,7 +37,7 @@ def read(path: Path, config: DataConfig) -> Pool:
         pool = leaf_json.read(found.sources, lambda batch: _from_json(batch, length))
     else:
         pool = join(_from_tables(found.sources, config, length))
-    return pool.noting(*found.notes).with_preprocessing(
+    return pool.with_notes(*found.notes).with_preprocessing(
         tokenizer="characters",
         vocabulary=tuple(ALPHABET),
         label_names=tuple(ALPHABET),
@@ -53,7 +54,7 @@ def _from_book(file: Path, length: int) -> Pool:
     pool = _from_texts([(role.id, role.text) for role in long_enough], length)
     # A book that is cut between two plays looks whole.
     if (count := len({role.play for role in long_enough})) < _PLAYS:
-        pool = pool.noting(f"{file.name} has only {count} of the edition's {_PLAYS} plays.")
+        pool = pool.with_notes(f"{file.name} has only {count} of the edition's {_PLAYS} plays.")
     return replace(pool, groups={role.id: role.play for role in long_enough})
 
 
@@ -63,7 +64,7 @@ def _from_texts(texts: Sequence[tuple[str, str]], length: int) -> Pool:
     tokens = character_ids("".join(text for _, text in texts))
     starts = np.arange(sizes.sum()) + length * np.repeat(np.arange(len(texts)), sizes)
     fields = {"x": Windows(tokens, starts, length), "y": tokens[starts + length]}
-    return Pool(fields, Coded.runs([client for client, _ in texts], sizes))
+    return Pool(fields, Categorical.runs([client for client, _ in texts], sizes))
 
 
 def _from_json(batch: leaf_json.Batch, length: int) -> Pool:

@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from fedjax_sim.core.errors import UsageError, check_choice
+from fedjax_sim.data.columns import Categorical
 from fedjax_sim.data.config import TABLE_SETTINGS, DataConfig
-from fedjax_sim.data.prepare.pool import Coded, Pool
+from fedjax_sim.data.pool import Pool
 
 LEAF_SEED = 931231
 MAX_VALUES = 2**30
@@ -117,7 +118,7 @@ def read(path: Path | None, config: DataConfig) -> Pool:
     else:
         clients = (leaf if variant == "leaf" else paper)(num_classes=classes, **settings)
     xs, ys = zip(*((x.astype(np.float32), y) for x, y in clients), strict=True)
-    owners = Coded.runs([str(index) for index in range(len(ys))], [len(y) for y in ys])
+    owners = Categorical.runs([str(index) for index in range(len(ys))], [len(y) for y in ys])
     return Pool({"x": np.concatenate(xs), "y": np.concatenate(ys)}, owners, num_classes=classes)
 
 

@@ -18,10 +18,10 @@ import numpy as np
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data.disk import staged
 from fedjax_sim.data.federated import FederatedData, Split
+from fedjax_sim.data.files import locate, open_bytes, open_text, reading, stem, suffix
 from fedjax_sim.data.leaf_rules import leaf_preprocess
 from fedjax_sim.data.loading import load_data
 from fedjax_sim.data.readers import leaf_json
-from fedjax_sim.data.readers.files import locate, open_bytes, open_text, reading, stem, suffix
 from fedjax_sim.runs.leaf.config import PRESETS
 
 _STAGES = ("all_data", "sampled_data", "rem_user_data")  # before the split, in order

@@ -17,7 +17,7 @@ from fedjax_sim.core.training import Schedule
 from fedjax_sim.data.config import DataConfig
 from fedjax_sim.data.federated import FederatedData
 from fedjax_sim.data.loading import read_pool, with_defaults
-from fedjax_sim.data.prepare.pool import SERVER, TEST, TRAIN
+from fedjax_sim.data.parts import SERVER, TEST, TRAIN
 from fedjax_sim.engine.columns import decode
 from fedjax_sim.models.spec import ModelSpec
 

@@ -13,8 +13,8 @@ from fedjax_sim.algos.tramark_triggers import fingerprint, hit_rates
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.task import Model, Task
 from fedjax_sim.data.config import DataConfig
+from fedjax_sim.data.files import reading
 from fedjax_sim.data.loading import load
-from fedjax_sim.data.readers.files import reading
 from fedjax_sim.records import files
 from fedjax_sim.runs.settings.algorithms import parse_hparams
 from fedjax_sim.runs.tasks import make_task

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.data.prepare.features import column_key
-from fedjax_sim.data.prepare.pool import Coded
+from fedjax_sim.data.columns import Categorical
+from fedjax_sim.data.features import column_key
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +30,7 @@ class Table:
     origin: str
     columns: Mapping[str, Any]
     lines: np.ndarray | None = None
-    clients: Coded | None = None
+    clients: Categorical | None = None
     class_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     semicolons: bool = False
     notes: tuple[str, ...] = ()

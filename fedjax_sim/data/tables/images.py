@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.data.readers.files import reading
+from fedjax_sim.data.files import reading
 
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP")
 _ERRORS = (SyntaxError, ValueError, Image.DecompressionBombError)

@@ -14,7 +14,7 @@ from typing import IO, Any, NamedTuple
 
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data.disk import MAX_FOLDER_DEPTH
-from fedjax_sim.data.prepare.pool import SERVER, TEST, TRAIN, VAL
+from fedjax_sim.data.parts import SERVER, TEST, TRAIN, VAL
 
 MAX_BYTES = 32 * 10**9  # of the arrays in one file
 _DECOMPRESSORS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}

@@ -7,9 +7,9 @@ import h5py
 import numpy as np
 
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.data.prepare.pool import Coded
-from fedjax_sim.data.readers.files import check_size, reading
-from fedjax_sim.data.readers.table import Table
+from fedjax_sim.data.columns import Categorical
+from fedjax_sim.data.files import check_size, reading
+from fedjax_sim.data.tables.table import Table
 
 SUFFIXES = (".h5", ".hdf5")
 _BATCH_BYTES = 2**25
@@ -53,4 +53,4 @@ def _table(file: Path, batch: dict[str, dict[str, np.ndarray]]) -> Table:
     sizes = [len(next(iter(own.values()))) for own in batch.values()]
     filled = [own for own, size in zip(batch.values(), sizes, strict=True) if size]
     columns = {name: np.concatenate([own[name] for own in filled]) for name in filled[0]}
-    return Table(str(file), columns, clients=Coded.runs(list(batch), sizes))
+    return Table(str(file), columns, clients=Categorical.runs(list(batch), sizes))

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.data.prepare.pool import Coded
-from fedjax_sim.data.readers.table import Table
+from fedjax_sim.data.columns import Categorical
+from fedjax_sim.data.tables.table import Table
 
 # Any of these may be a real category, as NA is for North America. So they are missing unless the
 # column is declared categorical.
@@ -19,6 +19,10 @@ _MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "?")
 _MISSING_NUMBER = (*_MISSING, "none", "-", ".")
 _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _LIKE_A_NUMBER = r"(?i)^([-+(<>~$€£¥ ]*[.,]?\d|[-+]?inf(inity)?$)"  # also 12%, 70 kg, 2024-01-31
+_NOT_A_NUMBER = (
+    "Correct it, list the column in --categorical_columns if its values are categories, or leave "
+    "it out with --drop_columns."
+)
 _MARKS = {"point": ".", "comma": ","}
 _SPACERS = " \u00a0\u202f'\u2019"
 
@@ -42,7 +46,7 @@ def text(table: Table, name: str, trim: bool = True) -> pa.Array:
     return (pc.utf8_trim_whitespace(column) if trim else column).fill_null("")
 
 
-def categories(table: Table, name: str, missing: Sequence[str] = ("",)) -> Coded:
+def categories(table: Table, name: str, missing: Sequence[str] = ("",)) -> Categorical:
     """A column as text, so that 007 and 7 stay apart. Texts that print the same are one."""
     cells = text(table, name)
     if (broken := _mask(pc.match_substring(cells, "\0"))).any():
@@ -51,20 +55,20 @@ def categories(table: Table, name: str, missing: Sequence[str] = ("",)) -> Coded
     names = [
         unicodedata.normalize("NFC", " ".join(v.split())) for v in coded.dictionary.to_pylist()
     ]
-    spelled = Coded(coded.indices.fill_null(-1).to_numpy(), tuple(names))
+    spelled = Categorical(coded.indices.fill_null(-1).to_numpy(), tuple(names))
     index = {value: code for code, value in enumerate(dict.fromkeys(names))}
-    return Coded(spelled.lookup(index), tuple(index))
+    return Categorical(spelled.lookup(index), tuple(index))
 
 
-def numbers(table: Table, name: str) -> np.ndarray:
-    """A column as float64, with NaN where a value is missing."""
+def numbers(table: Table, name: str, remedy: str = _NOT_A_NUMBER) -> np.ndarray:
+    """A column as float64, with NaN where a value is missing. `remedy` ends the error for text."""
     values, odd = _parse(table, name)
     if odd.any():
-        raise _not_a_number(table, name, int(odd.argmax()))
+        raise _not_a_number(table, name, int(odd.argmax()), remedy)
     return values
 
 
-def numbers_or_categories(table: Table, name: str) -> np.ndarray | Coded:
+def numbers_or_categories(table: Table, name: str) -> np.ndarray | Categorical:
     """Categories if no cell is a number and most are nothing like one, and otherwise numbers."""
     values, odd = _parse(table, name)
     if not odd.any():
@@ -75,12 +79,12 @@ def numbers_or_categories(table: Table, name: str) -> np.ndarray | Coded:
     return categories(table, name, _MISSING)
 
 
-def require_values(table: Table, name: str, column: np.ndarray | Coded, remedy: str) -> None:
+def require_values(table: Table, name: str, column: np.ndarray | Categorical, remedy: str) -> None:
     """Refuses a column in which a value is missing."""
-    missing = column.codes < 0 if isinstance(column, Coded) else np.isnan(column)
+    missing = column.codes < 0 if isinstance(column, Categorical) else np.isnan(column)
     if missing.any():
         row = int(np.argwhere(missing)[0, 0])
-        if isinstance(column, Coded) and (cell := text(table, name)[row].as_py()):
+        if isinstance(column, Categorical) and (cell := text(table, name)[row].as_py()):
             remedy += f" If {cell!r} is a category, list the column in --categorical_columns."
         raise UsageError(f"{table.where(row)}: a value of {name!r} is missing. {remedy}")
 
@@ -167,11 +171,10 @@ def _parse(table: Table, name: str) -> tuple[np.ndarray, np.ndarray]:
     return values, odd
 
 
-def _not_a_number(table: Table, name: str, row: int) -> UsageError:
+def _not_a_number(table: Table, name: str, row: int, remedy: str = _NOT_A_NUMBER) -> UsageError:
     return UsageError(
         f"{table.where(row)}: {text(table, name)[row].as_py()[:80]!r} in {name!r} is not a plain "
-        "number. Correct it, list the column in --categorical_columns if its values are "
-        "categories, or leave it out with --drop_columns."
+        f"number. {remedy}"
     )
 
 

@@ -11,10 +11,10 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.data.prepare.features import column_key
-from fedjax_sim.data.readers.files import check_size, reading
-from fedjax_sim.data.readers.images import Images
-from fedjax_sim.data.readers.table import Table
+from fedjax_sim.data.features import column_key
+from fedjax_sim.data.files import check_size, reading
+from fedjax_sim.data.tables.images import Images
+from fedjax_sim.data.tables.table import Table
 
 SUFFIXES = (".parquet", ".pq")
 

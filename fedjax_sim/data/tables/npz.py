@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.data.readers.files import check_size, reading
-from fedjax_sim.data.readers.table import Table
+from fedjax_sim.data.files import check_size, reading
+from fedjax_sim.data.tables.table import Table
 
 SUFFIXES = (".npz",)
 

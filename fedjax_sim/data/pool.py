@@ -1,71 +1,18 @@
 """Pool: examples as a reader found them, before they are sampled, partitioned and split."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from fedjax_sim.core.errors import UsageError
+from fedjax_sim.data.columns import Categorical
+from fedjax_sim.data.parts import SERVER
 from fedjax_sim.data.preprocessing import Preprocessing
 
-SPLIT_NAMES = ("train", "val", "test")
-FINETUNE = "finetune"  # a fourth split, which only `set_aside` makes
-TRAIN, VAL, TEST = range(3)
-SERVER = 3  # the part that is an official test set
 NO_FIELDS = {"x": np.empty(0), "y": np.empty(0)}
-
-
-@dataclass(frozen=True, eq=False)
-class Coded:
-    """A column of text, stored as indices into its distinct values. -1 is no value."""
-
-    codes: np.ndarray  # int32 [examples, ...]
-    names: tuple[str, ...]
-
-    @classmethod
-    def of(cls, values: ArrayLike) -> "Coded":
-        """Codes the values as text, in their order of appearance."""
-        array = np.asarray(values)
-        if array.ndim != 1:
-            raise UsageError(f"Expected one name for each example, not shape {array.shape}.")
-        if array.dtype.kind == "O":
-            array = array.astype(str)
-        distinct, first, codes = np.unique(array, return_index=True, return_inverse=True)
-        order = np.argsort(first)
-        names = [v.decode() if isinstance(v, bytes) else str(v) for v in distinct[order].tolist()]
-        return cls(np.argsort(order).astype(np.int32)[codes], tuple(names))
-
-    @classmethod
-    def runs(cls, names: Sequence[str], sizes: ArrayLike) -> "Coded":
-        """`sizes[i]` times `names[i]`, for each i in turn. A name may come more than once."""
-        index: dict[str, int] = {}
-        codes = np.array([index.setdefault(name, len(index)) for name in names], np.int32)
-        return cls(np.repeat(codes, np.asarray(sizes, np.int64)), tuple(index))
-
-    @classmethod
-    def concatenate(cls, columns: Sequence["Coded"]) -> "Coded":
-        names = tuple(dict.fromkeys(name for column in columns for name in column.names))
-        index = {name: code for code, name in enumerate(names)}
-        return cls(np.concatenate([column.lookup(index) for column in columns]), names)
-
-    def __len__(self) -> int:
-        return len(self.codes)
-
-    def __bool__(self) -> bool:
-        return True  # also without rows, so that `if pool.clients` asks whether there are any
-
-    def lookup(self, index: Mapping[str, int], other: int = -1, empty: int = -1) -> np.ndarray:
-        """Each value's number in `index`, `other` if it is not there, `empty` for no value."""
-        table = [index.get(name, other) for name in self.names]
-        return np.array([*table, empty], np.int32)[self.codes]
-
-    def sorted(self) -> "Coded":
-        """The same values, numbered in alphabetical order, whatever the order of the rows."""
-        names = tuple(sorted(self.names))
-        return Coded(self.lookup({name: code for code, name in enumerate(names)}), names)
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,8 +20,8 @@ class Pool:
     """Examples in the order of their source.
 
     Attributes:
-        fields: "x", "y" and any others. Each is an array, or is still raw: `Coded` text, the
-            `Columns` of a table, `Windows`, or `Images` that are decoded when they are indexed.
+        fields: "x", "y" and any others. Each is an array, or is still raw: Categorical text, a
+            table's FeatureColumns, Windows, or Images that are decoded when they are indexed.
         clients: Each example's client, where the source has clients.
         parts: Each example's part (TRAIN, VAL, TEST or SERVER), where the source comes split.
         groups: The group of each client, by its id.
@@ -87,10 +34,10 @@ class Pool:
     """
 
     fields: Mapping[str, Any]
-    clients: Coded | None = None
+    clients: Categorical | None = None
     parts: np.ndarray | None = None
     groups: Mapping[str, str] | None = None
-    split_keys: Coded | None = None
+    split_keys: Categorical | None = None
     units: np.ndarray | None = None
     shards: tuple[int, ...] | None = None
     num_classes: int | None = None
@@ -109,7 +56,7 @@ class Pool:
     def in_part(self, part: int | None) -> "Pool":
         return self if part is None else replace(self, parts=np.full(len(self), part, np.int8))
 
-    def noting(self, *notes: str) -> "Pool":
+    def with_notes(self, *notes: str) -> "Pool":
         return replace(self, notes=(*self.notes, *notes))
 
 
@@ -133,10 +80,10 @@ def join(named_pools: Iterable[tuple[Any, Pool]]) -> Pool:
         for name, column in pool.fields.items():
             stacks[name].append(column)
     owners = [
-        rest.clients or Coded(np.full(size, -1, np.int32), ())
+        rest.clients or Categorical(np.full(size, -1, np.int32), ())
         for rest, size in zip(rests, sizes, strict=True)
     ]
-    clients = Coded.concatenate(owners)
+    clients = Categorical.concatenate(owners)
     for origin, rest in zip(origins, rests, strict=True):
         official = rest.parts is not None and (rest.parts == SERVER).all()
         if clients.names and rest.clients is None and not official:
@@ -150,7 +97,7 @@ def join(named_pools: Iterable[tuple[Any, Pool]]) -> Pool:
         clients=clients if clients.names else None,
         parts=np.concatenate(parts) if parts else None,
         groups={k: v for rest in rests for k, v in (rest.groups or {}).items()} or None,
-        split_keys=Coded.concatenate(keys) if keys else None,
+        split_keys=Categorical.concatenate(keys) if keys else None,
         shards=tuple(sizes),
         notes=tuple(dict.fromkeys(note for rest in rests for note in rest.notes)),
     )
@@ -160,7 +107,7 @@ def _describe(pool: Pool) -> str:
     """What must be the same in two pools for them to be joined."""
 
     def kind(column: Any) -> str:
-        if isinstance(column, Coded):
+        if isinstance(column, Categorical):
             return "text"
         if not hasattr(column, "shape"):
             return "a table"

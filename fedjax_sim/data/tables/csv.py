@@ -13,9 +13,9 @@ import numpy as np
 import pyarrow as pa
 
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.data.prepare.features import column_key
-from fedjax_sim.data.readers.files import open_text, reading
-from fedjax_sim.data.readers.table import Table
+from fedjax_sim.data.features import column_key
+from fedjax_sim.data.files import open_text, reading
+from fedjax_sim.data.tables.table import Table
 
 SUFFIXES = (".csv", ".tsv")
 MAX_HEADER_LINE = 100

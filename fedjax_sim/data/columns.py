@@ -1,0 +1,153 @@
+"""The kinds of column that hold examples, and conversions of a user's values to them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fedjax_sim.core.errors import UsageError
+
+MAX_CLASSES = 1_000_000
+MAX_ID_LENGTH = 256  # an array of text gives every entry the room of the longest
+
+
+@dataclass(frozen=True, eq=False)
+class Windows:
+    """A column of overlapping windows, [examples, length], that stores each token once."""
+
+    tokens: np.ndarray  # [total]
+    starts: np.ndarray  # [examples], where in `tokens` each window begins
+    length: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.starts), self.length
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.tokens.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self.tokens.nbytes + self.starts.nbytes
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, rows: Any) -> np.ndarray:
+        return self.tokens[self.starts[rows][..., None] + np.arange(self.length)]
+
+    @classmethod
+    def concatenate(cls, columns: Sequence["Windows"]) -> "Windows":
+        offsets = offsets_of([len(column.tokens) for column in columns])
+        starts = [column.starts + at for column, at in zip(columns, offsets, strict=False)]
+        tokens = np.concatenate([column.tokens for column in columns])
+        return cls(tokens, np.concatenate(starts), columns[0].length)
+
+
+Column = np.ndarray | Windows
+Fields = Mapping[str, Column]  # "x", "y" and any others; all numeric, [examples, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Categorical:
+    """A column of text, stored as indices into its distinct values. -1 is no value."""
+
+    codes: np.ndarray  # int32 [examples, ...]
+    names: tuple[str, ...]
+
+    @classmethod
+    def of(cls, values: ArrayLike) -> "Categorical":
+        """Codes the values as text, in their order of appearance."""
+        array = np.asarray(values)
+        if array.ndim != 1:
+            raise UsageError(f"Expected one name for each example, not shape {array.shape}.")
+        if array.dtype.kind == "O":
+            array = array.astype(str)
+        distinct, first, codes = np.unique(array, return_index=True, return_inverse=True)
+        order = np.argsort(first)
+        names = [v.decode() if isinstance(v, bytes) else str(v) for v in distinct[order].tolist()]
+        return cls(np.argsort(order).astype(np.int32)[codes], tuple(names))
+
+    @classmethod
+    def runs(cls, names: Sequence[str], sizes: ArrayLike) -> "Categorical":
+        """`sizes[i]` times `names[i]`, for each i in turn. A name may come more than once."""
+        index: dict[str, int] = {}
+        codes = np.array([index.setdefault(name, len(index)) for name in names], np.int32)
+        return cls(np.repeat(codes, np.asarray(sizes, np.int64)), tuple(index))
+
+    @classmethod
+    def concatenate(cls, columns: Sequence["Categorical"]) -> "Categorical":
+        names = tuple(dict.fromkeys(name for column in columns for name in column.names))
+        index = {name: code for code, name in enumerate(names)}
+        return cls(np.concatenate([column.lookup(index) for column in columns]), names)
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __bool__(self) -> bool:
+        return True  # also without rows, so that `if pool.clients` asks whether there are any
+
+    def lookup(self, index: Mapping[str, int], other: int = -1, empty: int = -1) -> np.ndarray:
+        """Each value's number in `index`, `other` if it is not there, `empty` for no value."""
+        table = [index.get(name, other) for name in self.names]
+        return np.array([*table, empty], np.int32)[self.codes]
+
+    def sorted(self) -> "Categorical":
+        """The same values, numbered in alphabetical order, whatever the order of the rows."""
+        names = tuple(sorted(self.names))
+        return Categorical(self.lookup({name: code for code, name in enumerate(names)}), names)
+
+
+def offsets_of(sizes: ArrayLike) -> np.ndarray:
+    """Where each run of the given sizes begins, and where the last one ends."""
+    return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+
+
+def as_ids(names: Sequence[str]) -> np.ndarray:
+    """The names of clients or of their groups as an array."""
+    if len(longest := max(names, key=len, default="")) > MAX_ID_LENGTH:
+        raise UsageError(f"The name {longest[:40]!r}... is over {MAX_ID_LENGTH} characters long.")
+    return np.array(names, dtype=str)
+
+
+def as_array(values: ArrayLike, name: str) -> np.ndarray:
+    """`values` as an array with one row an example."""
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        raise UsageError(f"The rows of the field {name!r} differ in length.") from None
+    if array.ndim == 0:
+        raise UsageError(f"The field {name!r} needs one row for each example.")
+    return array
+
+
+def as_numbers(values: ArrayLike, name: str) -> np.ndarray:
+    """`values` as numbers: float32 for floats, and for integers that JAX's int32 would wrap."""
+    array = as_array(values, name)
+    if array.dtype.kind not in "biuf":
+        raise UsageError(f"The field {name!r} must hold numbers, not values of type {array.dtype}.")
+    if np.can_cast(array.dtype, np.int32) or (
+        array.dtype.kind != "f"
+        and array.min(initial=0) >= -(2**31)
+        and array.max(initial=0) < 2**31
+    ):
+        return array
+    with np.errstate(over="ignore"):  # it becomes infinite, which is refused with its client
+        return array.astype(np.float32, copy=False)
+
+
+def as_classes(labels: np.ndarray) -> np.ndarray:
+    """Whole-numbered labels, which some sources write as 4.0, as int32."""
+    if labels.dtype.kind == "f" and (broken := labels[labels != np.floor(labels)]).size:
+        raise UsageError(
+            f"The label {broken[0]:g} is not a class. For real targets use --task=regression."
+        )
+    if labels.size and (largest := np.abs(labels.astype(np.float64)).max()) >= MAX_CLASSES:
+        raise UsageError(
+            f"The label {largest:.0f} is past the limit of {MAX_CLASSES:,} classes. Number the "
+            "classes from 0, or use --task=regression."
+        )
+    return labels.astype(np.int32, copy=False)

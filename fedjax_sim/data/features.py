@@ -1,0 +1,98 @@
+"""A table's feature columns, and their encoding as the matrix `x`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fedjax_sim.core.errors import UsageError
+from fedjax_sim.data.columns import Categorical
+
+MAX_VALUES = 2**31  # rows x features, once categories are one-hot
+
+
+@dataclass(frozen=True)
+class Feature:
+    """How one column of a table becomes part of `x`.
+
+    A column with `categories` is one-hot, and all zeros where its value is missing or new. Any
+    other is a number: `(value - mean) / std`, with `fill` in place of a missing value.
+    """
+
+    column: str
+    categories: tuple[str, ...] | None = None
+    fill: float | None = None
+    mean: float = 0.0
+    std: float = 1.0
+
+
+def column_key(name: str) -> str:
+    """What a column is matched by: neither letter case nor spacing tells two columns apart."""
+    return "_".join(name.casefold().replace("-", " ").replace("_", " ").split())
+
+
+@dataclass(frozen=True, eq=False)
+class FeatureColumns:
+    """A table's features by name. Each is float64 with NaN where missing, or a Categorical."""
+
+    columns: Mapping[str, np.ndarray | Categorical]
+    origin: str  # the file, for messages
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    @classmethod
+    def concatenate(cls, tables: Sequence["FeatureColumns"]) -> "FeatureColumns":
+        first = tables[0]
+        keyed = [{column_key(k): v for k, v in table.columns.items()} for table in tables]
+        for table, own in zip(tables, keyed, strict=True):
+            if odd := sorted(set(own) ^ set(keyed[0])):
+                has, lacks = (table, first) if odd[0] in own else (first, table)
+                raise UsageError(
+                    f"{has.origin} has the column {odd[0]!r} and {lacks.origin} does not. Rename "
+                    "it, or leave it out with --drop_columns."
+                )
+        origins = [table.origin for table in tables]
+        joined = {
+            name: _concatenate(name, [own[column_key(name)] for own in keyed], origins)
+            for name in first.columns
+        }
+        return cls(joined, first.origin)
+
+
+def _concatenate(name: str, pieces: list[Any], origins: list[str]) -> np.ndarray | Categorical:
+    coded = [isinstance(piece, Categorical) for piece in pieces]
+    if not any(coded):
+        return np.concatenate(pieces)
+    for index, piece in enumerate(pieces):
+        if not coded[index]:
+            if not np.isnan(piece).all():
+                raise UsageError(
+                    f"The column {name!r} holds numbers in {origins[index]} and text in "
+                    f"{origins[coded.index(True)]}. If they are categories, list it in "
+                    "--categorical_columns."
+                )
+            pieces[index] = Categorical(np.full(len(piece), -1, np.int32), ())
+    return Categorical.concatenate(pieces)
+
+
+def encode(features: Sequence[Feature], table: FeatureColumns) -> np.ndarray:
+    """The table as float32 [rows, features]."""
+    widths = [1 if one.categories is None else len(one.categories) for one in features]
+    if len(table) * sum(widths) > MAX_VALUES:
+        raise UsageError(
+            f"{len(table):,} rows of {sum(widths):,} features are past the limit of {MAX_VALUES:,} "
+            f"values. The widest column is {features[int(np.argmax(widths))].column!r}."
+        )
+    x = np.zeros((len(table), sum(widths)), np.float32)
+    for feature, start in zip(features, np.cumsum([0, *widths]), strict=False):
+        column = table.columns[feature.column]
+        if isinstance(column, Categorical):
+            codes = column.lookup({name: i for i, name in enumerate(feature.categories or ())})
+            known = np.flatnonzero(codes >= 0)
+            x[known, start + codes[known]] = 1
+        else:
+            filled = column if feature.fill is None else np.nan_to_num(column, nan=feature.fill)
+            x[:, start] = (filled - feature.mean) / feature.std
+    return x

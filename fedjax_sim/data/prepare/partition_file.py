@@ -1,0 +1,59 @@
+"""Reads a saved partition: for each split, the source's rows that each client holds."""
+
+import hashlib
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from fedjax_sim.core.errors import UsageError
+from fedjax_sim.data.columns import as_ids
+from fedjax_sim.data.config import DataConfig
+from fedjax_sim.data.files import open_text, reading
+from fedjax_sim.data.parts import SERVER, SPLIT_NAMES, TRAIN
+from fedjax_sim.data.pool import Pool
+from fedjax_sim.data.prepare.layout import Layout
+
+FORMAT, FORMAT_VERSION = "fedjax-sim partition", 1
+
+
+def read_layout(file: Path, pool: Pool, labels: np.ndarray, given: DataConfig) -> Layout:
+    """The layout in `file`, once it is known to fit the pool, which has these labels."""
+    for name in ("sample_fraction", "min_samples", "split", "split_by"):
+        if getattr(given, name) is not None:
+            raise UsageError(f"A saved partition fixes the clients and splits: leave --{name} out.")
+    errors = ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError
+    with reading(file, *errors), open_text(file) as stream:
+        saved = json.load(stream)
+        if (saved.get("format"), saved.get("version")) != (FORMAT, FORMAT_VERSION):
+            raise UsageError(f"{file} is not a saved partition of version {FORMAT_VERSION}.")
+        ids = as_ids([str(name) for name in saved["clients"]])
+        held = [
+            (np.array(own, np.int64).reshape(len(own)), client, part)
+            for part, name in enumerate(SPLIT_NAMES)
+            if name == "train" or name in saved["rows"]
+            for client, own in zip(range(len(ids)), saved["rows"][name], strict=True)
+        ]
+        pieces, clients, parts = zip(*held, strict=True)
+    rows, sizes = np.concatenate(pieces), [len(piece) for piece in pieces]
+    if not len(rows) or rows.min() < 0 or rows.max() >= len(labels):
+        raise UsageError(f"{file} was saved from other data: this has {len(labels):,} examples.")
+    if (uses := np.bincount(rows)).max() > 1:
+        raise UsageError(f"{file} uses row {uses.argmax()} more than once.")
+    if saved.get("labels_sha256") not in (None, hash_labels(labels[rows])):
+        raise UsageError(f"{file} was saved from other data: the labels of its rows differ.")
+    layout = Layout(rows, np.repeat(clients, sizes), np.repeat(parts, sizes).astype(np.int8), ids)
+    trained = rows[layout.parts == TRAIN]
+    if pool.parts is not None and (official := trained[pool.parts[trained] == SERVER]).size:
+        raise UsageError(f"{file} trains on row {official[0]}, which is in the official test set.")
+    if pool.clients is None:
+        return layout
+    # The source's groups still hold if each example is with its own client.
+    own = pool.clients.lookup({name: index for index, name in enumerate(ids.tolist())})[rows]
+    return replace(layout, natural=bool((own == layout.clients).all()))
+
+
+def hash_labels(labels: np.ndarray) -> str | None:
+    # Sequences of words have no numbers until a vocabulary is fitted, which comes later.
+    return hashlib.sha256(labels.astype("<f8").tobytes()).hexdigest() if labels.ndim == 1 else None

@@ -1,0 +1,1 @@
+"""File formats that hold named columns, and the parsing of their cells."""
