@@ -8,19 +8,23 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun, jaxprs_in_params
+from jax import lax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun, jaxprs_in_params, primitives
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from fedjax_sim.core import jaxprs
 
-# Loops of unknown length, and code that XLA cannot see into.
-_OPAQUE = frozenset({"while", "pure_callback", "io_callback", "ffi_call", "pallas_call"})
+# Calls of code that XLA cannot analyse. `jax.lax` and `jax.extend` export none of these primitives,
+# so they are matched by name, and a test traces each of them.
+_EXTERNAL_CALLS = frozenset({"pure_callback", "io_callback", "ffi_call", "pallas_call"})
 # Branches whose costs differ by more than this share of the whole make the cost depend on data.
 _BRANCH_TOLERANCE = 0.01
 
 
 class Memory(NamedTuple):
-    traffic: float  # bytes read from and written to memory; NaN if a loop hides some of them
+    """The memory that one call of a compiled function uses."""
+
+    traffic: float  # bytes read and written; NaN if a loop or an external call hides some
     peak: int  # bytes of arguments, results and scratch space
 
 
@@ -29,7 +33,7 @@ def count_flops(function: Callable[..., Any], *args: Any) -> float:
     whole = jax.make_jaxpr(function)(*args).jaxpr
     traced = jaxprs.edit(whole, lambda one: _without_randomness(jaxprs.without_uncosted(one)))
     live, _ = dce_jaxpr(traced, [True] * len(traced.outvars), instantiate=True)
-    if any(one.primitive.name in _OPAQUE for one in jaxprs.equations(live)):
+    if any(map(_has_unknown_cost, jaxprs.equations(live))):
         return math.nan
     spreads: list[float] = []
     flops = _count(live, spreads, 1)
@@ -43,15 +47,20 @@ def measure_memory(function: Callable[..., Any], *args: Any) -> Memory:
         compiled = traced.lower().compile()
     held: Any = compiled.memory_analysis()
     peak = held.argument_size_in_bytes + held.output_size_in_bytes + held.temp_size_in_bytes
-    names = {one.primitive.name for one in jaxprs.equations(traced.jaxpr.jaxpr)}
     analysis: Any = compiled.cost_analysis()
-    hidden = names & {"scan", *_OPAQUE}
+    equations = jaxprs.equations(traced.jaxpr.jaxpr)
+    hidden = any(one.primitive is lax.scan_p or _has_unknown_cost(one) for one in equations)
     return Memory(math.nan if hidden else analysis.get("bytes accessed", 0.0), peak)
+
+
+def _has_unknown_cost(equation: JaxprEqn) -> bool:
+    """Whether an equation is a loop of unknown length or a call of external code."""
+    return equation.primitive is lax.while_p or equation.primitive.name in _EXTERNAL_CALLS
 
 
 def _without_randomness(equation: JaxprEqn) -> JaxprEqn:
     """XLA would count the integer work of drawing random bits: some 40 FLOPs a dropout unit."""
-    if equation.primitive.name != "random_bits":
+    if equation.primitive is not primitives.random_bits_p:
         return equation
     (bits,) = jaxprs.abstract(equation.outvars)
     return jaxprs.substitute(equation, lambda key: jax.numpy.zeros(bits.shape, bits.dtype))
@@ -62,6 +71,7 @@ def _cpu() -> Any:
 
 
 def _analyse(function: Callable[..., Any], args: Any) -> float:
+    """XLA's own count of FLOPs, which takes a loop's body once. NaN if LAPACK does the work."""
     with jax.default_device(_cpu()):
         lowered = jax.jit(function).lower(*args)
         if "custom_call @lapack" in lowered.as_text():
@@ -71,31 +81,41 @@ def _analyse(function: Callable[..., Any], args: Any) -> float:
 
 
 def _count(jaxpr: Jaxpr, spreads: list[float], repeats: int) -> float:
+    """The FLOPs of one run of `jaxpr`, taking the costliest branch of each conditional.
+
+    Args:
+        jaxpr: The program.
+        spreads: Receives, for each conditional, the FLOPs by which its branches differ in all.
+        repeats: How often the loops around `jaxpr` run it.
+    """
+
     def run(constants: Any, args: Any) -> Any:
         return jaxpr_as_fun(ClosedJaxpr(jaxpr, constants))(*args)
 
     args = (jaxprs.abstract(jaxpr.constvars), jaxprs.abstract(jaxpr.invars))
-    return _analyse(run, args) + _missed(jaxpr, spreads, repeats)
+    return _analyse(run, args) + _uncounted(jaxpr, spreads, repeats)
 
 
-def _missed(jaxpr: Jaxpr, spreads: list[float], repeats: int) -> float:
-    """What XLA leaves out by counting a loop's body once. Nothing has to be unrolled for this."""
-    missed = 0.0
+def _uncounted(jaxpr: Jaxpr, spreads: list[float], repeats: int) -> float:
+    """The FLOPs that `_analyse` leaves out of loops and conditionals, found without unrolling."""
+    uncounted = 0.0
     for one in jaxpr.eqns:
         inner = list(jaxprs_in_params(one.params))
-        if one.primitive.name == "scan":
+        if one.primitive is lax.scan_p:
             length = one.params["length"]
-            missed += length * _count(inner[0], spreads, repeats * length) - _alone(one)
-        elif one.primitive.name == "cond":
+            uncounted += length * _count(inner[0], spreads, repeats * length) - _analyse_equation(
+                one
+            )
+        elif one.primitive is lax.cond_p:
             branches = [_count(branch, spreads, repeats) for branch in inner]
             spreads.append(repeats * (max(branches) - min(branches)))
-            missed += max(branches) - _alone(one)
+            uncounted += max(branches) - _analyse_equation(one)
         else:
-            missed += sum(_missed(body, spreads, repeats) for body in inner)
-    return missed
+            uncounted += sum(_uncounted(body, spreads, repeats) for body in inner)
+    return uncounted
 
 
-def _alone(equation: JaxprEqn) -> float:
+def _analyse_equation(equation: JaxprEqn) -> float:
     return _analyse(
         lambda *args: equation.primitive.bind(*args, **equation.params),
         jaxprs.abstract(equation.invars),

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxprs_in_params, primitives
 from jax.interpreters.partial_eval import dce_jaxpr
 
 
@@ -18,24 +18,31 @@ def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
 
 
 def variables(atoms: Iterable[Any]) -> list[Var]:
-    """Those of an equation's operands that are no literals."""
+    """The variables among an equation's operands, which leaves out the literals."""
     return [atom for atom in atoms if isinstance(atom, Var)]
 
 
-def dependent(jaxpr: Jaxpr, sources: Iterable[Var]) -> set[Var]:
-    """These variables of a program, and those that are computed from them."""
-    reached = set(sources)
-    for equation in jaxpr.eqns:
-        if not reached.isdisjoint(variables(equation.invars)):
+def split_by_dependence(
+    sequence: Iterable[JaxprEqn], sources: Iterable[Var]
+) -> tuple[list[JaxprEqn], list[JaxprEqn]]:
+    """The equations of `sequence` that depend on any variable of `sources`, and the others.
+
+    Dependence may be indirect. Both lists keep the order of `sequence`.
+    """
+    reached, dependent, independent = set(sources), [], []
+    for equation in sequence:
+        if reached.isdisjoint(variables(equation.invars)):
+            independent.append(equation)
+        else:
+            dependent.append(equation)
             reached.update(equation.outvars)
-    return reached
+    return dependent, independent
 
 
 def downstream(jaxpr: Jaxpr, sources: Iterable[Var]) -> Iterator[JaxprEqn]:
-    """The equations that depend on these variables, with all that is inside them."""
-    reached = dependent(jaxpr, sources)
-    chosen = [one for one in jaxpr.eqns if not reached.isdisjoint(variables(one.invars))]
-    return equations(jaxpr.replace(eqns=chosen))
+    """The equations that depend on the variables `sources`, each with its inner equations."""
+    dependent, _ = split_by_dependence(jaxpr.eqns, sources)
+    return equations(jaxpr.replace(eqns=dependent))
 
 
 def reads_arguments(function: Callable[..., Any], *args: Any) -> bool:
@@ -70,19 +77,22 @@ def substitute(equation: JaxprEqn, function: Callable[..., Any]) -> JaxprEqn:
 
 @jax.jit
 def uncosted(usual: jax.Array, changed: jax.Array) -> jax.Array:
-    """`changed`, at the FLOPs of `usual`: for work that is the simulation's and no client's."""
+    """Returns `changed`, but is counted at the FLOPs of computing `usual`.
+
+    This keeps work that only the simulation does, such as injecting a fault, out of clients' costs.
+    """
     return jnp.copy(changed)
 
 
 def without_uncosted(equation: JaxprEqn) -> JaxprEqn:
-    """The equation, but `usual` in place of a call of `uncosted`."""
-    if equation.params.get("name") != "uncosted":
+    """Replaces a call of `uncosted` by its argument `usual`, and keeps any other equation."""
+    if equation.primitive is not primitives.jit_p or equation.params["name"] != uncosted.__name__:
         return equation
     return substitute(equation, lambda usual, changed: jnp.copy(usual))
 
 
 def abstract(variables: Any) -> list[jax.ShapeDtypeStruct]:
-    """Stand-ins with which to trace a function of these variables of a program."""
+    """The shapes and types of a program's variables, with which to trace a function of them."""
     return [
         jax.ShapeDtypeStruct(one.aval.shape, one.aval.dtype, weak_type=one.aval.weak_type)
         for one in variables

@@ -21,7 +21,7 @@ from fedjax_sim.core.task import Examples
 from fedjax_sim.core.trees import Tree
 from fedjax_sim.engine import columns
 from fedjax_sim.engine.backend.cpu import panels
-from fedjax_sim.engine.backend.cpu.products import THIN
+from fedjax_sim.engine.backend.cpu.products import SMALL_BATCH
 from fedjax_sim.engine.backend.platforms import backend_for
 from fedjax_sim.engine.backend.precision import in_bfloat16
 from fedjax_sim.engine.batches import Route, Walk
@@ -166,7 +166,7 @@ class CompiledCohort:
             carry = route.one.begin(carry, client)
             if (
                 self._platform == "cpu"
-                and route.largest_batch <= THIN
+                and route.largest_batch <= SMALL_BATCH
                 and not route.one.per_example
             ):
                 carry = panels.split(carry)

@@ -1,13 +1,11 @@
 from functools import cache
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
 
 import fedjax_sim as fs
-from fedjax_sim.accounting.flops import count_flops
 from fedjax_sim.engine.program import Program
 from fedjax_sim.engine.shapes import Rehearsal
 from tests import support
@@ -93,46 +91,3 @@ def test_a_round_counts_a_short_last_batch_for_what_it_is_at_any_chunk_size():
     assert costs["server_flops_per_round"] == pytest.approx((2 * 5 + 4) * 199_210, rel=0.01)
     assert 2 * 4 * 199_210 <= costs["step_peak_memory_bytes"] <= 5 * 4 * 199_210
     assert 2 * 4 * 199_210 <= costs["step_memory_traffic_bytes"] <= 15 * 4 * 199_210
-
-
-MATRIX, PRODUCT = jax.ShapeDtypeStruct((50, 50), "float32"), 2 * 50**3
-
-
-def power(a, times, **options):
-    return lax.scan(lambda b, _: (b @ a, None), a, length=times, **options)[0]
-
-
-@pytest.mark.parametrize(
-    ("function", "products"),
-    [
-        (lambda a: power(a, 10_000), 10_000),
-        (lambda a: power(a, 7, unroll=3), 7),
-        (lambda a: lax.fori_loop(0, 4, lambda i, b: jax.jit(lambda b: power(b, 5))(b), a), 20),
-        (lambda a: (power(a, 9), a @ a)[1], 1),
-        (lambda a: lax.cond(a[0, 0] > 0, lambda: power(a, 3), lambda: a @ a @ a @ a), 3),
-    ],
-    ids=["long", "unrolled", "nested", "unused", "like branches"],
-)
-def test_loops_of_known_length_are_counted(function, products):
-    assert count_flops(function, MATRIX) == pytest.approx(products * PRODUCT, rel=1e-3)
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda a: lax.while_loop(lambda b: b[0, 0] < 9, lambda b: b @ a, a),
-        lambda a: lax.cond(a[0, 0] > 0, lambda: a @ a, lambda: a),
-        lambda a: jax.pure_callback(np.linalg.inv, MATRIX, a),
-        jnp.linalg.cholesky,
-    ],
-    ids=["while", "unlike branches", "callback", "lapack"],
-)
-def test_a_cost_that_cannot_be_known_is_not_guessed(function):
-    assert np.isnan(count_flops(function, MATRIX))
-
-
-def test_drawing_random_bits_is_not_arithmetic():
-    def dropout(key, a):
-        return jnp.where(jax.random.bernoulli(jax.random.fold_in(key, 1), shape=a.shape), a, 0)
-
-    assert 0 < count_flops(dropout, jax.random.key(0), MATRIX) <= 10 * 50**2

@@ -6,7 +6,7 @@ from jax import lax
 
 import fedjax_sim as fs
 from fedjax_sim.data.federated import Split
-from fedjax_sim.engine.backend.cpu import spectral, staging, streams
+from fedjax_sim.engine.backend.cpu import blockwise, spectral, streams
 from fedjax_sim.engine.evaluation import global_model
 from tests import support
 
@@ -33,7 +33,7 @@ def on_the_host(outputs, examples):
     ("activation", "staged"), [(jax.nn.relu, True), (lambda a: jnp.where(a >= 0, 1.0, -1.0), False)]
 )
 def test_a_cnn_is_staged_only_if_its_scores_stay_the_same(activation, staged, devices, monkeypatch):
-    monkeypatch.setattr(staging, "LARGE", 512)
+    monkeypatch.setattr(blockwise, "LARGE_MATRIX", 512)
     monkeypatch.setattr(spectral, "_WORTHWHILE", np.inf)
     monkeypatch.setattr(global_model, "_SLICE_INPUTS", {"cpu": 1})
     monkeypatch.setattr(global_model, "_PIECES", 2)

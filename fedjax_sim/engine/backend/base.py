@@ -22,7 +22,7 @@ class Backend:
         rules: The kernel rewrites, in the order in which they are tried.
     """
 
-    rules: tuple[Rule, ...] = (pooling.faster,)
+    rules: tuple[Rule, ...] = (pooling.strided_slices,)
 
     def compiler_options(self, *, tiny: bool) -> dict[str, Any]:
         """XLA's options. `tiny` marks a loop whose steps are too small for threads or libraries."""

@@ -10,20 +10,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
 from fedjax_sim.engine.backend import compile_cache, hosts
-from fedjax_sim.engine.backend.cpu import streams
+from fedjax_sim.engine.backend.platforms import backend_for
 from fedjax_sim.engine.clients import AXIS
-
-_OPTIONS: dict[str, dict[str, Any]] = {
-    "cpu": {"xla_cpu_prefer_vector_width": 512},  # where the processor has such vectors
-    "gpu": {"xla_gpu_deterministic_ops": True},  # or a rerun would differ in its last bits
-}
-_TINY_OPTIONS: dict[str, dict[str, Any]] = {
-    "cpu": {
-        "xla_cpu_multi_thread_eigen": False,
-        "xla_cpu_experimental_ynn_fusion_type": "",
-        "xla_cpu_prefer_vector_width": 256,
-    }
-}
 
 
 def host_memory() -> int:
@@ -49,7 +37,7 @@ class Devices:
         self.count = len(chosen)
         self.platform: str = chosen[0].platform
         alone = self.platform == "cpu" and self.count == 1 and not debug
-        self.streams = streams.available() if alone else 1  # calls that can run at one time
+        self.streams = backend_for(self.platform).count_streams() if alone else 1
         self.compile_seconds = 0.0
         self.whole: Any = NamedSharding(Mesh(np.array(self._own), (AXIS,)), PartitionSpec())
         if len(self._own) == 1:
@@ -78,9 +66,7 @@ class Devices:
         if self.debug:
             return traced
         traced.__name__ = getattr(function, "__name__", type(function).__name__)
-        chosen = _OPTIONS.get(self.platform, {})
-        if tiny:
-            chosen = chosen | _TINY_OPTIONS.get(self.platform, {})
+        chosen = backend_for(self.platform).compiler_options(tiny=tiny)
         jitted = jax.jit(traced, compiler_options=chosen, **options)
 
         def call(*args: Any) -> Any:

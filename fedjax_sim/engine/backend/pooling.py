@@ -16,16 +16,20 @@ from fedjax_sim.core import jaxprs
 _LARGEST_WINDOW = 16
 
 
-def faster(equation: JaxprEqn) -> Callable[..., jax.Array] | None:
-    name, params = equation.primitive.name, equation.params
-    if name == "reduce_window_max" and _tiles(equation):
+def strided_slices(equation: JaxprEqn) -> Callable[..., jax.Array] | None:
+    """The rule for max pooling over small windows that do not overlap, and for its gradient."""
+    primitive, params = equation.primitive, equation.params
+    if primitive is lax.reduce_window_max_p and _has_small_disjoint_windows(equation):
         return partial(_pool, window=params["window_dimensions"], padding=params["padding"])
-    if name == "select_and_scatter_add" and _tiles(equation) and params["select_prim"] is lax.ge_p:
-        return partial(_unpool, window=params["window_dimensions"], padding=params["padding"])
+    is_gradient = primitive is lax.select_and_scatter_add_p and params["select_prim"] is lax.ge_p
+    if is_gradient and _has_small_disjoint_windows(equation):
+        return partial(
+            _pool_gradient, window=params["window_dimensions"], padding=params["padding"]
+        )
     return None
 
 
-def _tiles(equation: JaxprEqn) -> bool:
+def _has_small_disjoint_windows(equation: JaxprEqn) -> bool:
     """Whether a pooling's windows are small, and lie side by side without overlap."""
     params = equation.params
     dilations = (*params.get("base_dilation", ()), *params.get("window_dilation", ()))
@@ -50,7 +54,7 @@ def _margins(
 def _candidates(
     x: jax.Array, window: Sequence[int], padding: Sequence[tuple[int, int]]
 ) -> list[jax.Array]:
-    """For each place in a window, in row-major order, that entry of all the windows."""
+    """For each position in a window, in row-major order, that entry of all the windows."""
     x = lax.pad(x, jnp.array(-jnp.inf, x.dtype), _margins(x.shape, window, padding))
     return [lax.slice(x, at, x.shape, window) for at in itertools.product(*map(range, window))]
 
@@ -59,19 +63,20 @@ def _pool(x: jax.Array, window: Sequence[int], padding: Sequence[tuple[int, int]
     return reduce(jnp.maximum, _candidates(x, window, padding))
 
 
-def _unpool(
+def _pool_gradient(
     grads: jax.Array, x: jax.Array, window: Sequence[int], padding: Sequence[tuple[int, int]]
 ) -> jax.Array:
     """Gives each window's gradient to its first largest entry, as XLA's own operation does."""
     best, *others = _candidates(x, window, padding)
     winner = jnp.zeros(best.shape, np.int32)
-    for place, candidate in enumerate(others, start=1):
-        winner = jnp.where(candidate > best, place, winner)
+    for position, candidate in enumerate(others, start=1):
+        winner = jnp.where(candidate > best, position, winner)
         best = jnp.maximum(best, candidate)
     winner, grads = lax.optimization_barrier((winner, grads))
     outer, inner = range(0, 2 * x.ndim, 2), range(1, 2 * x.ndim, 2)
-    places = jnp.expand_dims(jnp.arange(math.prod(window)).reshape(window), outer)
-    spread = jnp.where(jnp.expand_dims(winner, inner) == places, jnp.expand_dims(grads, inner), 0)
+    positions = jnp.expand_dims(jnp.arange(math.prod(window)).reshape(window), outer)
+    is_winner = jnp.expand_dims(winner, inner) == positions
+    spread = jnp.where(is_winner, jnp.expand_dims(grads, inner), 0)
     spread = spread.reshape(np.multiply(grads.shape, window).tolist())
     undo = [(-low, -high, 0) for low, high, _ in _margins(x.shape, window, padding)]
     return lax.pad(spread, jnp.zeros((), spread.dtype), undo)

@@ -2,6 +2,9 @@
 
 The trace is edited after differentiation, so a rewrite serves every model and algorithm, and the
 step that is costed and debugged stays as it was written.
+
+A rule recognizes an operation by its primitive object, such as `lax.dot_general_p`, and never by
+the primitive's name. If JAX renames a primitive, the rule then fails instead of matching nothing.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,11 +16,11 @@ from jax.extend.core import JaxprEqn, jaxpr_as_fun
 from fedjax_sim.core import jaxprs
 
 Rule = Callable[[JaxprEqn], Callable[..., Any] | None]
-"""Gives the function of an equation's operands that replaces it, or None to leave it alone."""
+"""Maps an equation to a function of its operands that replaces it, or to None to keep it."""
 
 
 def rewritten(function: Callable[..., Any], rules: Sequence[Rule]) -> Callable[..., Any]:
-    """`function`, with each operation replaced by the first rule that applies to it."""
+    """Returns `function` with each operation replaced by the first of `rules` that applies."""
 
     def change(equation: JaxprEqn) -> JaxprEqn:
         for rule in rules:

@@ -13,7 +13,7 @@ from fedjax_sim.core.task import Examples, Model, Task
 from fedjax_sim.core.trees import Tree
 from fedjax_sim.data.federated import Column
 from fedjax_sim.engine import columns
-from fedjax_sim.engine.backend.cpu import spectral, staging, streams
+from fedjax_sim.engine.backend.cpu import blockwise, spectral, streams
 from fedjax_sim.engine.backend.devices import Devices
 from fedjax_sim.engine.backend.platforms import backend_for
 from fedjax_sim.engine.backend.rewriting import rewritten
@@ -99,7 +99,7 @@ class GlobalScorer:
         steps = list(jaxprs.downstream(traced.jaxpr, traced.jaxpr.invars[:-1]))  # not of the key
         row_bytes = 1 + sum(trees.nbytes(jaxprs.abstract(one.outvars)) for one in steps)
         fits = _PIECES * self._piece * row_bytes <= _MOST_STAGED
-        if fits and staging.pays(steps) and all(map(spectral.tolerates, steps)):
+        if fits and blockwise.is_worthwhile(steps) and all(map(spectral.is_stable, steps)):
             run, most, unit = self._staged, _PIECES * self._piece, self._piece
         room = int(_MEMORY_SHARE * self._devices.memory / (most * row_bytes))
         return _Slicing(self._compile(run), most, unit, max(1, min(self._devices.streams, room)))
@@ -121,8 +121,8 @@ class GlobalScorer:
 
         shape = (len(mask) // self._piece, self._piece)
         pieces = jax.tree.map(lambda a: a.reshape(*shape, *a.shape[1:]), (stored, mask))
-        outputs = staging.staged(
-            rewritten(forward, (spectral.faster, *backend_for("cpu").rules)), pieces
+        outputs = blockwise.map_blocks(
+            rewritten(forward, (spectral.fourier_transforms, *backend_for("cpu").rules)), pieces
         )
         outputs = outputs.reshape(len(mask), *outputs.shape[2:])
         return _statistics(self._program.task, outputs, self._examples(stored, mask, clock))

@@ -8,7 +8,14 @@ from jax.extend.core import JaxprEqn
 from fedjax_sim.core.trees import Tree
 from fedjax_sim.engine.backend import pooling
 from fedjax_sim.engine.backend.base import Backend, Blockwise
-from fedjax_sim.engine.backend.cpu import convolutions, panels, products, spectral, staging, streams
+from fedjax_sim.engine.backend.cpu import (
+    blockwise,
+    convolutions,
+    panels,
+    products,
+    spectral,
+    streams,
+)
 from fedjax_sim.engine.backend.rewriting import rewritten
 
 _OPTIONS = {"xla_cpu_prefer_vector_width": 512}  # where the processor has such vectors
@@ -22,7 +29,14 @@ _TINY_OPTIONS = {
 class CpuBackend(Backend):
     """One stream for each core, and kernels that suit small batches and the caches."""
 
-    rules = (convolutions.faster, pooling.faster, products.faster)
+    rules = (
+        convolutions.skip_padding,
+        convolutions.channels_last,
+        pooling.strided_slices,
+        products.outer_products,
+        products.explicit_transpose,
+        products.weights_on_the_left,
+    )
 
     def compiler_options(self, *, tiny: bool) -> dict[str, Any]:
         return dict(_TINY_OPTIONS if tiny else _OPTIONS)
@@ -34,7 +48,7 @@ class CpuBackend(Backend):
         return streams.launch(stream, compiled, *args)
 
     def pack(self, carry: Tree, batch_size: int) -> Tree:
-        return panels.split(carry) if batch_size <= products.THIN else carry
+        return panels.split(carry) if batch_size <= products.SMALL_BATCH else carry
 
     def unpack(self, carry: Tree) -> Tree:
         return panels.joined(carry)
@@ -43,7 +57,7 @@ class CpuBackend(Backend):
         return panels.by_panel(step)
 
     def blockwise_forward(self, equations: Sequence[JaxprEqn]) -> Blockwise | None:
-        if not (staging.pays(list(equations)) and all(map(spectral.tolerates, equations))):
+        if not (blockwise.is_worthwhile(equations) and all(map(spectral.is_stable, equations))):
             return None
-        rules = (spectral.faster, *self.rules)
-        return lambda forward, blocks: staging.staged(rewritten(forward, rules), blocks)
+        rules = (spectral.fourier_transforms, *self.rules)
+        return lambda forward, blocks: blockwise.map_blocks(rewritten(forward, rules), blocks)

@@ -13,40 +13,45 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from fedjax_sim.core import jaxprs
-from fedjax_sim.engine.backend.convolutions import in_plain_layout, is_convolution
+from fedjax_sim.engine.backend.convolutions import in_channels_last, is_convolution
 
-_MOST_MEETINGS = 32
+_MOST_TERMS = 32  # each becomes a matrix product
 
-# Along one axis, for each place of the output: the pairs (input's place, tap) that meet there.
-Meetings = list[list[tuple[int, int]]]
+# Along one spatial axis, for each output position: the pairs (input position, tap) whose products
+# are summed there. A tap is a position in the kernel. Pairs that read padding are left out.
+Terms = list[list[tuple[int, int]]]
 
 
-def faster(equation: JaxprEqn) -> Callable[..., jax.Array] | None:
+def skip_padding(equation: JaxprEqn) -> Callable[..., jax.Array] | None:
+    """The rule that computes a convolution of a tiny feature map without multiplying padding."""
+    if is_convolution(equation) and (terms := _few_terms(equation)):
+        return partial(in_channels_last, partial(_sum_terms, terms), **equation.params)
+    return None
+
+
+def channels_last(equation: JaxprEqn) -> Callable[..., jax.Array] | None:
+    """The rule that computes every convolution, including a gradient's, in the NHWC layout."""
     if not is_convolution(equation):
         return None
-    if meetings := _few_meetings(equation):
-        return partial(in_plain_layout, partial(_meeting_convolution, meetings), **equation.params)
-    return partial(in_plain_layout, _fenced_convolution, **equation.params)
+    return partial(in_channels_last, _convolve_between_barriers, **equation.params)
 
 
-def _fenced_convolution(x: jax.Array, kernel: jax.Array, **params: Any) -> jax.Array:
-    """Inside a loop, XLA's CPU backend has a fast kernel for the plain layout only.
+def _convolve_between_barriers(x: jax.Array, kernel: jax.Array, **params: Any) -> jax.Array:
+    """Inside a loop, XLA's CPU backend has a fast kernel for the NHWC layout only.
 
-    The barriers stop it from folding the transposes back into the convolution.
+    The barriers stop XLA from folding the transposes back into the convolution.
     """
     last = x.ndim - 1
-    channels_last = (0, last, *range(1, last))
-    layout = lax.ConvDimensionNumbers(
-        channels_last, (last, last - 1, *range(last - 1)), channels_last
-    )
+    nhwc, hwio = (0, last, *range(1, last)), (last, last - 1, *range(last - 1))
+    layout = lax.ConvDimensionNumbers(nhwc, hwio, nhwc)
     params.pop("out_sharding", None)
     x, kernel = lax.optimization_barrier((x, kernel))
     result = lax.conv_general_dilated(x, kernel, dimension_numbers=layout, **params)
     return lax.optimization_barrier(result)
 
 
-def _few_meetings(equation: JaxprEqn) -> list[Meetings] | None:
-    """Where taps meet real inputs and not padding, along each axis, if that is seldom."""
+def _few_terms(equation: JaxprEqn) -> list[Terms] | None:
+    """The terms along each spatial axis, or None if the convolution has too many terms."""
     params, layout = equation.params, equation.params["dimension_numbers"]
     if params["feature_group_count"] != 1:
         return None
@@ -54,25 +59,25 @@ def _few_meetings(equation: JaxprEqn) -> list[Meetings] | None:
     sizes = ([one.shape[axis] for axis in spec[2:]] for one, spec in operands)
     names = ("window_strides", "padding", "lhs_dilation", "rhs_dilation")
     found = []
-    for size, taps, places, stride, (low, _), gap, reach in zip(
+    for size, taps, positions, stride, (low, _), gap, tap_gap in zip(
         *sizes, *(params[name] for name in names), strict=True
     ):
-        if max(taps, places) > _MOST_MEETINGS:
+        if max(taps, positions) > _MOST_TERMS:
             return None
-        at = np.arange(places)[:, None] * stride + np.arange(taps) * reach - low
+        at = np.arange(positions)[:, None] * stride + np.arange(taps) * tap_gap - low
         real = (at % gap == 0) & (at >= 0) & (at // gap < size)
         found.append(
             [
-                [(int(row[tap] // gap), int(tap)) for tap in np.flatnonzero(met)]
-                for row, met in zip(at, real, strict=True)
+                [(int(row[tap] // gap), int(tap)) for tap in np.flatnonzero(is_real)]
+                for row, is_real in zip(at, real, strict=True)
             ]
         )
     count = math.prod(sum(map(len, axis)) for axis in found)
-    return found if 0 < count <= _MOST_MEETINGS else None
+    return found if 0 < count <= _MOST_TERMS else None
 
 
-def _meeting_convolution(
-    meetings: list[Meetings],
+def _sum_terms(
+    terms: list[Terms],
     x: jax.Array,
     kernel: jax.Array,
     *,
@@ -80,7 +85,7 @@ def _meeting_convolution(
     preferred_element_type: Any,
     **unused: Any,
 ) -> jax.Array:
-    """A convolution of a tiny map, as one matrix product for each tap that meets a real input.
+    """A convolution of a tiny map, as one matrix product for each term.
 
     The last stages of a ResNet on small images are mostly padding, and XLA's CPU backend is ten
     times slower still where a map is smaller than its kernel.
@@ -88,7 +93,7 @@ def _meeting_convolution(
     product = partial(jnp.dot, precision=precision, preferred_element_type=preferred_element_type)
     zeros = jnp.zeros((len(x), kernel.shape[-1]), preferred_element_type or x.dtype)
     results = []
-    for place in itertools.product(*meetings):
-        pairs = (zip(*pair, strict=True) for pair in itertools.product(*place))
+    for position in itertools.product(*terms):
+        pairs = (zip(*pair, strict=True) for pair in itertools.product(*position))
         results.append(sum((product(x[:, *at], kernel[tap]) for at, tap in pairs), zeros))
-    return jnp.stack(results, axis=1).reshape(len(x), *map(len, meetings), -1)
+    return jnp.stack(results, axis=1).reshape(len(x), *map(len, terms), -1)

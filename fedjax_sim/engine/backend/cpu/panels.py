@@ -1,8 +1,9 @@
 """Keeps a wide weight matrix as several narrow panels while a client trains, on a CPU.
 
-With a small batch, a large dense layer is bound by memory. Its forward product walks down columns,
-a page of memory for each row, and its update rereads a batch of whole rows that is too large for
-the first cache. Panels mend both. The step is not changed: its trace is replayed panel by panel.
+With a small batch, a large dense layer is bound by memory. The forward product reads the matrix by
+columns, which touches a page of memory for each row, and the update rereads a batch of whole rows
+that is too large for the L1 cache. Narrow panels avoid both. The local step needs no change,
+because its trace is replayed panel by panel.
 """
 
 from collections.abc import Callable
@@ -12,29 +13,32 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, primitives
 
 from fedjax_sim.core.trees import Tree
-from fedjax_sim.engine.backend.cpu.products import LARGE, THIN, stored
+from fedjax_sim.engine.backend.cpu.products import LARGE_MATRIX, SMALL_BATCH, materialize
 
 _WIDTH = 512
 _COLUMNS = range(2 * _WIDTH, 8 * _WIDTH + 1, _WIDTH)  # few panels: each has kernels to compile
-_ELEMENTWISE = {"add", "add_any", "sub", "neg", "mul", "div", "integer_pow", "square", "sqrt"}
-_ELEMENTWISE |= {"rsqrt", "abs", "sign", "max", "min", "select_n", "convert_element_type"}
+_ELEMENTWISE = {
+    *(lax.add_p, primitives.add_jaxvals_p, lax.sub_p, lax.neg_p, lax.mul_p, lax.div_p),
+    *(lax.integer_pow_p, lax.square_p, lax.sqrt_p, lax.rsqrt_p, lax.abs_p, lax.sign_p),
+    *(lax.max_p, lax.min_p, lax.select_n_p, lax.convert_element_type_p),
+}
 
 
 class Panels(NamedTuple):
-    """A matrix, cut between its columns."""
+    """A matrix as a list of panels, which are blocks of adjacent columns."""
 
     parts: list[jax.Array]
 
 
 def split(tree: Tree) -> Tree:
-    """`tree`, with its large and wide matrices as Panels."""
+    """Returns `tree` with each large and wide matrix replaced by its Panels."""
 
     def cut(leaf: Any) -> Any:
         wide = jnp.ndim(leaf) == 2 and leaf.shape[1] in _COLUMNS
-        if not (wide and leaf.size >= LARGE and leaf.dtype == jnp.float32):
+        if not (wide and leaf.size >= LARGE_MATRIX and leaf.dtype == jnp.float32):
             return leaf
         return Panels([leaf[:, at : at + _WIDTH] for at in range(0, leaf.shape[1], _WIDTH)])
 
@@ -43,23 +47,27 @@ def split(tree: Tree) -> Tree:
 
 def joined(tree: Tree) -> Tree:
     """Undoes `split`."""
-    return jax.tree.map(_whole, tree, is_leaf=_is_cut)
+    return jax.tree.map(_whole, tree, is_leaf=_is_panels)
 
 
 def by_panel(step: Callable[..., Tree]) -> Callable[..., Tree]:
-    """`step`, which maps its first argument to another like it, for one that holds Panels."""
+    """Adapts a local step to a carry that holds Panels.
+
+    Args:
+        step: (carry, *args) -> the next carry, where the carry holds whole matrices.
+    """
 
     def run(carry: Tree, *args: Any) -> Tree:
-        leaves, structure = jax.tree.flatten(carry, is_leaf=_is_cut)
-        if not any(map(_is_cut, leaves)):
+        leaves, structure = jax.tree.flatten(carry, is_leaf=_is_panels)
+        if not any(map(_is_panels, leaves)):
             return step(carry, *args)
         traced = jax.make_jaxpr(lambda whole: step(whole, *args))(joined(carry))
-        results = _replay(traced, list(map(_given, leaves)))
+        results = _replay(traced, list(map(_as_value, leaves)))
         return jax.tree.unflatten(
             structure,
             (
                 Panels([new.panel(1, at) for at in range(len(old.parts))])
-                if _is_cut(old)
+                if _is_panels(old)
                 else new.whole
                 for old, new in zip(leaves, results, strict=True)
             ),
@@ -69,45 +77,49 @@ def by_panel(step: Callable[..., Tree]) -> Callable[..., Tree]:
 
 
 class _Value(NamedTuple):
-    """A value in both forms. XLA drops whichever is not used, so any operation stays right."""
+    """A value of the replayed step, both whole and in panels.
+
+    An operation with no form for panels reads `whole`, and XLA drops whichever form is unused.
+    """
 
     whole: Any
     cut: Callable[[int, int], Any]  # (axis, number) -> that slice of the whole
-    axis: int | None = None  # along which it lies in panels already
+    axis: int | None = None  # the axis along which the value is stored in panels, if any
 
     def panel(self, axis: int, at: int) -> Any:
         broadcast = not jnp.ndim(self.whole) or self.whole.shape[axis] == 1
         return self.whole if broadcast else self.cut(axis, at)
 
 
-def _is_cut(leaf: Any) -> bool:
+def _is_panels(leaf: Any) -> bool:
     return isinstance(leaf, Panels)
 
 
 def _whole(leaf: Any) -> Any:
-    if not _is_cut(leaf):
+    if not _is_panels(leaf):
         return leaf
-    return jnp.stack(leaf.parts, axis=1).reshape(len(leaf.parts[0]), -1)  # fuses; concatenate won't
+    # XLA fuses this form with its consumer, but not a concatenation.
+    return jnp.stack(leaf.parts, axis=1).reshape(len(leaf.parts[0]), -1)
 
 
-def _given(leaf: Any) -> _Value:
+def _as_value(leaf: Any) -> _Value:
     whole = _whole(leaf)
 
     def cut(axis: int, at: int) -> Any:
-        if _is_cut(leaf) and axis == 1:
+        if _is_panels(leaf) and axis == 1:
             return leaf.parts[at]
         return lax.slice_in_dim(whole, at * _WIDTH, (at + 1) * _WIDTH, axis=axis)
 
-    return _Value(whole, cut, 1 if _is_cut(leaf) else None)
+    return _Value(whole, cut, 1 if _is_panels(leaf) else None)
 
 
 def _replay(traced: ClosedJaxpr, inputs: list[_Value]) -> list[_Value]:
     jaxpr = traced.jaxpr
-    given = [*map(_given, traced.consts), *inputs]
+    given = [*map(_as_value, traced.consts), *inputs]
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
 
     def read(atoms: Any) -> list[_Value]:
-        return [_given(one.val) if isinstance(one, Literal) else values[one] for one in atoms]
+        return [_as_value(one.val) if isinstance(one, Literal) else values[one] for one in atoms]
 
     for equation in jaxpr.eqns:
         values |= zip(equation.outvars, _apply(equation, read(equation.invars)), strict=True)
@@ -116,7 +128,7 @@ def _replay(traced: ClosedJaxpr, inputs: list[_Value]) -> list[_Value]:
 
 def _apply(equation: JaxprEqn, operands: list[_Value]) -> list[_Value]:
     primitive, params = equation.primitive, equation.params
-    if primitive.name == "jit":
+    if primitive is primitives.jit_p:
         return _replay(params["jaxpr"], operands)
 
     def bind(*args: Any) -> Any:
@@ -124,20 +136,20 @@ def _apply(equation: JaxprEqn, operands: list[_Value]) -> list[_Value]:
             return primitive.bind(*args, **primitive.get_bind_params(params))
 
     whole = bind(*(one.whole for one in operands))
-    if primitive.name in _ELEMENTWISE:
+    if primitive in _ELEMENTWISE:
         axis = next((one.axis for one in operands if one.axis is not None), None)
         return [_Value(whole, cache(lambda *at: bind(*(o.panel(*at) for o in operands))), axis)]
-    if primitive.name == "transpose":
+    if primitive is lax.transpose_p:
         (source,), order = operands, list(params["permutation"])
         axis = None if source.axis is None else order.index(source.axis)
         return [_Value(whole, lambda axis, at: bind(source.panel(order[axis], at)), axis)]
-    if primitive.name == "dot_general" and not params["dimension_numbers"][1][0]:
+    if primitive is lax.dot_general_p and not params["dimension_numbers"][1][0]:
         return [_product(bind, whole, operands, params["dimension_numbers"][0])]
-    return list(map(_given, whole if primitive.multiple_results else [whole]))
+    return list(map(_as_value, whole if primitive.multiple_results else [whole]))
 
 
 def _product(bind: Callable[..., Any], whole: Any, factors: list[_Value], summed: Any) -> _Value:
-    """A matrix product. Where a factor lies in panels, it is a product for each of them."""
+    """A matrix product, as one product for each panel if a factor is stored in panels."""
     (a, b), pairs = factors, list(zip(*summed, strict=True))
     free = [
         (side, axis)
@@ -156,9 +168,10 @@ def _product(bind: Callable[..., Any], whole: Any, factors: list[_Value], summed
             numbers = range(one.whole.shape[one.axis] // _WIDTH)
             if (side, one.axis) in free:
                 axis = free.index((side, one.axis))
-                return _given(jnp.concatenate([cut(axis, at) for at in numbers], axis))
+                return _as_value(jnp.concatenate([cut(axis, at) for at in numbers], axis))
             left, right = next(pair for pair in pairs if pair[side] == one.axis)
             terms = (bind(a.panel(left, at), b.panel(right, at)) for at in numbers)
             total = reduce(jnp.add, terms)
-            return _given(stored(total) if total.ndim == 2 and len(total) <= THIN else total)
+            is_small_batch = total.ndim == 2 and len(total) <= SMALL_BATCH
+            return _as_value(materialize(total) if is_small_batch else total)
     return _Value(whole, cut)

@@ -11,47 +11,67 @@ from jax.extend.core import JaxprEqn
 
 from fedjax_sim.core import jaxprs
 
-THIN = 16  # rows in a batch; as many floats fill a vector register
-LARGE = 2**20  # entries of a weight matrix that is past the caches of a core
-_FUSED = 2**14  # entries of a weight matrix whose gradient is better never stored
-_SMALL = 2**16  # multiply-adds of a product whose time is mostly its dispatch
+SMALL_BATCH = 16  # the most rows of a small batch; as many floats fill a vector register
+LARGE_MATRIX = 2**20  # the fewest entries of a weight matrix that exceeds the caches of a core
+_FUSED_GRADIENT = 2**14  # the fewest entries of a gradient that is faster when never stored
+_SMALL_PRODUCT = 2**16  # the most multiply-adds of a product whose time is mostly its dispatch
 
 
-def faster(equation: JaxprEqn) -> Callable[..., jax.Array] | None:
-    if equation.primitive.name != "dot_general":
+def outer_products(equation: JaxprEqn) -> Callable[..., jax.Array] | None:
+    """The rule that computes a weight's gradient on a small batch as a sum of outer products."""
+    match _matrix_shapes(equation, contracted=0):
+        case (rows, m), (_, n) if rows <= SMALL_BATCH and m * n >= _FUSED_GRADIENT:
+            return _sum_of_outer_products
+    return None
+
+
+def explicit_transpose(equation: JaxprEqn) -> Callable[..., jax.Array] | None:
+    """The rule that computes a small weight's gradient as a transpose and then a plain product."""
+    match _matrix_shapes(equation, contracted=0):
+        case (rows, m), (_, n) if rows * m * n <= _SMALL_PRODUCT:
+            return _transpose_then_multiply
+    return None
+
+
+def weights_on_the_left(equation: JaxprEqn) -> Callable[..., jax.Array] | None:
+    """The rule that makes a large weight matrix the left operand in its input's gradient."""
+    match _matrix_shapes(equation, contracted=1):
+        case (rows, _), (m, n) if rows <= SMALL_BATCH and m * n >= LARGE_MATRIX:
+            return _multiply_from_the_left
+    return None
+
+
+def materialize(batch: jax.Array) -> jax.Array:
+    """A small batch of shape [rows, features], which XLA must compute once and keep in memory.
+
+    JAX 0.10 fuses through an optimization barrier and would recompute the batch for each use, so
+    the batch is multiplied by the identity. A row that is not finite then spoils the other rows,
+    which is acceptable in training only.
+    """
+    return jnp.eye(len(batch), dtype=batch.dtype) @ batch
+
+
+def _matrix_shapes(equation: JaxprEqn, contracted: int) -> list[tuple[int, ...]] | None:
+    """The operands' shapes, if the equation contracts this axis of two float32 matrices."""
+    if equation.primitive is not lax.dot_general_p:
         return None
     a, b, result = jaxprs.abstract([*equation.invars, *equation.outvars])
     (a_axes, b_axes), (batch_axes, _) = equation.params["dimension_numbers"]
     if batch_axes or any(one.ndim != 2 or one.dtype != np.float32 for one in (a, b, result)):
         return None
-    contracted = (*a_axes, *b_axes)
-    if contracted == (0, 0) and a.shape[0] <= THIN and result.size >= _FUSED:
-        return _sum_of_outer_products
-    if contracted == (0, 0) and a.shape[0] * result.size <= _SMALL:
-        return _transposed_first
-    if contracted == (1, 1) and a.shape[0] <= THIN and b.size >= LARGE:
-        return _weights_on_the_left
-    return None
+    return [a.shape, b.shape] if (*a_axes, *b_axes) == (contracted, contracted) else None
 
 
 def _sum_of_outer_products(a: jax.Array, b: jax.Array) -> jax.Array:
-    """a.T @ b, a weight's gradient. It fuses with the update, and is never written to memory."""
-    return reduce(jnp.add, map(jnp.outer, stored(a), stored(b)))
+    """a.T @ b. The sum fuses with the weight's update, so it is never written to memory."""
+    return reduce(jnp.add, map(jnp.outer, materialize(a), materialize(b)))
 
 
-def _transposed_first(a: jax.Array, b: jax.Array) -> jax.Array:
-    """a.T @ b. Under `vmap`, only the plain form is one kernel and not a call for each lane."""
+def _transpose_then_multiply(a: jax.Array, b: jax.Array) -> jax.Array:
+    """a.T @ b. Under `vmap`, only a plain product is one kernel and not a call for each client."""
     return lax.optimization_barrier(lax.optimization_barrier(a.T) @ b)
 
 
-def _weights_on_the_left(a: jax.Array, weights: jax.Array) -> jax.Array:
-    """a @ weights.T, an input's gradient. Only the right operand is repacked for each product."""
-    return (weights @ jnp.pad(a.T, ((0, 0), (0, THIN - len(a)))))[:, : len(a)].T
-
-
-def stored(thin: jax.Array) -> jax.Array:
-    """The same values, made once. JAX 0.10 fuses through a barrier, and would remake them.
-
-    A row that is not finite spoils the others, so this is for training only.
-    """
-    return jnp.eye(len(thin), dtype=thin.dtype) @ thin
+def _multiply_from_the_left(a: jax.Array, weights: jax.Array) -> jax.Array:
+    """a @ weights.T. XLA repacks the right operand for each product, so that must be the batch."""
+    return (weights @ jnp.pad(a.T, ((0, 0), (0, SMALL_BATCH - len(a)))))[:, : len(a)].T

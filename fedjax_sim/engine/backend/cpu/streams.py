@@ -11,16 +11,19 @@ from typing import Any
 
 from jaxlib.xla_client import execution_stream_id
 
-_MOST = 16  # the host launches them one by one, and adds up their results
+_MOST_STREAMS = 16  # the host launches the streams one by one, and adds up their results
 
 
 def available() -> int:
-    """One for each core that this process may use."""
+    """The number of streams: one for each core that this process may use."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return min(cores, _MOST)
+    return min(cores, _MOST_STREAMS)
 
 
 def launch(stream: int, compiled: Callable[..., Any], *args: Any) -> Any:
-    """Dispatches a call that waits for earlier calls on its own stream only. 0 is the usual one."""
+    """Dispatches `compiled(*args)`, which waits only for earlier calls on the same stream.
+
+    Stream 0 is the stream of all other JAX calls.
+    """
     with execution_stream_id(stream):
         return compiled(*args)

@@ -13,7 +13,12 @@ from tests.support import assert_close
 
 @pytest.fixture(autouse=True)
 def narrow_panels(monkeypatch):
-    for name, value in {"_WIDTH": 4, "_COLUMNS": (8, 12), "LARGE": 48, "THIN": 5}.items():
+    for name, value in {
+        "_WIDTH": 4,
+        "_COLUMNS": (8, 12),
+        "LARGE_MATRIX": 48,
+        "SMALL_BATCH": 5,
+    }.items():
         monkeypatch.setattr(panels, name, value)
 
 
@@ -61,18 +66,22 @@ def test_a_step_gives_the_same_panel_by_panel(case):
         (fs.fedsam, {"client_momentum": 0.9, "weight_decay": 0.01, "clip_norm": 1.0}),
     ],
 )
-def test_a_model_in_panels_trains_as_on_the_plain_path(algorithm, settings, monkeypatch):
+def test_a_model_in_panels_trains_as_with_whole_matrices(algorithm, settings, monkeypatch):
     def init(key):
         return {"a": jax.random.normal(key, (6, 12)) / 3, "b": jnp.eye(12, 3)}
 
-    cuts, split = [], panels.split
-    monkeypatch.setattr(panels, "split", lambda tree: cuts.append(split(tree)) or cuts[-1])
     data = support.federation()
     task = fs.make_task(fs.Function(init, lambda p, x: jnp.tanh(x @ p["a"]) @ p["b"]), data)
     training = fs.Training(client_lr=0.1, batch_size=4, **settings)
-    plain, fast = (
-        support.run(support.simulate(algorithm(), data, task, training=training, **mode), 2)[0]
-        for mode in ({"debug": True}, {"chunk_size": 1})
-    )
-    assert_close(fast.server, plain.server)
-    assert isinstance(cuts[-1].descent.model.params["a"], panels.Panels)
+
+    def train():
+        sim = support.simulate(algorithm(), data, task, training=training, chunk_size=1)
+        return support.run(sim, 2)[0].server
+
+    packed, split = [], panels.split
+    monkeypatch.setattr(panels, "split", lambda tree: tree)
+    expected = train()
+    monkeypatch.setattr(panels, "split", lambda tree: packed.append(split(tree)) or packed[-1])
+    assert_close(train(), expected)
+    leaves = jax.tree.leaves(packed, is_leaf=lambda node: isinstance(node, panels.Panels))
+    assert any(isinstance(leaf, panels.Panels) for leaf in leaves)

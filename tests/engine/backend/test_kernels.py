@@ -1,4 +1,4 @@
-from functools import partial
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jax import lax
 import fedjax_sim as fs
 from fedjax_sim.core import jaxprs
 from fedjax_sim.engine.backend.cpu import spectral
-from fedjax_sim.engine.backend.cpu.staging import staged
+from fedjax_sim.engine.backend.cpu.blockwise import map_blocks
 from fedjax_sim.engine.backend.platforms import backend_for
 from fedjax_sim.engine.backend.rewriting import rewritten
 from tests import support
@@ -18,7 +18,9 @@ from tests.support import assert_close
 
 
 def accelerated(function, platform, fourier=False):
-    return rewritten(function, [spectral.faster] * fourier + list(backend_for(platform).rules))
+    return rewritten(
+        function, [spectral.fourier_transforms] * fourier + list(backend_for(platform).rules)
+    )
 
 
 NHWC = ("NHWC", "HWIO", "NHWC")
@@ -50,26 +52,25 @@ CONVOLUTIONS = {
 
 
 def primitives(function, *args):
-    return {one.primitive.name for one in jaxprs.equations(jax.make_jaxpr(function)(*args).jaxpr)}
+    return {one.primitive for one in jaxprs.equations(jax.make_jaxpr(function)(*args).jaxpr)}
 
 
-@pytest.mark.parametrize("platform", ["cpu", "gpu"])
 @pytest.mark.parametrize("case", CONVOLUTIONS)
-def test_a_convolution_and_both_its_gradients_are_unchanged(case, platform):
+def test_a_convolution_and_both_its_gradients_are_unchanged(case):
     *shapes, options = CONVOLUTIONS[case]
     options = {"window_strides": (1, 1), "padding": "VALID", "dimension_numbers": NHWC} | options
     args = [np.random.default_rng(0).normal(size=shape).astype("float32") for shape in shapes]
     convolve = partial(lax.conv_general_dilated, precision="highest", **options)
     plain = jax.value_and_grad(lambda x, kernel: jnp.square(convolve(x, kernel)).sum(), (0, 1))
-    fast = accelerated(plain, platform)
-    for ours, theirs in zip(
-        *(jax.tree.leaves(jax.jit(f)(*args)) for f in (fast, plain)), strict=True
-    ):
-        assert_close(ours, theirs)
-    if platform == "cpu" and not case.startswith("tiny"):
-        assert "optimization_barrier" in primitives(fast, *args)
-    elif case != "grouped":
-        assert "conv_general_dilated" not in primitives(fast, *args)
+    expected = jax.tree.leaves(jax.jit(plain)(*args))
+    for platform in ("cpu", "gpu"):
+        fast = jax.jit(accelerated(plain, platform))
+        for ours, theirs in zip(jax.tree.leaves(fast(*args)), expected, strict=True):
+            assert_close(ours, theirs)
+        if platform == "cpu" and not case.startswith("tiny"):
+            assert lax.optimization_barrier_p in primitives(fast, *args)
+        elif case != "grouped":
+            assert lax.conv_general_dilated_p not in primitives(fast, *args)
 
 
 @pytest.mark.parametrize(
@@ -85,9 +86,11 @@ def test_pooling_and_its_gradient_are_unchanged_even_among_ties(window, padding)
     def in_a_loop(x):
         return lax.map(plain, x[None])
 
-    fast = accelerated(in_a_loop, "cpu")
-    assert_close(jax.jit(fast)(x), jax.jit(in_a_loop)(x), 0)
-    assert not primitives(fast, x) & {"reduce_window_max", "select_and_scatter_add"}
+    fast = jax.jit(accelerated(in_a_loop, "cpu"))
+    assert_close(fast(x), jax.jit(in_a_loop)(x), 0)
+    replaced = {lax.reduce_window_max_p, lax.select_and_scatter_add_p}
+    assert primitives(in_a_loop, x) >= replaced
+    assert not primitives(fast, x) & replaced
 
 
 @pytest.mark.parametrize(("inputs", "units"), [(60, 5), (1024, 1030)])
@@ -98,7 +101,7 @@ def test_a_dense_layers_gradients_are_unchanged(inputs, units):
     with jax.default_matmul_precision("float32"):
         assert_close(jax.jit(fast)(x, w)[0], x @ w @ w.T)
         assert_close(jax.jit(fast)(x, w)[1], x.T @ (x @ w))
-    assert ("pad" if units > 1000 else "optimization_barrier") in primitives(fast, x, w)
+    assert (lax.pad_p if units > 1000 else lax.optimization_barrier_p) in primitives(fast, x, w)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -124,7 +127,7 @@ def test_a_convolution_by_fourier_transforms_equals_a_numpy_loop(seed, monkeypat
         return lax.conv_general_dilated(x, kernel, (1, 1), padding.tolist(), None, None, layout)
 
     fast = accelerated(convolve, "cpu", fourier=True)
-    assert "conv_general_dilated" not in primitives(fast, x, kernel)
+    assert lax.conv_general_dilated_p not in primitives(fast, x, kernel)
     with jax.default_matmul_precision("float32"):
         assert_close(jax.jit(fast)(x, kernel), expected, 2e-6)
 
@@ -134,30 +137,30 @@ def test_fourier_transforms_serve_wide_kernels_and_only_on_request():
         convolve = partial(lax.conv_general_dilated, window_strides=(1, 1), padding="SAME")
         fast = accelerated(partial(convolve, dimension_numbers=NHWC), "cpu", **options)
         args = jnp.zeros((41, 14, 14, 32)), jnp.zeros((taps, taps, 32, 64))
-        return "conv_general_dilated" in primitives(fast, *args)
+        return lax.conv_general_dilated_p in primitives(fast, *args)
 
     assert [direct(5, fourier=True), direct(3, fourier=True), direct(5)] == [False, True, True]
 
 
 @pytest.mark.parametrize("units", [7, 2**15], ids=["no large matrix", "a large matrix"])
-def test_a_staged_function_equals_its_vmap(units):
+def test_a_function_mapped_over_blocks_equals_its_vmap(units):
     rng = np.random.default_rng(0)
     x, w = (rng.normal(size=shape).astype("float32") for shape in ((3, 4, 32), (32, units)))
-    pieces = {"x": x, "late": x[..., 0] > 0}
+    blocks = {"x": x, "late": x[..., 0] > 0}
 
     def both(w):
-        def function(piece):
-            scaled, hidden = w / jnp.abs(w).max(), jnp.tanh(piece["x"])
+        def function(block):
+            scaled, hidden = w / jnp.abs(w).max(), jnp.tanh(block["x"])
             outputs = (hidden @ scaled).max(axis=1) + hidden.sum(axis=1)
-            return jnp.where(piece["late"], outputs, scaled[0, 0]), piece["x"], 2.0
+            return jnp.where(block["late"], outputs, scaled[0, 0]), block["x"], 2.0
 
-        return staged(function, pieces), jax.vmap(function)(pieces)
+        return map_blocks(function, blocks), jax.vmap(function)(blocks)
 
     assert_close(*jax.jit(both)(w))
-    (loop,) = (one for one in jax.make_jaxpr(both)(w).eqns if one.primitive.name == "scan")
-    inside = {one.primitive.name for one in jaxprs.equations(loop.params["jaxpr"].jaxpr)}
-    assert "tanh" in inside
-    assert ("dot_general" in inside) == (units == 7)
+    (loop,) = (one for one in jax.make_jaxpr(both)(w).eqns if one.primitive is lax.scan_p)
+    inside = {one.primitive for one in jaxprs.equations(loop.params["jaxpr"].jaxpr)}
+    assert lax.tanh_p in inside
+    assert (lax.dot_general_p in inside) == (units == 7)
 
 
 class UsersCnn(nnx.Module):
@@ -173,16 +176,53 @@ class UsersCnn(nnx.Module):
         return self.head(x.reshape(len(x), -1))
 
 
-def test_a_users_cnn_trains_alike_on_the_fast_and_the_plain_path():
-    data = support.federation((4, 8, 6, 12), shape=(6, 6, 2))
+@cache
+def users_cnn_by_hand():
+    """The data, the task, and the weights after one round of FedAvg with no kernel rewrites."""
+    sizes = (4, 8, 6, 12)
+    data = support.federation(sizes, shape=(6, 6, 2))
     task = fs.make_task(UsersCnn, data)
-    modes = {"debug": True}, {"chunk_size": 1}, {"chunk_size": 2, "devices": jax.devices()[:2]}
-    plain, *fast = (
-        sim.model(support.run(sim, 2)[0])
-        for sim in (support.simulate(fs.fedavg(), data, task, **mode) for mode in modes)
-    )
-    for model in fast:
-        assert_close(model, plain)
+    sim = support.simulate(fs.fedavg(), data, task)
+    initial = sim.model(sim.init())
+
+    @jax.jit
+    @jax.grad
+    def gradient(params, x, y):
+        examples = fs.Examples({"x": x, "y": y}, jax.random.key(0))
+        return fs.Batch.of(task, [examples]).loss(initial._replace(params=params))
+
+    def train(client):
+        params = jax.device_get(initial.params)
+        for x, y in support.batches(sim, 0, client):
+            grads = jax.device_get(gradient(params, x, y))
+            params = jax.tree.map(lambda p, g: p - sim.training.client_lr * g, params, grads)
+        return params
+
+    trained = map(train, range(len(sizes)))
+    return data, task, jax.tree.map(lambda *p: np.average(p, axis=0, weights=sizes), *trained)
+
+
+@pytest.mark.parametrize("chunk_size", [1, 2])
+def test_a_users_cnn_trains_as_in_a_loop_without_rewrites(chunk_size):
+    data, task, expected = users_cnn_by_hand()
+    sim = support.simulate(fs.fedavg(), data, task, chunk_size=chunk_size)
+    assert_close(sim.model(support.run(sim, 1)[0]).params, expected)
+
+
+def test_a_cnn_is_evaluated_blockwise_only_if_it_is_large_and_stable():
+    def forward(activation, x, kernel, weights):
+        x = lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=NHWC)
+        return nnx.max_pool(activation(x), (2, 2), (2, 2)).reshape(len(x), -1) @ weights
+
+    def is_blockwise(activation, units):
+        shapes = (1, 14, 14, 32), (5, 5, 32, 64), (3136, units)
+        args = (jax.ShapeDtypeStruct(shape, "float32") for shape in shapes)
+        traced = jax.make_jaxpr(partial(forward, activation))(*args).jaxpr
+        return backend_for("cpu").blockwise_forward(list(jaxprs.equations(traced))) is not None
+
+    assert is_blockwise(nnx.relu, 2048)
+    assert not is_blockwise(nnx.relu, 64)
+    assert not is_blockwise(jnp.sign, 2048)
 
 
 def test_a_row_that_is_not_finite_spoils_no_other_rows_product():
