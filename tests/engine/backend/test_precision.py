@@ -23,7 +23,7 @@ def test_factors_are_rounded_and_sums_are_not(platform):
 
     expected = rounded(x)[:, :, 0, 0] @ rounded(w)[:, :, 0, 0].T
     for found in jax.jit(in_bfloat16(backend_for(platform).accelerate(products)))(x, w):
-        assert_close(found, expected)
+        assert_close(found.reshape(expected.shape), expected)
 
 
 def test_bfloat16_changes_a_run_by_its_rounding_and_leaves_weights_and_costs_alone():
