@@ -20,8 +20,15 @@ class Options:
     metric: str | None = setting(
         None, "Such as loss, or any column of rounds.csv (default: accuracy, or rmse)."
     )
+    metrics: str | None = setting(
+        None,
+        "The columns of the LaTeX table, with the best of each in bold, as accuracy,loss. The "
+        "first is the default of --metric.",
+    )
     split: str | None = setting(
-        None, "Such as val or global_test (default: test, after fine-tuning if there is any)."
+        None,
+        "Such as val, global_test or a test set's name (default: test, after fine-tuning if there "
+        "is any).",
     )
     target: float | None = setting(
         None, "The score whose cost is stated, as 0.75 (default: one that every run reaches)."

@@ -120,6 +120,11 @@ class ScoreNames:
         """`parse_score` with these names."""
         return parse_score(key, self.metrics, self.test_sets)
 
+    def is_of_class(self, key: str) -> bool:
+        """Whether a key is the diagnostic accuracy on one class, as `test_accuracy_class_3` is."""
+        metric = self.parse(key).metric
+        return metric not in self.metrics and bool(re.fullmatch(r"accuracy_class_\d+", metric))
+
     def higher_is_better(self, key: str) -> bool:
         """`higher_is_better` with these names."""
         return higher_is_better(key, self.metrics, self.test_sets)

@@ -1,1 +1,1 @@
-"""Statistics over run folders. Needs no JAX."""
+"""Figures, tables and terminal output from run folders. Needs no JAX."""

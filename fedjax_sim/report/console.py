@@ -1,6 +1,5 @@
 """What a run shows in the terminal."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -11,30 +10,31 @@ from rich.console import Console
 from rich.table import Table
 
 from fedjax_sim.core.statistics import PERCENTILES
+from fedjax_sim.records.reader import RunFolder
+from fedjax_sim.records.scores import ScoreNames
 
 _WATCHED = ("train_loss", "test_accuracy", "finetuned_test_accuracy", "test_rmse")
-# Scores that have no distribution over clients. Those of single classes are too many to show.
-_SINGLE = re.compile(
-    r"global_test_(?!accuracy_class_).*|test_(forgetting|.*_client_max)|sharpness|verification_rate"
-)
+_MODEL_DIAGNOSTICS = ("sharpness", "verification_rate")
 
 
-def _console(*, stderr: bool = False) -> Console:
+def plain_console(*, stderr: bool = False) -> Console:
+    """A console that prints users' text as it is, with no markup."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 def show_notes(notes: Iterable[str]) -> None:
+    """Prints each note on standard error."""
     for note in notes:
-        _console(stderr=True).print(note)
+        plain_console(stderr=True).print(note)
 
 
 @contextmanager
 def progress(rounds: int, done: int = 0) -> Iterator[Callable[[Mapping[str, Any]], None]]:
-    """A progress bar, and the function that is given each round's row.
+    """Shows a bar that starts at `done` of `rounds`, and yields a callback for each round's row.
 
-    Away from a terminal, as in a job's log, each evaluation prints a line instead.
+    Without a terminal, as in a job's log, each evaluation prints a line instead.
     """
-    console, latest = _console(stderr=True), {}
+    console, latest = plain_console(stderr=True), {}
     columns = (bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeRemainingColumn())
     with bars.Progress(
         *("Round", *columns, "{task.description}"),
@@ -55,13 +55,15 @@ def progress(rounds: int, done: int = 0) -> Iterator[Callable[[Mapping[str, Any]
 
 
 def show_summary(summary: Mapping[str, Any]) -> None:
-    console = _console()
+    """Prints a run's scores and costs from its summary, whose `out` is the run folder."""
+    console, names = plain_console(), RunFolder(summary["out"]).score_names
     table = Table("", "Weighted by", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for heading in ("Mean", *(f"p{level}" for level in PERCENTILES)):
         table.add_column(heading, justify="right")
     for key in summary:
-        name = key.removesuffix("_client_mean")
-        if name != key and not name.startswith(("val_", "finetuned_val_")):
+        split, _, statistic = names.parse(key)
+        if statistic == "client_mean" and split not in ("val", "finetuned_val"):
+            name = key.removesuffix("_client_mean")
             for label, mean, prefix in (("sample", name, "weighted_p"), ("client", key, "p")):
                 keys = (mean, *(f"{name}_{prefix}{level}" for level in PERCENTILES))
                 table.add_row(
@@ -70,7 +72,7 @@ def show_summary(summary: Mapping[str, Any]) -> None:
     # A narrow terminal may wrap the lines, but no name or figure is cut short.
     console.width = console.measure(table, options=console.options.update_width(1000)).maximum
     console.print(table)
-    lines = {key: _score(value) for key, value in summary.items() if _SINGLE.fullmatch(key)}
+    lines = {key: _score(value) for key, value in summary.items() if _has_own_line(key, names)}
     lines |= {
         "Clients": f"{summary['num_clients']:,}, with {summary['num_examples']:,} examples",
         "Client FLOPs": "unknown: the cost of a step depends on its data, or is hidden from XLA"
@@ -84,7 +86,11 @@ def show_summary(summary: Mapping[str, Any]) -> None:
         spent = "unbounded" if summary["epsilon"] is None else f"{summary['epsilon']:.4g}"
         lines["Epsilon"] = f"{spent} at delta {summary['dp_delta']:g}"
     if summary.get("best_round") is not None:
-        (key,) = (key for key in summary if key.startswith("best_") and key != "best_round")
+        (key,) = (
+            key
+            for key in summary  # a test set's name may begin with "best" too
+            if key.startswith("best_") and key != "best_round" and not names.parse(key).prefix
+        )
         best = f"{key.removeprefix('best_')} {_score(summary[key])}"
         lines["Best checkpoint"] = f"round {summary['best_round']}, {best}"
     lines |= {
@@ -95,6 +101,16 @@ def show_summary(summary: Mapping[str, Any]) -> None:
     }
     for name, text in lines.items():
         console.print(f"{name:{max(map(len, lines))}}  {text}")
+
+
+def _has_own_line(key: str, names: ScoreNames) -> bool:
+    """Whether a key is a score without a distribution over clients, and so not in the table."""
+    prefix, metric, statistic = names.parse(key)
+    if prefix in names.server_prefixes:
+        return not names.is_of_class(key)  # those are too many to show
+    if prefix == "test" and statistic is None:
+        return metric == "forgetting" and metric not in names.metrics
+    return (prefix, statistic) == ("test", "client_max") or key in _MODEL_DIAGNOSTICS
 
 
 def _score(value: float | None) -> str:

@@ -2,7 +2,7 @@
 
 import base64
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from importlib import resources
 from typing import NamedTuple
 
@@ -11,8 +11,17 @@ from matplotlib.ticker import EngFormatter
 
 import fedjax_sim
 from fedjax_sim.records.sweeps import SEEDS
-from fedjax_sim.report import clients, comparison, figures, sources, style, tables
-from fedjax_sim.report.results import SPENDING, Result, is_share
+from fedjax_sim.report import (
+    clients,
+    comparison,
+    figures,
+    metric_table,
+    scoring,
+    settings,
+    style,
+    tables,
+)
+from fedjax_sim.report.results import TOTALS, is_percentage
 from fedjax_sim.report.series import DIVERGED, FINISHED, Series
 from fedjax_sim.report.view import MOST_SERIES, View
 
@@ -32,19 +41,31 @@ _WORST, _MOST_GROUPS, _MOST_NOTES, _OPEN_ROWS = 10, 100, 5, 16
 
 
 class Table(NamedTuple):
+    """A table on the page, with its cells as text."""
+
     section: str
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     texts: int = 1  # the number of leading columns that are not numbers
     folded: bool = False
+    bold: Collection[tuple[int, int]] = ()  # (row, column) of each cell in bold
 
 
 def render(
     view: View, title: str, notes: Sequence[str], pictures: Mapping[str, bytes], maker: str
 ) -> str:
-    """The page, with `pictures` as each figure's SVG."""
-    found = [*_results(view), *_costs(view), *_clients(view), *_tuning(view), *_settings(view)]
+    """The page as HTML.
+
+    Args:
+        view: The report's results.
+        title: The heading.
+        notes: Sentences about the sources, for the list below the heading.
+        pictures: Each figure's SVG, by the figure's name.
+        maker: The program that the page names as its generator.
+    """
+    makers = (_results, _chosen_metrics, _every_score, _costs, _clients, _tuning, _settings)
+    found = [table for make in makers for table in make(view)]
     sections = [
         (
             section,
@@ -118,7 +139,7 @@ def _notes(view: View) -> Iterator[str]:
     series = [result.series for result in view.results]
     if not any(one.has(one.key) for one in series):
         yield f"No run has a value of {view.score.key} yet."
-    elif lacking := [one.name for one in series if one.counted and not one.has(one.key)]:
+    elif lacking := [one.name for one in series if one.counted_runs and not one.has(one.key)]:
         yield f"{view.score.key} is missing from {'; '.join(lacking[:_MOST_NOTES])}."
     if (
         any(one.diverged or one.unfinished for one in series)
@@ -140,18 +161,24 @@ def _notes(view: View) -> Iterator[str]:
 
 
 def _is_scored_once(series: Series) -> bool:
-    scored = (run.rounds[run.measured(series.key)] for run in series.counted)
+    scored = (run.rounds[run.measured(series.key)] for run in series.counted_runs)
     return any(len(rounds) == 1 and rounds[0] > 1 for rounds in scored)
 
 
 def _results(view: View) -> Iterator[Table]:
-    key, grid = view.score.key, tables.grid(view)
+    key, grid = view.score.parsed, tables.grid(view)
     title = f"{style.describe(key)} {view.score.when}"
     title += ": mean ± standard deviation" * any(r.seeds > 1 for r in view.results)
     crossed = len(grid.columns) > 1 and len(grid.rows) > 1
     if crossed:
         rows = [
-            [name, *(f"{_score(one)} ({tables.counts(one)})" if one else "" for one in row)]
+            [
+                name,
+                *(
+                    f"{tables.score_text(one)} ({tables.seed_counts(one)})" if one else ""
+                    for one in row
+                ),
+            ]
             for name, row in grid.rows.items()
         ]
         yield Table(figures.RESULTS, f"{title} (seeds)", [grid.corner, *grid.columns], rows)
@@ -160,9 +187,9 @@ def _results(view: View) -> Iterator[Table]:
     statistics = statistics if view.has("_p50") else {}
     rows = [
         [
-            *(one.series.name, _score(one)),
-            *(tables.number(one.spread(name).mean, key) for name in statistics.values()),
-            tables.counts(one),
+            *(one.series.name, tables.score_text(one)),
+            *(style.number(one.spread(name).mean, key) for name in statistics.values()),
+            tables.seed_counts(one),
         ]
         for one in (view.ranked if len(view.results) > MOST_SERIES else view.results)
     ]
@@ -170,26 +197,54 @@ def _results(view: View) -> Iterator[Table]:
     yield Table(figures.RESULTS, title, header, rows, folded=crossed and len(rows) > MOST_SERIES)
 
 
-def _score(result: Result) -> str:
-    return tables.spread(result.spread(), result.score.key)
+def _chosen_metrics(view: View) -> Iterator[Table]:
+    """The table of the option `metrics`, as LaTeX has it."""
+    if not view.columns:
+        return
+    blocks = metric_table.blocks(view)
+    rows: list[list[str]] = []
+    bold: set[tuple[int, int]] = set()
+    for row in (row for block in blocks for row in block.rows):
+        seeds, notes = tables.row_seed_counts([cell.result for cell in row.cells])
+        bold |= {(len(rows), place) for place, cell in enumerate(row.cells, 1) if cell.best}
+        cells = zip(row.cells, notes, strict=True)
+        rows.append([row.series.name, *(tables.score_text(c.result) + n for c, n in cells), seeds])
+    headings = (
+        f"{metric_table.heading(column)} {'↑' if column.score.higher_is_better else '↓'}"
+        for column in view.columns
+    )
+    title = f"The chosen scores {view.score.when}, with the best"
+    title += " of each setting" * (len(blocks) > 1) + " in bold"
+    yield Table(figures.RESULTS, title, ["Series", *headings, "Seeds"], rows, bold=bold)
+
+
+def _every_score(view: View) -> Iterator[Table]:
+    """Each metric on each split and test set, for the series that the figures show."""
+    rows = [
+        [style.describe(column.score.parsed), *map(tables.score_text, column.results)]
+        for column in scoring.every_column(view.shown)
+    ]
+    header = ["Score", *(result.series.name for result in view.shown)]
+    title = f"Every score {view.score.when}"
+    yield Table(figures.RESULTS, title, header, rows, folded=len(rows) > _OPEN_ROWS)
 
 
 def _costs(view: View) -> Iterator[Table]:
-    results = [one for one in view.results if one.series.counted or one.series.diverged]
+    results = [one for one in view.results if one.series.counted_runs or one.series.diverged]
     timed = any(result.series.has("simulated_seconds") for result in results)
-    costs = [name for name in SPENDING if timed or name != "simulated_seconds"]
+    costs = [name for name in TOTALS if timed or name != "simulated_seconds"]
     header, folded = [_COSTS[name][0] for name in costs], len(results) > _OPEN_ROWS
     if view.target is not None:
-        key = view.score.key
-        target = f"{100 * view.target:.6g}%" if is_share(key) else f"{view.target:g}"
+        key = view.score.parsed
+        target = f"{100 * view.target:.6g}%" if is_percentage(key) else f"{view.target:g}"
         rows = [
             [
                 one.series.name,
                 *(
-                    amount(one.to_target(n).mean, _COSTS[n][1]) if one.arrivals else "—"
+                    amount(one.to_target(n).mean, _COSTS[n][1]) if one.target_rows else "—"
                     for n in costs
                 ),
-                f"{len(one.arrivals)} of {len(one.series.counted) + one.series.diverged}",
+                f"{len(one.target_rows)} of {len(one.series.counted_runs) + one.series.diverged}",
             ]
             for one in results
         ]
@@ -200,13 +255,13 @@ def _costs(view: View) -> Iterator[Table]:
     rows = [
         [one.series.name, *(amount(one.total(n), _COSTS[n][1]) for n in costs)]
         for one in results
-        if one.series.counted
+        if one.series.counted_runs
     ]
     yield Table(figures.COSTS, "The cost of a whole run", ["Series", *header], rows, folded=folded)
 
 
 def _clients(view: View) -> Iterator[Table]:
-    key, label = view.score.key, style.describe(view.score.key)
+    key, label = view.score.parsed, style.describe(view.score.parsed)
     for place, (_, result) in enumerate(clients.scored(view)):
         run, round, everyone = result.clients[0]
         whose = f" of {result.series.name}" * (len(view.results) > 1)
@@ -215,7 +270,7 @@ def _clients(view: View) -> Iterator[Table]:
         rows = [
             [
                 *(row[name] or "" for name in texts),
-                *(f"{row['num_examples']:,.0f}", tables.number(row["value"], key)),
+                *(f"{row['num_examples']:,.0f}", style.number(row["value"], key)),
             ]
             for row in clients.worst(result, _WORST).to_pylist()
         ]
@@ -226,7 +281,7 @@ def _clients(view: View) -> Iterator[Table]:
         rows = [
             [
                 *(group.name, amount(group.clients, None), amount(group.examples, None)),
-                *(tables.number(group.by_sample, key), tables.number(group.by_client, key)),
+                *(style.number(group.by_sample, key), style.number(group.by_client, key)),
             ]
             for group in groups[:_MOST_GROUPS]
         ]
@@ -238,10 +293,10 @@ def _clients(view: View) -> Iterator[Table]:
 
 def _tuning(view: View) -> Iterator[Table]:
     for sweep, title, tried in comparison.grids(view):
-        key = sweep.rank_by
+        key = view.score_names.parse(sweep.rank_by)
         rows = [
             [
-                *(sources.spell(row.settings), tables.spread(row.score(key), key)),
+                *(settings.label(row.settings), tables.spread_text(row.score(sweep.rank_by), key)),
                 *map(str, (row.rank or "—", row.seeds, row.diverged, row.unfinished)),
             ]
             for row in tried
@@ -254,10 +309,11 @@ def _tuning(view: View) -> Iterator[Table]:
 
 def _settings(view: View) -> Iterator[Table]:
     series = [result.series for result in view.results]
-    known, names = [one for one in series if one.settings], sources.differences(series)
+    known = [one for one in series if one.settings]
+    names = settings.differences(one.settings for one in series)
 
-    def cell(name: str, settings: Mapping[str, object]) -> str:
-        return sources.spell_value(settings[name]) if name in settings else ""
+    def cell(name: str, values: Mapping[str, object]) -> str:
+        return settings.value_label(values[name]) if name in values else ""
 
     rows = [[one.name, *(cell(name, one.settings) for name in names)] for one in known if names]
     title, folded = "The settings in which the series differ", len(rows) > _OPEN_ROWS

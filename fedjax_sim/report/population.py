@@ -38,7 +38,7 @@ def draw_population(
     label_counts: np.ndarray | None,
     label_names: Sequence[str] | None = None,
 ) -> None:
-    """Writes `population_figure` as a PNG file."""
+    """Writes `population_figure` of the other arguments to `path`, as a PNG file."""
     # Otherwise a label such as "$5 to $10" would be set as a formula, or by a user's TeX.
     with style.context(["default", {"text.parse_math": False}]):
         figure = population_figure(title, sizes, label_counts, label_names)
@@ -56,7 +56,14 @@ def population_figure(
     label_counts: np.ndarray | None,
     label_names: Sequence[str] | None = None,
 ) -> Figure:
-    """A histogram of `sizes`, [clients], and the mix in `label_counts`, [clients, classes]."""
+    """A histogram of the clients' sizes, beside each client's mix of labels.
+
+    Args:
+        title: The data set's name.
+        sizes: Each client's number of examples, [clients].
+        label_counts: Each client's examples of each class, [clients, classes], or None.
+        label_names: The classes' names; by default their numbers.
+    """
     widths = [5] if label_counts is None else [5, 8]
     figure = Figure(figsize=(sum(widths), 5), layout="constrained")
     figure.suptitle(f"{title}: {len(sizes):,} clients, {sizes.sum():,} examples")

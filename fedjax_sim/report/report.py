@@ -14,13 +14,13 @@ from matplotlib.figure import Figure
 
 from fedjax_sim.core.errors import UsageError, check_choice
 from fedjax_sim.records.files import replacing
-from fedjax_sim.report import page, results, sources, style, tables
+from fedjax_sim.report import latex, page, scoring, settings, sources, style, tables
 from fedjax_sim.report.figures import FIGURES
 from fedjax_sim.report.view import View
 
-_MAKER = "fedjax-sim report"  # stands in every file, so that only a report replaces a report
-# The whole of a report's file. A paper that quotes its table or the command is none.
-_OWN = {
+_MAKER = "fedjax-sim report"  # marks every file, so that a report overwrites only a report's files
+# Each pattern must match a whole file, since a user's paper may quote a report's table.
+_OWN_CONTENT = {
     ".html": rf'<!DOCTYPE html>.{{,100}}<meta name="generator" content="{_MAKER}">.*',
     ".tex": rf"% Made by {_MAKER}\.[^\n]*\n(%[^\n]*\n)*\\begin\{{tabular\}}.*\\end\{{tabular\}}\s*",
     ".csv": "method,setting,metric,(at,mean,std,seeds|round,client,group|group,clients),.*",
@@ -41,7 +41,11 @@ class Report:
             only in their seeds form one series. To form the series yourself, give a mapping from
             each name, or (method, setting), to its folder or folders.
         metric: Such as "loss", or any column of rounds.csv. By default accuracy, or RMSE.
-        split: Such as "val" or "global_test". By default "test", after fine-tuning if there is any.
+        metrics: The scores that become the columns of the LaTeX table, with the best of each in
+            bold: names as for `metric`, in a list, in text with commas, or in a mapping from each
+            column's heading. The first is the default of `metric`.
+        split: Such as "val", "global_test" or a further test set's name. By default "test", after
+            fine-tuning if there is any.
         target: The score whose cost is stated. By default one that every run reaches.
         at: Where a run's score is taken: "final", "last:K" for the mean of the last K evaluations,
             or "best" for the best round on validation data.
@@ -55,22 +59,27 @@ class Report:
         self,
         *given: sources.Source | sources.Named,
         metric: str | None = None,
+        metrics: scoring.Metrics | None = None,
         split: str | None = None,
         target: float | None = None,
         at: str = "final",
         title: str | None = None,
     ) -> None:
         found = sources.load(given)
-        scored = results.evaluate(found.series, metric, split, at, target)
-        if target is None:  # a grid's hopeless corners would set it too low
-            target = results.common_target(View(scored).shown)
-        self._view = View([replace(one, target=target) for one in scored], found.sweeps)
+        named = scoring.parse_metrics(metrics)
+        metric = metric or next((name for _, name in named), None)
+        scored = scoring.main_results(found.series, metric, split, at, target)
+        if target is None:  # from the shown series only: a grid's worst would set it too low
+            target = scoring.common_target(View(scored).shown)
+        scored = [replace(one, target=target) for one in scored]
+        columns = [scoring.metric_column(scored, name, split, heading) for heading, name in named]
+        self._view = View(scored, found.sweeps, columns)
         self._notes = found.notes
         self._title = title or _title(given, self._view)
 
     @cached_property
     def results(self) -> pa.Table:
-        """One row for each series: its score over seeds, its percentiles and its costs."""
+        """A row for each series and metric: the score over seeds, its percentiles, and costs."""
         return tables.results(self._view)
 
     @cached_property
@@ -79,7 +88,7 @@ class Report:
         return tuple(name for name, kind in FIGURES.items() if kind.exists(self._view))
 
     def figure(self, name: str) -> Figure:
-        """A new matplotlib Figure, which pyplot does not know of."""
+        """Draws one of `figure_names` as a new matplotlib Figure, without pyplot."""
         if name in FIGURES and name not in self.figure_names:
             raise UsageError(
                 f"These runs have no data for the figure {name}. They have for: "
@@ -93,13 +102,13 @@ class Report:
         """Writes the page to an .html file, or the table to a .tex or .csv file."""
         makers: dict[str, Callable[[], str]] = {
             "html": self._page,
-            "tex": partial(tables.latex, self._view, _MAKER),
+            "tex": partial(latex.tabular, self._view, _MAKER),
             "csv": partial(tables.results_csv, self._view),
         }
         return _write(path, makers[_format(path, tuple(makers))])
 
     def write_figure(self, name: str, path: str | os.PathLike[str], dpi: float = 150) -> Path:
-        """Writes one figure to a .png, .pdf or .svg file."""
+        """Writes the figure `name` to a .png, .pdf or .svg file, with `dpi` dots an inch."""
         kind = _format(path, tuple(_METADATA))
         return _write(path, lambda: _picture(self.figure(name), kind, dpi))
 
@@ -129,7 +138,7 @@ def _title(given: tuple[Any, ...], view: View) -> str:
     if len(given) == 1 and isinstance(given[0], str | os.PathLike):
         return Path(given[0]).expanduser().resolve().name
     datasets = dict.fromkeys(one.series.settings.get("dataset") for one in view.results)
-    return f"Runs on {', '.join(map(str, datasets))}" if all(datasets) else "Runs"
+    return f"Runs on {', '.join(map(settings.value_label, datasets))}" if all(datasets) else "Runs"
 
 
 def _format(path: str | os.PathLike[str], formats: tuple[str, ...]) -> str:
@@ -154,7 +163,7 @@ def _check_replaceable(path: Path) -> None:
         content = path.read_bytes() if path.exists() else b""
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}.") from error
-    own = _OWN.get(path.suffix.lower(), f".*{_MAKER}.*")
+    own = _OWN_CONTENT.get(path.suffix.lower(), f".*{_MAKER}.*")
     if content and not re.fullmatch(own.encode(), content, re.DOTALL):
         raise UsageError(f"{path} exists already, and is not a report's. Choose another name.")
 

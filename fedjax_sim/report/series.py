@@ -1,4 +1,4 @@
-"""Runs as a report sees them, and the series that a setting's seeds form."""
+"""A run's records as arrays, and the series that the seeds of one setting form."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,11 +10,11 @@ import pyarrow as pa
 
 from fedjax_sim.records.leaf_reader import LeafMetrics
 from fedjax_sim.records.reader import RunFolder
-from fedjax_sim.records.scores import parse_score
+from fedjax_sim.records.scores import ScoreKey, ScoreNames
 from fedjax_sim.records.writer import BY_GROUP, TRAINING
 
 FINISHED, DIVERGED = "finished", "diverged"
-# What a run has spent by each round, and the columns of rounds.csv that add up to it.
+# Each cumulative cost, and the columns of rounds.csv that add up to it.
 COSTS = {
     "bytes": ("bytes_up", "bytes_down"),
     "flops": ("flops",),
@@ -31,18 +31,19 @@ class Run:
         table = records.rounds()
         self.columns = {name: table[name].to_numpy() for name in table.column_names}
         self.rounds = self.columns["round"]
+        self.parsed_columns = {name: records.score_names.parse(name) for name in self.columns}
 
     def __getitem__(self, name: str) -> np.ndarray:
-        """A column of rounds.csv, one that COSTS names summed up to each round, or all NaN."""
+        """A column of rounds.csv, or a cost of COSTS summed up to each round, or else all NaN."""
         if name in COSTS and set(COSTS[name]) <= set(self.columns):
             each = np.sum([self.columns[part] for part in COSTS[name]], axis=0)
-            return np.cumsum(self._spent(each))
+            return np.cumsum(self._free_round_zero(each))
         if name == "longest_path_flops":
             return np.cumsum(self.slowest_flops)
-        return self.each(name)
+        return self.per_round(name)
 
-    def each(self, name: str) -> np.ndarray:
-        """A column of rounds.csv as it stands."""
+    def per_round(self, name: str) -> np.ndarray:
+        """A column of rounds.csv without summing costs, or else all NaN."""
         return self.columns.get(name, np.full(len(self.rounds), np.nan))
 
     def measured(self, key: str) -> np.ndarray:
@@ -54,21 +55,23 @@ class Run:
 
         An earlier value must not stand in for a loss that has since become infinite or NaN.
         """
-        rows, prefix = self.measured(key), parse_score(key).prefix
+        rows, prefix = self.measured(key), self.records.score_names.parse(key).prefix
         if not len(rows) or prefix in (None, "train"):
             return rows
-        others = [values for name, values in self.columns.items() if name.startswith(f"{prefix}_")]
+        others = [
+            self.columns[name] for name, p in self.parsed_columns.items() if p.prefix == prefix
+        ]
         evaluated = np.flatnonzero(~np.isnan(others).all(axis=0))
         return evaluated[evaluated >= rows[0]]
 
     @cached_property
     def slowest_flops(self) -> np.ndarray:
         """The most FLOPs that any client spent, in each round."""
-        flops = self._spent(self.each("flops"))
+        flops = self._free_round_zero(self.per_round("flops"))
         if not np.any(flops > 0):
             return flops
-        # Right as it stands for an empty cohort, and for the one client of pooled data.
-        slowest = np.where((flops == 0) | (self.each("clients") == 1), flops, np.nan)
+        # An empty cohort and the one client of pooled data have no rows by client.
+        slowest = np.where((flops == 0) | (self.per_round("clients") == 1), flops, np.nan)
         table = self.records.clients(["round", "flops"], phase=TRAINING)
         most = table.group_by("round").aggregate([("flops", "max")])
         _, rows, found = np.intersect1d(self.rounds, most["round"].to_numpy(), return_indices=True)
@@ -78,9 +81,12 @@ class Run:
     def scored_clients(self, key: str, row: int, *, by_group: bool = False) -> pa.Table:
         """The client, group, num_examples and `value` of each client that has the score.
 
-        With `by_group`, the same for its examples in each group, where clients are in several.
+        Args:
+            key: The score's column in rounds.csv.
+            row: The evaluation's row in rounds.csv.
+            by_group: Give a row for each client in each of its groups, where it has several.
         """
-        prefix, metric, _ = parse_score(key)
+        prefix, metric, _ = self.records.score_names.parse(key)
         columns = ["client", "group", "num_examples"]
         table = self.records.clients(
             [*columns, metric],
@@ -89,13 +95,13 @@ class Run:
         ).rename_columns([*columns, "value"])
         return table.filter(np.isfinite(table["value"].to_numpy()))
 
-    def _spent(self, costs: np.ndarray) -> np.ndarray:
-        """The evaluation of the initial model has a row without costs, which are none."""
+    def _free_round_zero(self, costs: np.ndarray) -> np.ndarray:
+        """Sets the costs of round 0 to zero: its row holds only the initial evaluation."""
         return np.where((self.rounds == 0) & np.isnan(costs), 0, costs)
 
 
 class Curve(NamedTuple):
-    """A column over seeds, at the rounds in which all of them have a value."""
+    """A column over seeds, at the rounds in which every seed has a value."""
 
     rounds: np.ndarray
     values: np.ndarray  # [seeds, rounds]
@@ -110,10 +116,10 @@ class Series:
     """Runs that differ only in their seeds.
 
     Attributes:
-        method, setting: Its row and its column in the table. The setting may be empty.
+        method, setting: The series' row and column in the table. The setting may be empty.
         settings: What the runs share, with the algorithm's hyperparameters.
         key: The column of rounds.csv that the report is about.
-        waiting: Trials of a sweep that have not started, and so are not among the runs.
+        not_started: Trials of a sweep that have not started, and so are not among the runs.
     """
 
     method: str
@@ -121,11 +127,20 @@ class Series:
     runs: tuple[Run, ...]
     settings: Mapping[str, Any]
     key: str = ""
-    waiting: int = 0
+    not_started: int = 0
 
     @property
     def name(self) -> str:
         return ", ".join(filter(None, (self.method, self.setting)))
+
+    @cached_property
+    def score_names(self) -> ScoreNames:
+        """The metrics and further test sets that the runs declare."""
+        return ScoreNames.union(run.records.score_names for run in self.runs)
+
+    @property
+    def parsed_key(self) -> ScoreKey:
+        return self.score_names.parse(self.key)
 
     @property
     def diverged(self) -> int:
@@ -133,22 +148,22 @@ class Series:
 
     @property
     def unfinished(self) -> int:
-        return self.waiting + sum(run.status not in (FINISHED, DIVERGED) for run in self.runs)
+        return self.not_started + sum(run.status not in (FINISHED, DIVERGED) for run in self.runs)
 
     @property
-    def counted(self) -> list[Run]:
+    def counted_runs(self) -> list[Run]:
         """The runs that a mean is over: the finished ones, or else those that may yet finish."""
         finished = [run for run in self.runs if run.status == FINISHED]
         return finished or [run for run in self.runs if run.status != DIVERGED and len(run.rounds)]
 
     @property
-    def drawn(self) -> list[Run]:
-        """The runs that the figures show. Where all have diverged, the one that got furthest."""
-        return self.counted or sorted(self.runs, key=lambda run: len(run.rounds))[-1:]
+    def drawn_runs(self) -> list[Run]:
+        """The runs that the figures show. If all have diverged, the run with the most rounds."""
+        return self.counted_runs or sorted(self.runs, key=lambda run: len(run.rounds))[-1:]
 
     def curve(self, key: str, against: str | None = None) -> Curve:
         """The column `key`, or the column `against` in the rounds where `key` has a value."""
-        runs = [run for run in self.drawn if len(run.measured(key))]
+        runs = [run for run in self.drawn_runs if len(run.measured(key))]
         if not runs:
             return Curve(np.empty(0, int), np.empty((1, 0)))
         rounds, counts = np.unique(
@@ -159,17 +174,19 @@ class Series:
         return Curve(rounds, np.array(values))
 
     def has(self, key: str) -> bool:
+        """Whether any run has a value in the column `key`."""
         return any(len(run.measured(key)) for run in self.runs)
 
-    def sibling(self, metric: str) -> str:
+    def key_of(self, metric: str) -> str:
         """The key of another metric on the same split."""
-        return f"{parse_score(self.key).prefix}_{metric}"
+        return f"{self.parsed_key.prefix}_{metric}"
 
     @property
     def validation_key(self) -> str | None:
-        """The same score on validation data, if the runs have it."""
-        prefix = parse_score(self.key).prefix or ""
+        """The key of the same score on validation data, if the runs have it."""
+        prefix = self.parsed_key.prefix or ""
         if not prefix.endswith(("val", "test")):
             return None
-        key = prefix.removeprefix("global_").replace("test", "val") + self.key[len(prefix) :]
+        on_server = prefix in self.score_names.server_prefixes
+        key = ("val" if on_server else prefix.replace("test", "val")) + self.key[len(prefix) :]
         return key if self.has(key) else None

@@ -1,4 +1,4 @@
-"""How a report's figures look: colours, labels with units, and text that stays text."""
+"""How a report looks: colours, labels with units, numbers, and users' text made safe to draw."""
 
 import math
 import re
@@ -16,8 +16,8 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
-from fedjax_sim.records.scores import parse_score
-from fedjax_sim.report.results import is_share
+from fedjax_sim.records.scores import ScoreKey
+from fedjax_sim.report.results import is_percentage
 
 # Okabe and Ito's colours, which colour-blind readers tell apart, with grey for their pale yellow.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#777777")
@@ -33,7 +33,8 @@ _SPLITS = {
     "eval_train": "{} on training data",
     "global_test": "{} on the server's set",
 }
-_WORDS = {"auroc": "AUROC", "rmse": "RMSE", "mae": "MAE", "f1": "F1", "epsilon": "privacy spent, ε"}
+_WORDS = {"auroc": "AUROC", "rmse": "RMSE", "mae": "MAE", "f1": "F1", "flops": "FLOPs"}
+_PHRASES = {"epsilon": "privacy spent, ε"}
 _UNITS = {"rmse": "target's units", "mae": "target's units", "divergence": "squared distance"}
 _UNITS |= {"sharpness": "top eigenvalue", "forgetting": "accuracy, 0 to 1"}
 # Matplotlib's own font has no Chinese, Japanese or Korean.
@@ -73,7 +74,7 @@ def styled() -> Iterator[None]:
         yield
 
 
-def look(index: int) -> dict[str, Any]:
+def line_style(index: int) -> dict[str, Any]:
     """The colour, dashes and marker of a series. No two differ by colour alone."""
     return {
         "color": COLOURS[index % len(COLOURS)],
@@ -85,7 +86,7 @@ def look(index: int) -> dict[str, Any]:
 def panels(
     count: int, columns: int = 3, height: float = 3.0, **options: Any
 ) -> tuple[Figure, list[Axes]]:
-    """A figure with `count` axes, in rows of equal length as far as can be."""
+    """A figure with `count` axes, in at most `columns` columns, each row `height` inches high."""
     rows = math.ceil(count / columns)
     figure = Figure(figsize=(WIDTH if count > 1 else 6.5, height * rows), layout="constrained")
     grid = list(figure.subplots(rows, math.ceil(count / rows), squeeze=False, **options).flat)
@@ -97,7 +98,7 @@ def panels(
 def legend(figure: Figure, entries: Sequence[tuple[Artist, str]]) -> None:
     """A legend below the axes. The figure grows to make room for it."""
     width, height = figure.get_size_inches()
-    labels = [plain(label, 160, wrap=int(12 * width)) for _, label in entries]
+    labels = [plot_text(label, 160, wrap=int(12 * width)) for _, label in entries]
     longest = max(len(line) for label in labels for line in label.split("\n"))
     columns = int(np.clip(width // (0.75 + 0.07 * longest), 1, len(labels)))
     lines = math.ceil(len(labels) / columns) + sum(label.count("\n") for label in labels)
@@ -115,10 +116,15 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f\ufffe\uffff]", lambda one: repr(one[0])[1:-1], text)
 
 
-def plain(text: str, most: int = 40, wrap: int | None = None) -> str:
-    r"""A user's text for a plot: cut in the middle if it is long, and never taken for a formula.
+def plot_text(text: str, most: int = 40, wrap: int | None = None) -> str:
+    r"""A user's text for a plot, which matplotlib will not take for a formula.
 
-    >>> print(plain("$5 to $10"))
+    Args:
+        text: Any text.
+        most: The most characters to keep. Longer text is cut in the middle.
+        wrap: The most characters on a line.
+
+    >>> print(plot_text("$5 to $10"))
     \$5 to \$10
     """
     text = printable(text)
@@ -127,39 +133,63 @@ def plain(text: str, most: int = 40, wrap: int | None = None) -> str:
     return (textwrap.fill(text, wrap) if wrap else text).replace("$", r"\$")
 
 
-def describe(key: str, unit: bool = True) -> str:
-    """A column of rounds.csv in words.
+def describe(key: ScoreKey, unit: bool = True) -> str:
+    """A score's name in words, and with `unit` its unit.
 
-    >>> describe("finetuned_val_accuracy_p10")
+    >>> describe(ScoreKey("finetuned_val", "accuracy", "p10"))
     'Fine-tuned validation accuracy, p10 (%)'
+    >>> describe(ScoreKey("rural_test", "macro_f1", None))
+    'Macro F1 on rural'
     """
-    prefix, metric, statistic = parse_score(key)
-    words = _WORDS.get(metric, metric.replace("_", " "))
+    prefix, metric, statistic = key
+    words = _PHRASES.get(metric) or " ".join(_WORDS.get(w, w) for w in metric.split("_") if w)
     if prefix:
-        words = _SPLITS.get(prefix.removeprefix("finetuned_"), "{}").format(words)
-        words = "fine-tuned " * prefix.startswith("finetuned_") + words
+        split = prefix.removeprefix("finetuned_")
+        if split in _SPLITS:
+            words = "fine-tuned " * (split != prefix) + _SPLITS[split].format(words)
+        else:
+            words = f"{words} on {prefix.removesuffix('_test')}"
     words += f", {statistic.replace('_', ' ')}" if statistic else ""
-    units = "%" if is_share(key) else _UNITS.get(metric)
-    return words[:1].upper() + words[1:] + (f" ({units})" if unit and units else "")
+    if words.partition(" ")[0].islower():  # a user's "mAP" stays as it is
+        words = words[:1].upper() + words[1:]
+    units = "%" if is_percentage(key) else _UNITS.get(metric)
+    return words + (f" ({units})" if unit and units else "")
 
 
-def score_axis(axis: Axis, key: str, label: bool = True) -> None:
+def number(value: float, key: ScoreKey) -> str:
+    """A value of a score, rounded for a table. Accuracies are in percent.
+
+    >>> [number(0.75812, ScoreKey("test", metric, None)) for metric in ("accuracy", "loss")]
+    ['75.8', '0.758']
+    """
+    if not math.isfinite(value):
+        return "—"
+    if is_percentage(key):
+        return f"{100 * value:.1f}"
+    if 0.01 <= abs(value) < 100 or not value:
+        return f"{value:.3f}"
+    return f"{value:.3g}" if abs(value) < 1 else f"{value:.4g}"
+
+
+def score_axis(axis: Axis, key: ScoreKey, label: bool = True) -> None:
+    """Gives an axis the ticks of a score, and with `label` its name."""
     if label:
         scale = ", logarithmic" * (axis.get_scale() == "log")
-        axis.set_label_text(plain(describe(key) + scale, 80, wrap=36))
-    if is_share(key):
+        axis.set_label_text(plot_text(describe(key) + scale, 80, wrap=36))
+    if is_percentage(key):
         axis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10]))
         axis.set_major_formatter(ticker.FuncFormatter(lambda share, _: f"{100 * share:.6g}"))
 
 
 def count_axis(axis: Axis, label: str) -> None:
+    """Gives an axis a label and ticks at whole numbers."""
     axis.set_label_text(label)
     axis.set_major_locator(ticker.MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
     axis.set_major_formatter("{x:,.0f}")
 
 
 def round_axis(axes: Axes) -> None:
-    """Call it once the axes hold their data."""
+    """Makes x an axis of rounds. The axes must hold their data already."""
     last = max(axes.dataLim.x1, 1)
     axes.set_xlim(-0.02 * last, 1.04 * last)
     count_axis(axes.xaxis, "Round")
@@ -172,7 +202,7 @@ def time_unit(seconds: float) -> tuple[float, str]:
 
 
 def amount_axis(axis: Axis, label: str, unit: str = "") -> None:
-    """Ticks such as 20 GB."""
+    """Gives an axis a label and ticks with SI prefixes, such as 20 GB."""
     axis.set_label_text(label)
     if axis.get_scale() == "linear":
         axis.set_major_locator(ticker.MaxNLocator(4, steps=[1, 2, 2.5, 5, 10], min_n_ticks=3))
@@ -180,7 +210,7 @@ def amount_axis(axis: Axis, label: str, unit: str = "") -> None:
 
 
 def logarithmic(axes: Axes, which: str) -> None:
-    """A logarithmic x or y axis with plain numbers. Call it once the axes hold their data."""
+    """Makes the axis "x" or "y" logarithmic. The axes must hold their data already."""
     axes.set(**{f"{which}scale": "log"})
     axis = axes.xaxis if which == "x" else axes.yaxis
     low, high = axis.get_view_interval()

@@ -7,28 +7,18 @@ from typing import Any
 
 from rich import box
 from rich import progress as bars
-from rich.console import Console
 from rich.table import Table
 
-from fedjax_sim.records.scores import parse_score
 from fedjax_sim.records.sweeps import FINAL, RESULTS, Row, Spread, Sweep, Trial, spell
+from fedjax_sim.report.console import plain_console
 
 _MOST_ROWS = 40  # of one table; results.csv has all
-_NOT_VALIDATED = {
-    "test": "These are test scores, so the best of them flatters its setting.",
-    "global_test": "These are test scores, so the best of them flatters its setting.",
-    "eval_train": "These are scores on the training data.",
-}
-
-
-def _console(*, stderr: bool = False) -> Console:
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 @contextmanager
 def progress(trials: Sequence[Trial]) -> Iterator[Callable[[Trial, Mapping[str, Any]], None]]:
-    """A line and a bar for a batch of trials, and the function that is given each of their rows."""
-    console, first = _console(stderr=True), trials[0]
+    """Shows one bar for trials that train together, and yields a callback for their rows."""
+    console, first = plain_console(stderr=True), trials[0]
     more = f" and {len(trials) - 1} more beside it" if len(trials) > 1 else ""
     console.print(f"Training {first.folder.name}{more}")
     columns = (bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeRemainingColumn())
@@ -47,10 +37,13 @@ def progress(trials: Sequence[Trial]) -> Iterator[Callable[[Trial, Mapping[str, 
 
 
 def show_sweep(sweep: Sweep) -> None:
-    console = _console()
+    """Prints a sweep's tuning rows and final rows, and remarks on how they were ranked."""
+    console = plain_console()
     for title, rows in (("Tuning" if sweep.final else "", sweep.tuning), ("Final", sweep.final)):
         if rows:
-            table = _table(sweep, rows[:_MOST_ROWS] if len(_rivalries(rows)) == 1 else rows)
+            table = _table(
+                sweep, rows[:_MOST_ROWS] if len(_by_arm_and_condition(rows)) == 1 else rows
+            )
             # A narrow terminal may wrap the lines, but no name or figure is cut short.
             wide = console.options.update_width(10_000)
             console.width = console.measure(table, options=wide).maximum
@@ -66,8 +59,9 @@ def _table(sweep: Sweep, rows: Sequence[Row]) -> Table:
     names = list(dict.fromkeys(name for one in varied for name in one))
     scores = [sweep.rank_by]
     # Tuning rows show no test score, so that no one is tempted to choose by it.
-    if rows[0].stage == FINAL and sweep.rank_by.startswith("val_"):
-        scores += [f"{split}_{sweep.rank_by[4:]}" for split in ("test", "global_test")]
+    if rows[0].stage == FINAL and sweep.score_names.parse(sweep.rank_by).prefix == "val":
+        metric = sweep.rank_by.removeprefix("val_")
+        scores += [f"{split}_{metric}" for split in ("test", *sweep.score_names.server_prefixes)]
     scores[1:] = [s for s in scores[1:] if any(not math.isnan(r.score(s).mean) for r in rows)]
     counts = ["seeds", "diverged", *(["unfinished"] if any(r.unfinished for r in rows) else [])]
     arms = ["arm"] if rows[0].arm is not None else []
@@ -93,7 +87,7 @@ def _table(sweep: Sweep, rows: Sequence[Row]) -> Table:
     return table
 
 
-def _rivalries(rows: Sequence[Row]) -> dict[str, list[Row]]:
+def _by_arm_and_condition(rows: Sequence[Row]) -> dict[str, list[Row]]:
     """The rows of each arm and condition, by a name for them."""
     found: dict[str, list[Row]] = {}
     for row in rows:
@@ -105,15 +99,23 @@ def _rivalries(rows: Sequence[Row]) -> dict[str, list[Row]]:
 def _remarks(sweep: Sweep) -> Iterator[str]:
     direction = "higher" if sweep.higher_is_better else "lower"
     yield f"Ranked by {sweep.rank_by}, where {direction} is better: mean ± deviation over seeds."
-    if warning := _NOT_VALIDATED.get(parse_score(sweep.rank_by).prefix or ""):
-        validated = any(name.startswith("val_") for row in sweep.rows for name in row.scores)
+    names = sweep.score_names
+    tests = ("test", *names.server_prefixes)
+    warnings = dict.fromkeys(
+        tests, "These are test scores, so the best of them flatters its setting."
+    )
+    warnings["eval_train"] = "These are scores on the training data."
+    if warning := warnings.get(names.parse(sweep.rank_by).prefix or ""):
+        validated = any(
+            names.parse(key).prefix == "val" for row in sweep.rows for key in row.scores
+        )
         cause = "" if validated else "There is no validation data (--split takes three fractions). "
         yield cause + warning
     if any(f"finetuned_{sweep.rank_by}" in row.scores for row in sweep.rows):
         yield "Trials that fine-tune are scored after fine-tuning."
     if any(row.diverged for row in sweep.rows):
         yield "A setting with a diverged seed has no rank. Its mean is that of its other seeds."
-    for name, rows in _rivalries(sweep.tuning).items():
+    for name, rows in _by_arm_and_condition(sweep.tuning).items():
         if rows[0].rank is None and not any(row.unfinished for row in rows):
             yield f"{name or 'The grid'} has no winner: each setting diverged, or lacks the score."
     if left := len({trial.folder for trial in sweep.trials if trial.status == "unfinished"}):

@@ -126,6 +126,7 @@ def test_a_newer_or_damaged_folder_is_refused(tmp_path):
             read_sweep(tmp_path)
 
 
+@pytest.mark.slow
 def test_reading_and_a_wrong_grid_need_no_jax(tmp_path):
     written(tmp_path, {0.1: [finished(val_loss=1.0)]})
     script = (

@@ -1,7 +1,10 @@
 """Run folders, sweeps and LEAF's files with made-up numbers, written without training."""
 
+import base64
 import csv
 import json
+import re
+from xml.etree import ElementTree
 
 import numpy as np
 import pyarrow as pa
@@ -86,11 +89,12 @@ def write_run(
 def _described(key, values):
     found = {key: np.average(values, weights=SIZES), f"{key}_client_mean": values.mean()}
     for kind, each in (("p", values), ("weighted_p", np.repeat(values, SIZES))):
-        found |= {f"{key}_{kind}{level}": np.percentile(each, level) for level in LEVELS}
+        levels = zip(LEVELS, np.percentile(each, LEVELS), strict=True)
+        found |= {f"{key}_{kind}{level}": value for level, value in levels}
     return found
 
 
-def write_sweep(folder, trials):
+def write_sweep(folder, trials, rank_by="val_accuracy", higher_is_better=True):
     """`trials` holds (arm, stage, settings, val, test). One without scores has not started."""
     listed = []
     for number, (arm, stage, settings, val, test) in enumerate(trials):
@@ -100,8 +104,16 @@ def write_sweep(folder, trials):
             write_run(own, test, val=val, status=status, **settings)
         listed.append(sweeps.Trial(own, arm, stage, {}, settings, 6))
     folder.mkdir(exist_ok=True)
-    sweeps.write_sweep(sweeps.Sweep(folder, "val_accuracy", True, {}, tuple(listed)))
+    sweeps.write_sweep(sweeps.Sweep(folder, rank_by, higher_is_better, {}, tuple(listed)))
     return folder
+
+
+def read_page(report, folder):
+    """The page's text, and the texts in each of its figures."""
+    html = report.write(folder / "page.html").read_text(encoding="utf-8")
+    found = re.findall(r'id="figure-(\w+)">\s*<img [^>]*base64,([^"]+)"', html)
+    trees = {name: ElementTree.fromstring(base64.b64decode(svg)) for name, svg in found}
+    return html, {name: [e.text for e in t.findall(".//{*}text")] for name, t in trees.items()}
 
 
 # As LEAF leaves them: round 0 has only test rows, and the sys file has no header.

@@ -1,8 +1,6 @@
 """What the figures plot, and what the page holds."""
 
-import base64
 import re
-from xml.etree import ElementTree
 
 import matplotlib
 import numpy as np
@@ -11,8 +9,8 @@ from pytest import approx
 
 from fedjax_sim import Report, UsageError
 from fedjax_sim.report.series import Curve
-from fedjax_sim.report.view import thinned
-from tests.report.folders import OFFSETS, SIZES, write_leaf, write_run, write_sweep
+from fedjax_sim.report.view import downsample
+from tests.report.folders import OFFSETS, SIZES, read_page, write_leaf, write_run, write_sweep
 from tests.test_docs import python_blocks
 
 IDS = ("007", "<b>$x_1$</b>", "客户", "=1+1\x00")
@@ -23,14 +21,6 @@ FINAL = 0.7 - 0.015 + OFFSETS
 @pytest.fixture
 def run(tmp_path):
     return write_run(tmp_path / "run", ids=IDS, groups=GROUPS)
-
-
-def page(report, folder):
-    """The page's text, and the texts in each of its figures."""
-    html = report.write(folder / "page.html").read_text(encoding="utf-8")
-    found = re.findall(r'id="figure-(\w+)">\s*<img [^>]*base64,([^"]+)"', html)
-    trees = {name: ElementTree.fromstring(base64.b64decode(svg)) for name, svg in found}
-    return html, {name: [e.text for e in t.findall(".//{*}text")] for name, t in trees.items()}
 
 
 def band(collection, x):
@@ -91,7 +81,7 @@ def test_a_run_without_a_privacy_guarantee_is_named_and_not_drawn_against_epsilo
 
 def test_a_long_curve_keeps_its_ends_and_its_shape():
     rounds = np.arange(1, 10_001)
-    short = thinned(Curve(rounds, 3.0 * rounds[None]), 50)
+    short = downsample(Curve(rounds, 3.0 * rounds[None]), 50)
     assert (len(short.rounds), short.rounds[0], short.rounds[-1]) == (50, 1, 10_000)
     assert short.mean == approx(3 * short.rounds)
 
@@ -99,10 +89,10 @@ def test_a_long_curve_keeps_its_ends_and_its_shape():
 @pytest.mark.filterwarnings("error")
 def test_names_stay_text_on_the_page_and_the_users_matplotlib_is_left_alone(tmp_path):
     more = {"simulated_seconds": 3600, "conflict_share": 0.5}
-    run = write_run(tmp_path / "run", ids=IDS, groups=GROUPS, more=more, model="<script>")
+    run = write_run(tmp_path / "run", ids=IDS, groups=GROUPS, more=more, model="a<script>")
     with matplotlib.rc_context({"text.usetex": True}):
         before = dict(matplotlib.rcParams.copy())
-        html, texts = page(Report(run), tmp_path)
+        html, texts = read_page(Report(run), tmp_path)
         assert dict(matplotlib.rcParams.copy()) == before
     assert "<script>" not in html and "<b>" not in html and "\x00" not in html
     cells = re.findall(r"<tr><td[^>]*>([^<]*)", html.partition("The worst clients")[2])
@@ -114,11 +104,11 @@ def test_names_stay_text_on_the_page_and_the_users_matplotlib_is_left_alone(tmp_
 
 @pytest.mark.filterwarnings("error")
 def test_runs_without_an_evaluation_or_flops_still_get_a_page(tmp_path):
-    html, texts = page(Report(write_run(tmp_path / "a", [], status=None, rounds=9)), tmp_path)
+    html, texts = read_page(Report(write_run(tmp_path / "a", [], status=None, rounds=9)), tmp_path)
     assert "The run a is unfinished, after 0 of 9 rounds" in html and not texts
     run = write_run(tmp_path / "b", [], status="diverged")
     (run / "rounds.csv").write_text("round,train_loss,flops,bytes_up,bytes_down\n1,1e30,,8,8\n")
-    html, texts = page(Report(run), tmp_path)
+    html, texts = read_page(Report(run), tmp_path)
     assert "The run b diverged after 1 rounds" in html
     assert "Training loss" in texts["progress"] and "Unknown" in texts["costs"]
 
@@ -152,10 +142,10 @@ def test_a_report_replaces_its_own_page_and_lists(tmp_path, run, monkeypatch):
     assert "Test loss at the final round" in written[0].read_text(encoding="utf-8")
 
 
-def test_the_example_in_the_docs_runs(tmp_path, monkeypatch):
+def test_the_example_in_the_docs_runs(tmp_path, monkeypatch, few_figures):
     (block,) = python_blocks("docs/report.md")
     for seed, name in enumerate("abc"):
         write_run(tmp_path / "runs" / name, seed=seed)
     monkeypatch.chdir(tmp_path)
     exec(block, {})
-    assert {path.suffix for path in tmp_path.glob("*.*")} == {".html", ".pdf", ".png"}
+    assert {path.suffix for path in tmp_path.glob("*.*")} == {".html", ".pdf", ".png", ".tex"}
