@@ -14,7 +14,6 @@ import pyarrow.parquet as pq
 
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.records import files
-from fedjax_sim.records.scores import ScoreNames
 from fedjax_sim.records.tensorboard import ScalarLog
 
 TRAINING = "training"  # the phase of a row of costs; an evaluation's phase is its split
@@ -45,22 +44,17 @@ def check_unused(folder: Path) -> None:
         raise UsageError(f"{folder} already exists and is not an empty folder. Choose another out.")
 
 
-def check_score_names(metrics: Iterable[str], test_sets: Iterable[str] = ()) -> None:
-    """Refuses names of metrics or further test sets that a run folder could not tell apart."""
-    named = [*(("metric", name) for name in metrics), *(("test set", name) for name in test_sets)]
-    for what, name in named:
+def check_metric_names(names: Iterable[str]) -> None:
+    """Refuses a metric's name that could not be read back from a run folder's columns."""
+    for name in names:
         if not (isinstance(name, str) and name.isprintable() and name and name == name.strip()):
             raise UsageError(
-                f"A {what} needs a printable name with no space at either end, not {name!r}."
+                f"A metric needs a printable name with no space at either end, not {name!r}."
             )
-        if what == "metric":
-            taken = name in ("round", "phase", "client", "group", "num_examples", "delivered")
-        else:
-            taken = name == "global" or f"{name}_".startswith(FINETUNED)
-        if taken:
+        if name in ("round", "phase", "client", "group", "num_examples", "delivered"):
             raise UsageError(
-                f"A {what} cannot be named {name!r}: a run folder uses that name for columns of "
-                "its own. Choose another name."
+                f"A metric cannot be named {name!r}: the table of clients has a column of that "
+                "name. Choose another name."
             )
 
 
@@ -89,7 +83,7 @@ class RunWriter:
         tensorboard: bool = False,
     ) -> None:
         scores = list(scores)
-        check_score_names(scores, ScoreNames.from_config(config).test_sets)
+        check_metric_names(scores)
         self.folder = folder
         self._client_ids, self._groups = client_ids, groups
         self._types = _COLUMNS | dict.fromkeys(scores, pa.float64())

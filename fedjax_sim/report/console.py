@@ -86,11 +86,7 @@ def show_summary(summary: Mapping[str, Any]) -> None:
         spent = "unbounded" if summary["epsilon"] is None else f"{summary['epsilon']:.4g}"
         lines["Epsilon"] = f"{spent} at delta {summary['dp_delta']:g}"
     if summary.get("best_round") is not None:
-        (key,) = (
-            key
-            for key in summary  # a test set's name may begin with "best" too
-            if key.startswith("best_") and key != "best_round" and not names.parse(key).prefix
-        )
+        (key,) = (key for key in summary if key.startswith("best_") and key != "best_round")
         best = f"{key.removeprefix('best_')} {_score(summary[key])}"
         lines["Best checkpoint"] = f"round {summary['best_round']}, {best}"
     lines |= {

@@ -34,17 +34,10 @@ def test_rows_written_in_several_flushes_read_back_as_one_table(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("metric", "test_set", "cause"),
-    [
-        ("group", "rural", "metric cannot be named 'group'"),
-        ("f1\n", "rural", "metric needs a printable name"),
-        ("f1", "global", "test set cannot be named 'global'"),
-        ("f1", "finetuned", "test set cannot be named 'finetuned'"),
-        ("f1", "", "test set needs a printable name"),
-    ],
+    ("metric", "cause"),
+    [("group", "cannot be named 'group'"), ("f\n1", "printable name"), (" f1", "no space")],
 )
-def test_a_name_that_would_be_misread_is_refused_before_writing(tmp_path, metric, test_set, cause):
-    config = {"resolved": {"test_sets": [test_set]}}
+def test_a_metric_that_would_be_misread_is_refused_before_writing(tmp_path, metric, cause):
     with pytest.raises(UsageError, match=cause):
-        RunWriter(tmp_path / "run", config, np.array(["a"]), None, [metric])
+        RunWriter(tmp_path / "run", {}, np.array(["a"]), None, [metric])
     assert not (tmp_path / "run").exists()

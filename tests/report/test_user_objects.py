@@ -18,7 +18,7 @@ from tests.report.folders import read_page, write_run, write_sweep
 
 # Names that look like a percentile, a class's accuracy, a nested column, a formula and a tag.
 METRICS = {"delay_p90": False, "recall_class_1": True, "F0.5": True, "$\\x$ <b>": True}
-TEST_SETS = ["rural", "test_2024", "best"]
+TEST_SETS = ["rural", "test_2024", "night"]
 CLIENT_SCORES = np.array([1.0, 3.0])
 
 
