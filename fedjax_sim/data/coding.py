@@ -56,10 +56,9 @@ def code_labels(
         if y.dtype.kind == "f" and (fractional := y[y != np.floor(y)]).size:
             raise UsageError(f"{what} has the label {fractional[0]:g}, which is not a class.")
         y = as_classes(y)
-        named = name_classes(y, None)
-        if not (are_numerals(class_names) and set(named.names) <= set(class_names or ())):
+        if not (are_numerals(class_names) and np.isin(y.astype(str), class_names or ()).all()):
             return _reshape(y, trained, f"{what} has labels")
-        y = named
+        y = name_classes(y, None)
     numbers = {name: number for number, name in enumerate(class_names or ())}
     codes = y.lookup(numbers)
     if (codes < 0).any():

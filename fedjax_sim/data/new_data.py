@@ -5,6 +5,7 @@ and types of its fields are used, so a stand-in with one example will do.
 """
 
 import os
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -103,16 +104,16 @@ def match_coding(data: FederatedData, reference: FederatedData) -> FederatedData
 def _match(data: FederatedData, reference: FederatedData, what: str) -> FederatedData:
     _check_input_coding(data, reference, what)
     own_names, names = _class_names(data), _class_names(reference)
-    if reference.num_classes is None and own_names and not coding.are_numerals(own_names):
-        raise UsageError(f"{what} has the label {own_names[0]!r}, but a regression needs numbers.")
 
     def recode(fields: Any) -> dict[str, Column]:
         if not len(fields["y"]):
             trained = reference.splits["train"].fields
             return {**fields, "x": trained["x"][:0], "y": trained["y"][:0]}
         y = fields["y"][:]
-        if own_names and names and own_names != names:
+        if own_names and own_names != names:
             y = coding.name_classes(y, own_names)
+            if names is None and coding.are_numerals(y.names):
+                y = y.lookup({name: int(name) for name in y.names})
         # Equal names mean equal class numbers, which must not be looked up as names again.
         lookup = None if own_names == names else names
         x = coding.code_inputs(fields["x"], reference.splits["train"].fields["x"], what)
@@ -201,7 +202,25 @@ def _encode(pool: Pool, reference: FederatedData, config: NewDataConfig) -> Pool
             values = tuple(dict.fromkeys([*(known or ()), *sorted(column.names)]))
             fields[role] = column.lookup({value: code for code, value in enumerate(values)})
             names[f"{role}_names"] = values
+    pool = pool.with_notes(*_column_notes(pool.fields["x"], fitted, what))
     return replace(pool.with_fields(**fields), preprocessing=fitted).with_preprocessing(**names)
+
+
+def _column_notes(x: Any, fitted: Preprocessing, what: str) -> Iterator[str]:
+    """Tells of each way in which a table's columns may have been misread without an error."""
+    if not isinstance(x, FeatureColumns):
+        return
+    if not fitted.features:
+        yield f"The inputs of {what} are its columns in this order: {', '.join(x.columns):.200}."
+    for feature in fitted.features or ():
+        if isinstance(column := x.columns[feature.column], Categorical):
+            unknown = column.lookup(dict.fromkeys(feature.categories or (), 0)) < 0
+            if unknown.any():
+                first = (*column.names, "")[column.codes[unknown.argmax()]]
+                yield (
+                    f"In {unknown.sum():,} of the {len(column):,} rows of {what}, {feature.column!r} "
+                    f"is encoded as all zeros: training has no category such as {first[:40]!r}."
+                )
 
 
 def _encode_inputs(x: Any, fitted: Preprocessing, what: str) -> Any:

@@ -125,6 +125,7 @@ def test_each_data_set_has_valid_defaults(dataset):
     assert with_defaults(DataConfig(dataset)).task == training_defaults(dataset)["task"]
 
 
+@pytest.mark.slow
 def test_generating_imports_neither_jax_nor_a_file_library():
     code = (
         "import sys; from fedjax_sim.data.loading import load_data; load_data(num_clients=3);"

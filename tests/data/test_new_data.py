@@ -1,5 +1,6 @@
 """Reading and checking new data for a trained model."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -55,6 +56,7 @@ def test_a_table_keeps_its_clients_and_gets_the_fitted_means_categories_and_clas
     assert examples(data) == ([[2, 0, 1], [-2, 1, 0], [0, 0, 0]], [1, 1, 1])
     assert (data.client_ids.tolist(), data.groups.tolist()) == (["z", "b"], ["alps", "west"])
     assert data.preprocessing.group_names == ("east", "west", "alps")
+    assert re.match("In 1 of the 3 rows .* 'ward' is encoded as all zeros.* 'east'", data.notes[0])
     assert (data.has_clients, data.num_classes, data.label_names) == (True, 2, ("no", "yes"))
 
 
@@ -168,6 +170,13 @@ def test_classes_that_are_named_by_numbers_are_not_looked_up_twice():
 def test_data_in_memory_that_does_not_fit_is_refused(new, message):
     with pytest.raises(UsageError, match=message):
         match_coding(new, PETS)
+
+
+def test_named_classes_fit_unnamed_ones_only_if_the_names_are_numbers():
+    trained = FederatedData.from_arrays([0.0, 1.0], [0, 7])
+    assert examples(match_coding(FederatedData.from_arrays([0.0], ["7"]), trained))[1] == [7]
+    with pytest.raises(UsageError, match="label 'cat', .* numbers without names"):
+        match_coding(FederatedData.from_arrays([0.0], ["cat"]), trained)
 
 
 def test_a_table_that_was_encoded_by_its_own_means_is_refused(write):

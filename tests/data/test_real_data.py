@@ -3,8 +3,12 @@
 import numpy as np
 import pytest
 
+from fedjax_sim.data.config import DataConfig
 from fedjax_sim.data.leaf_rules import leaf_preprocess
-from fedjax_sim.data.loading import load_data
+from fedjax_sim.data.loading import load, load_data
+from fedjax_sim.data.new_data import read_new_data
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
@@ -55,3 +59,20 @@ def test_adult_in_fcfls_form(real_data, sensitive, features):
     ]
     rich = [data.splits["test"].client(index)["y"].mean() for index in (0, 1)]
     assert rich == pytest.approx([0.691, 1 - 0.769], abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("dataset", "path"),
+    [
+        ("adult", "adult"),
+        ("femnist", "femnist_leaf_json"),
+        ("shakespeare", "shakespeare_leaf_json"),
+    ],
+)
+def test_a_source_that_is_read_as_new_data_gives_its_own_test_split(real_data, dataset, path):
+    config = DataConfig(dataset, real_data / path, cache=False)
+    trained = load(config)
+    expected, new = trained.splits["test"], read_new_data(real_data / path, trained, config)
+    np.testing.assert_array_equal(new.splits["train"].offsets, expected.offsets)
+    for name, column in expected.fields.items():
+        np.testing.assert_array_equal(new.splits["train"].fields[name][:], column[:])
