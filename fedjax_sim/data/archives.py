@@ -1,4 +1,4 @@
-"""Unpacks zip and tar archives into the cache: plain files only, and only inside their folder."""
+"""Unpacks zip and tar archives into the cache. Refuses links, and paths that leave the folder."""
 
 import shutil
 import tarfile
@@ -17,7 +17,7 @@ _SUFFIXES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 
 
 def unpacked(path: Path) -> Path:
-    """The folder with the contents of `path` if that is an archive, and otherwise `path`."""
+    """Returns a cache folder with the contents of the archive `path`, or `path` if it is none."""
     if path.is_dir() or not path.name.lower().endswith(_SUFFIXES):
         return path
     folder = cache_folder() / "unpacked" / f"{path.name}-{key_of(path)}"

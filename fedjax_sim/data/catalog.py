@@ -1,4 +1,4 @@
-"""The data sets by name, each with the settings that it brings."""
+"""The named data sets, each with its reader and its default settings."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,12 +13,12 @@ class Dataset:
 
     Attributes:
         reader: "module:function" in `fedjax_sim.data`, from a path and a DataConfig to a Pool.
-            It is named rather than imported, so that `--help` loads no file format's library.
-        settings: Its defaults for the fields of DataConfig.
-        small: What `size="small"` changes in those: the recipes in LEAF's READMEs.
-        pooled: Whether it is normal for its files to name no clients.
-        model, task, client_lr, clip_norm, batch_size, clients_per_round, rounds: Its defaults
-            for training.
+            The function is imported on use, so that `--help` loads no file format's library.
+        settings: The data set's defaults for the fields of DataConfig.
+        small: What `size="small"` changes in `settings`, following LEAF's READMEs.
+        pooled: Whether the data set's files normally name no clients.
+        model, task, client_lr, clip_norm, batch_size, clients_per_round, rounds: The data set's
+            defaults for training.
     """
 
     reader: str
@@ -46,7 +46,7 @@ DATASETS = {
         small={},  # LEAF has one size of it
     ),
     "femnist": Dataset(
-        "sets.pictures:read_femnist",
+        "sets.images:read_femnist",
         "leaf_cnn",
         settings={"split": "0.9,0.1", "pixel_scale": "inverted", "num_classes": 62},
         small={"sample_fraction": 0.05},
@@ -88,15 +88,15 @@ DATASETS = {
         settings={"split": "0.6,0.2,0.2", "split_by": "order", "sequence_length": 10},
         small={},  # its reader keeps as many users as LEAF's subsample has
     ),
-    "mnist": Dataset("sets.pictures:read_mnist", "mlp", settings=_PIXELS, pooled=True),
+    "mnist": Dataset("sets.images:read_mnist", "mlp", settings=_PIXELS, pooled=True),
     "fashion_mnist": Dataset(
-        "sets.pictures:read_fashion_mnist", "mlp", settings=_PIXELS, pooled=True
+        "sets.images:read_fashion_mnist", "mlp", settings=_PIXELS, pooled=True
     ),
     "cifar10": Dataset(
-        "sets.pictures:read_cifar", "fedavg_cnn", batch_size=50, settings=_PIXELS, pooled=True
+        "sets.images:read_cifar", "fedavg_cnn", batch_size=50, settings=_PIXELS, pooled=True
     ),
     "cifar100": Dataset(
-        "sets.pictures:read_cifar", "fedavg_cnn", batch_size=50, settings=_PIXELS, pooled=True
+        "sets.images:read_cifar", "fedavg_cnn", batch_size=50, settings=_PIXELS, pooled=True
     ),
     "adult": Dataset(
         "sets.adult:read",
@@ -113,6 +113,7 @@ _TFDS = Dataset("readers.tfds:read", "mlp", settings=_PIXELS, pooled=True)
 
 
 def lookup(dataset: str) -> Dataset:
+    """Returns the entry for a value of `--dataset`, or refuses an unknown name."""
     if dataset == "tfds:":
         raise UsageError("--dataset=tfds: needs a name, as in tfds:mnist.")
     if dataset.startswith("tfds:"):

@@ -17,10 +17,10 @@ from fedjax_sim.data.parts import FINETUNE, SPLIT_NAMES
 _SCORE_PREFIXES = ("global", "finetuned", "eval", "train", "val", "test", "best")
 
 
-def as_alike_clients(
+def as_client_arrays(
     clients: Mapping[Any, Mapping[str, ArrayLike]],
 ) -> dict[str, dict[str, np.ndarray]]:
-    """Each client's fields as arrays, once they are known to fit together."""
+    """Converts each client's fields to arrays, and checks that all have the same shapes."""
     if not clients:
         raise UsageError("The data has no clients.")
     arrays: dict[str, dict[str, np.ndarray]] = {}
@@ -29,17 +29,17 @@ def as_alike_clients(
         if name in arrays:
             raise UsageError(f"The client id {name!r} is repeated.")
         try:
-            own = arrays[name] = {key: as_array(column, key) for key, column in given.items()}
+            fields = arrays[name] = {key: as_array(column, key) for key, column in given.items()}
         except UsageError as error:
             raise UsageError(f"Client {name!r}: {error}") from None
-        _check_lengths(own, f"Client {name!r}")
-        if not len(own["y"]):
+        _check_lengths(fields, f"Client {name!r}")
+        if not len(fields["y"]):
             raise UsageError(f"Client {name!r} has no examples.")
         first = next(iter(arrays))
-        if _shapes(own) != _shapes(arrays[first]):
+        if _shapes(fields) != _shapes(arrays[first]):
             raise UsageError(
-                f"Client {name!r} has examples of shape {_shapes(own)}, but client {first!r} has "
-                f"{_shapes(arrays[first])}."
+                f"Client {name!r} has examples of shape {_shapes(fields)}, but client {first!r} "
+                f"has {_shapes(arrays[first])}."
             )
     return arrays
 
@@ -73,8 +73,8 @@ def check_split(
         or np.diff(offsets).min() < 0
     ):
         raise UsageError(f"{what} needs {len(ids) + 1} offsets that rise from 0 to {rows}.")
-    if (own := _shapes(fields)) != (shapes := _shapes(trained)):
-        raise UsageError(f"{what} has examples of shape {own}, but training has {shapes}.")
+    if (found := _shapes(fields)) != (shapes := _shapes(trained)):
+        raise UsageError(f"{what} has examples of shape {found}, but training has {shapes}.")
     _check_values(fields, num_classes, partial(_owner, ids, offsets))
 
 
@@ -97,9 +97,9 @@ def check_test_set_name(name: str) -> None:
 def check_test_set(fields: Fields, what: str, trained: Fields, num_classes: int | None) -> None:
     """Refuses a test set of no client whose shapes or values do not fit the train split's."""
     _check_lengths(fields, what)
-    own, shapes = _shapes(fields), _shapes(trained)
-    if own["x"] != shapes["x"] or own["y"] != shapes["y"]:
-        raise UsageError(f"{what} has examples of shape {own}, but training has {shapes}.")
+    found, shapes = _shapes(fields), _shapes(trained)
+    if found["x"] != shapes["x"] or found["y"] != shapes["y"]:
+        raise UsageError(f"{what} has examples of shape {found}, but training has {shapes}.")
     _check_values(fields, num_classes, lambda row: what)
 
 

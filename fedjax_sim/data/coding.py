@@ -74,7 +74,7 @@ def name_classes(y: np.ndarray, names: Sequence[str] | None) -> Categorical:
     """Turns whole-numbered labels into text: `names[label]`, or else the number itself."""
     names = names or ()
     distinct, codes = np.unique(y, return_inverse=True)
-    texts = (names[one] if 0 <= one < len(names) else str(one) for one in distinct.tolist())
+    texts = (names[label] if 0 <= label < len(names) else str(label) for label in distinct.tolist())
     return Categorical(codes.astype(np.int32).reshape(y.shape), tuple(texts))
 
 
@@ -85,9 +85,11 @@ def are_numerals(class_names: Sequence[str] | None) -> bool:
 
 def _reshape(column: Column, trained: Column, subject: str) -> Column:
     """Adds or removes axes of length 1, such as a grey image's channel."""
-    own, wanted = column.shape[1:], trained.shape[1:]
-    if own == wanted:
+    shape, wanted = column.shape[1:], trained.shape[1:]
+    if shape == wanted:
         return column
-    if [size for size in own if size != 1] != [size for size in wanted if size != 1]:
-        raise UsageError(f"{subject} of shape {own}, but the training data's have shape {wanted}.")
+    if [size for size in shape if size != 1] != [size for size in wanted if size != 1]:
+        raise UsageError(
+            f"{subject} of shape {shape}, but the training data's have shape {wanted}."
+        )
     return column[:].reshape(len(column), *wanted)

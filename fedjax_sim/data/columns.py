@@ -15,7 +15,10 @@ MAX_ID_LENGTH = 256  # an array of text gives every entry the room of the longes
 
 @dataclass(frozen=True, eq=False)
 class Windows:
-    """A column of overlapping windows, [examples, length], that stores each token once."""
+    """A column of overlapping windows of text, [examples, length], that stores each token once.
+
+    Indexing by rows copies those windows out as an array.
+    """
 
     tokens: np.ndarray  # [total]
     starts: np.ndarray  # [examples], where in `tokens` each window begins
@@ -41,6 +44,7 @@ class Windows:
 
     @classmethod
     def concatenate(cls, columns: Sequence["Windows"]) -> "Windows":
+        """Joins columns of one window length, in order."""
         offsets = offsets_of([len(column.tokens) for column in columns])
         starts = [column.starts + at for column, at in zip(columns, offsets, strict=False)]
         tokens = np.concatenate([column.tokens for column in columns])
@@ -53,14 +57,14 @@ Fields = Mapping[str, Column]  # "x", "y" and any others; all numeric, [examples
 
 @dataclass(frozen=True, eq=False)
 class Categorical:
-    """A column of text, stored as indices into its distinct values. -1 is no value."""
+    """A column of text, stored as `codes` that index the distinct `names`. -1 is missing."""
 
     codes: np.ndarray  # int32 [examples, ...]
     names: tuple[str, ...]
 
     @classmethod
     def of(cls, values: ArrayLike) -> "Categorical":
-        """Codes the values as text, in their order of appearance."""
+        """Converts `values` to text, and numbers the distinct ones in order of appearance."""
         array = np.asarray(values)
         if array.ndim != 1:
             raise UsageError(f"Expected one name for each example, not shape {array.shape}.")
@@ -73,13 +77,14 @@ class Categorical:
 
     @classmethod
     def runs(cls, names: Sequence[str], sizes: ArrayLike) -> "Categorical":
-        """`sizes[i]` times `names[i]`, for each i in turn. A name may come more than once."""
+        """Repeats `names[i]` `sizes[i]` times, for each i. A name may occur more than once."""
         index: dict[str, int] = {}
         codes = np.array([index.setdefault(name, len(index)) for name in names], np.int32)
         return cls(np.repeat(codes, np.asarray(sizes, np.int64)), tuple(index))
 
     @classmethod
     def concatenate(cls, columns: Sequence["Categorical"]) -> "Categorical":
+        """Joins columns in order, giving equal names one code."""
         names = tuple(dict.fromkeys(name for column in columns for name in column.names))
         index = {name: code for code, name in enumerate(names)}
         return cls(np.concatenate([column.lookup(index) for column in columns]), names)
@@ -91,30 +96,30 @@ class Categorical:
         return True  # also without rows, so that `if pool.clients` asks whether there are any
 
     def lookup(self, index: Mapping[str, int], other: int = -1, empty: int = -1) -> np.ndarray:
-        """Each value's number in `index`, `other` if it is not there, `empty` for no value."""
+        """Maps each value through `index`. Gives `other` if absent there, `empty` if missing."""
         table = [index.get(name, other) for name in self.names]
         return np.array([*table, empty], np.int32)[self.codes]
 
     def sorted(self) -> "Categorical":
-        """The same values, numbered in alphabetical order, whatever the order of the rows."""
+        """Renumbers the names alphabetically, so that codes do not depend on row order."""
         names = tuple(sorted(self.names))
         return Categorical(self.lookup({name: code for code, name in enumerate(names)}), names)
 
 
 def offsets_of(sizes: ArrayLike) -> np.ndarray:
-    """Where each run of the given sizes begins, and where the last one ends."""
+    """The offsets of consecutive blocks of these sizes, [blocks + 1], from 0 to their sum."""
     return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
 
 
 def as_ids(names: Sequence[str]) -> np.ndarray:
-    """The names of clients or of their groups as an array."""
+    """Converts the names of clients or groups to an array, refusing overlong names."""
     if len(longest := max(names, key=len, default="")) > MAX_ID_LENGTH:
         raise UsageError(f"The name {longest[:40]!r}... is over {MAX_ID_LENGTH} characters long.")
     return np.array(names, dtype=str)
 
 
 def as_array(values: ArrayLike, name: str) -> np.ndarray:
-    """`values` as an array with one row an example."""
+    """Converts the field `name` to an array with one row for each example."""
     try:
         array = np.asarray(values)
     except ValueError:
@@ -125,7 +130,7 @@ def as_array(values: ArrayLike, name: str) -> np.ndarray:
 
 
 def as_numbers(values: ArrayLike, name: str) -> np.ndarray:
-    """`values` as numbers: float32 for floats, and for integers that JAX's int32 would wrap."""
+    """Converts the field `name` to numbers. Floats, and integers past int32, become float32."""
     array = as_array(values, name)
     if array.dtype.kind not in "biuf":
         raise UsageError(f"The field {name!r} must hold numbers, not values of type {array.dtype}.")
@@ -140,7 +145,7 @@ def as_numbers(values: ArrayLike, name: str) -> np.ndarray:
 
 
 def as_classes(labels: np.ndarray) -> np.ndarray:
-    """Whole-numbered labels, which some sources write as 4.0, as int32."""
+    """Converts labels to int32. Accepts floats such as 4.0, and refuses fractions."""
     if labels.dtype.kind == "f" and (broken := labels[labels != np.floor(labels)]).size:
         raise UsageError(
             f"The label {broken[0]:g} is not a class. For real targets use --task=regression."

@@ -92,7 +92,7 @@ class DataConfig:
     min_samples: int | None = setting(None, "Keep clients with at least this many examples.")
     partition: str | None = setting(
         None,
-        "How examples are dealt to clients: "
+        "How examples are assigned to clients: "
         + ", ".join(f"{name}:{arg}" if arg else name for name, arg in PARTITIONS.items())
         + ".",
     )
@@ -125,8 +125,8 @@ class DataConfig:
     cache: bool = setting(True, "Keep prepared data in the cache folder, and reuse it.")
 
     def __post_init__(self) -> None:
-        for one in fields(DataConfig):
-            self._check_type(one.name, get_args(one.type) or (one.type,))
+        for field in fields(DataConfig):
+            self._check_type(field.name, get_args(field.type) or (field.type,))
         catalog.lookup(self.dataset)
         for name, choices in {
             "size": ("full", "small"),
@@ -151,7 +151,7 @@ class DataConfig:
         parse_test_sets(self.test_sets)
 
     def _check_type(self, name: str, types: tuple[Any, ...]) -> None:
-        """Accepts what Python callers naturally pass, and keeps only what JSON can hold."""
+        """Converts paths, lists and NumPy scalars to JSON's types, and refuses other types."""
         value = getattr(self, name)
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
@@ -184,7 +184,7 @@ class NewDataConfig(DataConfig):
 
 
 def parse_test_sets(text: str | None) -> dict[str, str]:
-    """The path of each name in the value of `test_sets`."""
+    """Parses the value of `--test_sets` into the path of each name."""
     paths: dict[str, str] = {}
     # A comma belongs to a path unless NAME: follows it.
     for entry in re.split(r",(?=[^,:/\\]*:)", text) if text else ():
@@ -199,7 +199,7 @@ def parse_test_sets(text: str | None) -> dict[str, str]:
 
 
 def parse_split(text: str) -> tuple[float, ...]:
-    """The one to three fractions in the value of `split`."""
+    """Parses the value of `--split` into one to three fractions."""
     try:
         fractions = tuple(float(part) for part in text.split(","))
     except ValueError:
@@ -217,7 +217,7 @@ def parse_split(text: str) -> tuple[float, ...]:
 
 
 def parse_partition(text: str) -> tuple[str, Any]:
-    """The name in the value of `partition`, and its argument or None."""
+    """Parses the value of `--partition` into a name and its argument, which may be None."""
     name, _, argument = text.partition(":")
     check_choice("--partition", name, PARTITIONS)
     kind = PARTITIONS[name]
@@ -242,5 +242,5 @@ def parse_partition(text: str) -> tuple[str, Any]:
 
 
 def parse_names(text: str | None) -> list[str]:
-    """The names in a setting that lists columns."""
+    """Parses a comma-separated list of names. None gives an empty list."""
     return [name.strip() for name in (text or "").split(",") if name.strip()]

@@ -1,4 +1,4 @@
-"""The cache folder, the identity of a source's files, and writing that is all or nothing."""
+"""The cache folder, cache keys that follow a source's files, and atomic writing."""
 
 import hashlib
 import json
@@ -24,20 +24,23 @@ def cache_folder() -> Path:
 
 
 def download_folder(dataset: str) -> Path:
+    """The folder in the cache that holds the downloaded files of `dataset`."""
     return cache_folder() / "downloads" / dataset
 
 
 def key_of(*parts: Any) -> str:
-    """A name that changes with any of `parts`. A Path stands for its files as they are now."""
+    """Hashes JSON values into a cache key. A Path counts as its files' names, sizes and times."""
     cache = cache_folder().resolve()
     states = [
-        [str(part.resolve()), *_states(part.resolve(), cache)] if isinstance(part, Path) else part
+        [str(part.resolve()), *_file_states(part.resolve(), cache)]
+        if isinstance(part, Path)
+        else part
         for part in parts
     ]
     return hashlib.sha256(json.dumps(states, sort_keys=True).encode()).hexdigest()[:24]
 
 
-def _states(path: Path | os.DirEntry[str], cache: Path, depth: int = 0) -> Iterator[Any]:
+def _file_states(path: Path | os.DirEntry[str], cache: Path, depth: int = 0) -> Iterator[Any]:
     try:
         if not path.is_dir():
             # The change time catches an edit that keeps the size and restores the modified time.
@@ -46,16 +49,16 @@ def _states(path: Path | os.DirEntry[str], cache: Path, depth: int = 0) -> Itera
         elif depth <= MAX_FOLDER_DEPTH and os.fspath(path) != str(cache):
             for entry in sorted(os.scandir(path), key=lambda entry: entry.name):
                 if not entry.name.startswith((".", "__")):
-                    yield from _states(entry, cache, depth + 1)
+                    yield from _file_states(entry, cache, depth + 1)
     except OSError as error:  # a reader that needs this file will say what is wrong with it
         yield os.fspath(path), error.errno
 
 
 @contextmanager
 def staged(target: Path) -> Iterator[Path]:
-    """Yields a path to make a file or a folder at, which becomes `target` if all goes well.
+    """Yields a temporary path for a file or folder, and renames it to `target` on success.
 
-    It never replaces a file, or a folder with something in it.
+    Refuses a `target` that is a file or a folder with contents.
     """
     target = target.expanduser()
     try:

@@ -1,4 +1,4 @@
-"""Where each data set is published, and fetching it into the cache."""
+"""The addresses of the published data sets, and downloading them into the cache."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,8 +11,8 @@ from fedjax_sim.data.disk import download_folder
 
 
 @dataclass(frozen=True)
-class Remote:
-    """A published file. It has a checksum only where TFF or tensorflow-datasets lists one."""
+class RemoteFile:
+    """A published file. `sha256` is set only where TFF or tensorflow-datasets lists one."""
 
     url: str
     sha256: str | None = None
@@ -23,14 +23,16 @@ class Remote:
         return self.name or self.url.rsplit("/", 1)[1]
 
 
-def _drive(file_id: str, name: str, sha256: str | None = None) -> Remote:
+def _drive(file_id: str, name: str, sha256: str | None = None) -> RemoteFile:
     url = f"https://drive.usercontent.google.com/download?id={file_id}&export=download&confirm=t"
-    return Remote(url, sha256, name)
+    return RemoteFile(url, sha256, name)
 
 
-def _idx(folder: str, *checksums: str) -> tuple[Remote, ...]:
+def _idx(folder: str, *checksums: str) -> tuple[RemoteFile, ...]:
     names = [f"{p}-{kind}" for p in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
-    return tuple(Remote(f"{folder}/{n}-ubyte.gz", c) for n, c in zip(names, checksums, strict=True))
+    return tuple(
+        RemoteFile(f"{folder}/{n}-ubyte.gz", c) for n, c in zip(names, checksums, strict=True)
+    )
 
 
 _HUB = "https://huggingface.co/datasets"
@@ -38,34 +40,36 @@ _TFF = "https://storage.googleapis.com/tff-datasets-public"
 _UCI = "https://archive.ics.uci.edu/ml/machine-learning-databases/adult"
 
 # For each data set, its sources in the order to try them. A source is all the files it needs.
-SOURCES: dict[str, dict[str, tuple[Remote, ...]]] = {
+SOURCES: dict[str, dict[str, tuple[RemoteFile, ...]]] = {
     "femnist": {
         # This copy comes first because TFF's lacks about 200 of the writers.
         "huggingface": (
-            Remote(f"{_HUB}/flwrlabs/femnist/resolve/main/data/train-00000-of-00001.parquet"),
+            RemoteFile(f"{_HUB}/flwrlabs/femnist/resolve/main/data/train-00000-of-00001.parquet"),
         ),
         "tff": (
-            Remote(
+            RemoteFile(
                 f"{_TFF}/fed_emnist.tar.bz2",
                 "fe1ed5a502cea3a952eb105920bff8cffb32836b5173cb18a57a32c3606f3ea0",
             ),
         ),
     },
     "shakespeare": {
-        "gutenberg": (Remote("https://www.gutenberg.org/files/100/old/old/1994-01-100.zip"),),
+        "gutenberg": (RemoteFile("https://www.gutenberg.org/files/100/old/old/1994-01-100.zip"),),
         "mit": (
-            Remote("https://ocw.mit.edu/ans7870/6/6.006/s08/lecturenotes/files/t8.shakespeare.txt"),
+            RemoteFile(
+                "https://ocw.mit.edu/ans7870/6/6.006/s08/lecturenotes/files/t8.shakespeare.txt"
+            ),
         ),
     },
     "sent140": {
         "stanford": (
-            Remote(
+            RemoteFile(
                 "https://cs.stanford.edu/people/alecmgo/trainingandtestdata.zip",
                 "004a3772c8a7ff9bbfeb875880f47f0679d93fc63e5cf9cff72d54a8a6162e57",
             ),
         ),
         "huggingface": (
-            Remote(
+            RemoteFile(
                 f"{_HUB}/stanfordnlp/sentiment140/resolve/refs%2Fconvert%2Fparquet/sentiment140"
                 "/train/0000.parquet"
             ),
@@ -90,7 +94,7 @@ SOURCES: dict[str, dict[str, tuple[Remote, ...]]] = {
             ),
         ),
         "huggingface": tuple(
-            Remote(
+            RemoteFile(
                 f"{_HUB}/flwrlabs/celeba/resolve/main/img_align+identity+attr"
                 f"/{part}-{index:05}-of-{count:05}.parquet"
             )
@@ -119,7 +123,7 @@ SOURCES: dict[str, dict[str, tuple[Remote, ...]]] = {
     },
     "cifar10": {
         "toronto": (
-            Remote(
+            RemoteFile(
                 "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz",
                 "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd",
             ),
@@ -127,18 +131,21 @@ SOURCES: dict[str, dict[str, tuple[Remote, ...]]] = {
     },
     "cifar100": {
         "toronto": (
-            Remote(
+            RemoteFile(
                 "https://www.cs.toronto.edu/~kriz/cifar-100-binary.tar.gz",
                 "58a81ae192c23a4be8b1804d68e518ed807d710a4eb253b1f2a199162a40d8ec",
             ),
         )
     },
-    "adult": {"uci": (Remote(f"{_UCI}/adult.data"), Remote(f"{_UCI}/adult.test"))},
+    "adult": {"uci": (RemoteFile(f"{_UCI}/adult.data"), RemoteFile(f"{_UCI}/adult.test"))},
 }
 
 
 def fetch(dataset: str) -> Path:
-    """The file, or the folder of files, of the first source that is in the cache or answers."""
+    """Downloads `dataset` unless it is cached, and returns its file or its folder of files.
+
+    Sources are tried in order, those that are already in the cache first.
+    """
     root = download_folder(dataset)
     sources = SOURCES[dataset]
 
@@ -159,7 +166,7 @@ def fetch(dataset: str) -> Path:
             cause = str(error).split(". ")[0]
         else:
             return folder if len(remotes) > 1 else folder / remotes[0].file_name
-        wanted = "".join(f"\n    {one.file_name} from {one.url}" for one in remotes)
+        wanted = "".join(f"\n    {file.file_name} from {file.url}" for file in remotes)
         failures.append(f"  into {folder} (it failed with: {cause}):{wanted}")
     raise UsageError(
         f"Could not download {dataset}. Give a copy with --data, or fetch these files yourself\n"

@@ -1,4 +1,4 @@
-"""Writes FederatedData as LEAF's JSON or as Parquet, in forms that the readers take back."""
+"""Writes FederatedData as LEAF's JSON or as Parquet, which the readers can load again."""
 
 import itertools
 import json
@@ -22,9 +22,11 @@ _BLOCK_VALUES = 2**22
 
 
 def export(data: FederatedData, folder: str | os.PathLike[str], format: str = "leaf") -> None:
-    """Writes each split into a new or empty folder, which appears whole or not at all.
+    """Writes each split and test set into a folder, which appears whole or not at all.
 
     Args:
+        data: The data to write.
+        folder: A new or empty folder.
         format: "leaf" writes train/all_data_0.json and so on, and "parquet" train.parquet.
     """
     check_choice("export format", format, ("leaf", "parquet"))
@@ -55,16 +57,18 @@ def _write_leaf(folder: Path, data: FederatedData, split: Split, ids: np.ndarray
         with open(folder / f"all_data_{number}.json", "w", encoding="utf-8") as file:
             file.write(json.dumps(head).removesuffix("}") + ', "user_data": {')
             for place, client in enumerate(clients):
-                own = _leaf_client(names[client], split.client(client), data.preprocessing)
-                file.write(f"{', ' if place else ''}{json.dumps(names[client])}: {json.dumps(own)}")
+                examples = _leaf_client(names[client], split.client(client), data.preprocessing)
+                file.write(
+                    f"{', ' if place else ''}{json.dumps(names[client])}: {json.dumps(examples)}"
+                )
             file.write("}}")
 
 
 def _leaf_client(name: str, rows: Mapping[str, np.ndarray], fitted: Preprocessing) -> Any:
     """One client's examples in the form that LEAF's models read."""
-    own = _readable(rows, fitted)
+    fields = _decode_text(rows, fitted)
     if fitted.tokenizer == "tweet":
-        own["x"] = [["", "", "", name, tweet, ""] for tweet in own["x"]]
+        fields["x"] = [["", "", "", name, tweet, ""] for tweet in fields["x"]]
     elif fitted.tokenizer == "comment":
         special = {word: word.upper() for word in (tokens.PAD, tokens.UNK, tokens.BOS, tokens.EOS)}
         words = fitted.vocabulary or ()
@@ -75,30 +79,30 @@ def _leaf_client(name: str, rows: Mapping[str, np.ndarray], fitted: Preprocessin
         counted = (rows["y"] != tokens.PADDING).astype(float).tolist()
         labels = [
             {"subreddit": group, "target_tokens": [targets], "count_tokens": [mask]}
-            for group, targets, mask in zip(own["group"], y, counted, strict=True)
+            for group, targets, mask in zip(fields["group"], y, counted, strict=True)
         ]
         return {"x": [[chunk] for chunk in x], "y": labels}
     elif rows["x"].dtype == np.uint8 and rows["x"].ndim == 4:
         grey = rows["x"].shape[-1] == 1
-        own["x"] = (rows["x"].reshape(len(rows["x"]), -1) if grey else rows["x"]) / 255
-    return {key: v.tolist() if isinstance(v, np.ndarray) else v for key, v in own.items()}
+        fields["x"] = (rows["x"].reshape(len(rows["x"]), -1) if grey else rows["x"]) / 255
+    return {key: v.tolist() if isinstance(v, np.ndarray) else v for key, v in fields.items()}
 
 
-def _readable(rows: Mapping[str, np.ndarray], fitted: Preprocessing) -> dict[str, Any]:
-    """The rows with text in place of tokens and of the numbers of named values."""
-    own: dict[str, Any] = dict(rows)
+def _decode_text(rows: Mapping[str, np.ndarray], fitted: Preprocessing) -> dict[str, Any]:
+    """Replaces token ids by text, and the codes of groups and sensitive values by names."""
+    fields: dict[str, Any] = dict(rows)
     if (words := fitted.vocabulary) is not None:
         characters = fitted.tokenizer == "characters"
         for key in "x" if fitted.tokenizer == "tweet" else "xy":
             ids = rows[key].reshape(len(rows[key]), -1).tolist()
-            own[key] = [
+            fields[key] = [
                 ("" if characters else " ").join(words[i] for i in row if i or characters)
                 for row in ids
             ]
     for key, names in (("group", fitted.group_names), ("sensitive", fitted.sensitive_names)):
         if names is not None and key in rows:
-            own[key] = [names[code] for code in rows[key].tolist()]
-    return own
+            fields[key] = [names[code] for code in rows[key].tolist()]
+    return fields
 
 
 def _write_parquet(stem: Path, data: FederatedData, split: Split, ids: np.ndarray | None) -> None:
@@ -122,7 +126,7 @@ def _arrow_blocks(data: FederatedData, split: Split, ids: np.ndarray | None) -> 
         block = slice(start, start + step)
         rows = {name: column[block] for name, column in split.fields.items()}
         columns = {} if ids is None else {"client": ids[owners[block]]}
-        columns |= _readable(rows, data.preprocessing)
+        columns |= _decode_text(rows, data.preprocessing)
         if data.groups is not None and ids is not None and data.server_test is None:
             columns.setdefault("group", data.groups[owners[block]])
         yield pa.table({name: _arrow(column) for name, column in columns.items()})

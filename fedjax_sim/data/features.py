@@ -28,7 +28,7 @@ class Feature:
 
 
 def column_key(name: str) -> str:
-    """What a column is matched by: neither letter case nor spacing tells two columns apart."""
+    """Normalizes a column's name for matching: case, spaces, hyphens and underscores."""
     return "_".join(name.casefold().replace("-", " ").replace("_", " ").split())
 
 
@@ -44,18 +44,19 @@ class FeatureColumns:
 
     @classmethod
     def concatenate(cls, tables: Sequence["FeatureColumns"]) -> "FeatureColumns":
+        """Joins the rows of tables that have the same columns, in any order."""
         first = tables[0]
         keyed = [{column_key(k): v for k, v in table.columns.items()} for table in tables]
-        for table, own in zip(tables, keyed, strict=True):
-            if odd := sorted(set(own) ^ set(keyed[0])):
-                has, lacks = (table, first) if odd[0] in own else (first, table)
+        for table, by_key in zip(tables, keyed, strict=True):
+            if unshared := sorted(set(by_key) ^ set(keyed[0])):
+                has, lacks = (table, first) if unshared[0] in by_key else (first, table)
                 raise UsageError(
-                    f"{has.origin} has the column {odd[0]!r} and {lacks.origin} does not. Rename "
-                    "it, or leave it out with --drop_columns."
+                    f"{has.origin} has the column {unshared[0]!r} and {lacks.origin} does not. "
+                    "Rename it, or leave it out with --drop_columns."
                 )
         origins = [table.origin for table in tables]
         joined = {
-            name: _concatenate(name, [own[column_key(name)] for own in keyed], origins)
+            name: _concatenate(name, [by_key[column_key(name)] for by_key in keyed], origins)
             for name in first.columns
         }
         return cls(joined, first.origin)
@@ -78,8 +79,8 @@ def _concatenate(name: str, pieces: list[Any], origins: list[str]) -> np.ndarray
 
 
 def encode(features: Sequence[Feature], table: FeatureColumns) -> np.ndarray:
-    """The table as float32 [rows, features]."""
-    widths = [1 if one.categories is None else len(one.categories) for one in features]
+    """One-hot encodes, imputes and standardizes `table` into float32 [rows, width]."""
+    widths = [1 if feature.categories is None else len(feature.categories) for feature in features]
     if len(table) * sum(widths) > MAX_VALUES:
         raise UsageError(
             f"{len(table):,} rows of {sum(widths):,} features are past the limit of {MAX_VALUES:,} "

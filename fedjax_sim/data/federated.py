@@ -34,7 +34,7 @@ POOLED_CLIENT = "all"  # holds the examples of data that has no clients
 class Scaling:
     """Turns a stored `x` into the model's input: `float32(x) * scale + shift`.
 
-    It is applied to each batch on the device, so that pixels can stay uint8.
+    Each batch is scaled on the device, so that stored pixels can stay uint8.
     """
 
     scale: float | np.ndarray
@@ -58,12 +58,12 @@ class Split:
         return int(self.offsets[-1])
 
     def client(self, index: int) -> dict[str, np.ndarray]:
-        """One client's examples, as stored."""
+        """The fields of the client with this index, as stored and so unscaled."""
         rows = slice(self.offsets[index], self.offsets[index + 1])
         return {name: column[rows] for name, column in self.fields.items()}
 
     def rows(self, clients: np.ndarray) -> np.ndarray:
-        """The rows of these clients, one client after another."""
+        """The row numbers of the clients with these indices, one client after another."""
         sizes = self.sizes[clients]
         starts = offsets_of(sizes)
         return np.arange(starts[-1]) + np.repeat(self.offsets[clients] - starts[:-1], sizes)
@@ -143,7 +143,7 @@ class FederatedData:
             clients: Each example's client, [examples]. Clients keep their order of appearance.
                 Without clients, the examples are left for `rearrange` or `train` to partition.
             test: An official test set, as `(x, y)` or as its fields by name. It becomes
-                `server_test`, and a partition also deals it to the clients.
+                `server_test`, and a partition also assigns it to the clients.
             num_classes: The number of classes. The default is the largest label plus one.
             other_fields: Further numbers for each example, such as `sensitive`.
 
@@ -185,12 +185,12 @@ class FederatedData:
         cls, clients: Mapping[Any, Mapping[str, ArrayLike]], *, num_classes: int | None = None
     ) -> "FederatedData":
         """Like `from_arrays`, from `{client id: {"x": ..., "y": ..., other fields}}`."""
-        arrays = checks.as_alike_clients(clients)
+        arrays = checks.as_client_arrays(clients)
         first = next(iter(arrays.values()))
         fields: dict[str, Any] = {
-            name: np.concatenate([own[name] for own in arrays.values()]) for name in first
+            name: np.concatenate([examples[name] for examples in arrays.values()]) for name in first
         }
-        owners = np.repeat(list(arrays), [len(own["y"]) for own in arrays.values()])
+        owners = np.repeat(list(arrays), [len(examples["y"]) for examples in arrays.values()])
         return cls.from_arrays(clients=owners, num_classes=num_classes, **fields)
 
     def with_test_set(
@@ -233,7 +233,13 @@ class FederatedData:
     def code_labels(
         self, y: np.ndarray | Categorical, what: str, class_names: Sequence[str] | None
     ) -> Column:
-        """Returns further targets in the form of the stored `y`. See `coding.code_labels`."""
+        """Returns further targets in the form of the stored `y`.
+
+        Args:
+            y: Labels, or the targets of a regression.
+            what: Names the examples in messages.
+            class_names: The names to look labels up in. With None they are class numbers already.
+        """
         trained = self.splits["train"].fields["y"]
         if self.num_classes is None:
             return coding.code_targets(y, trained, what)
@@ -253,7 +259,7 @@ class FederatedData:
 
     @property
     def num_examples(self) -> int:
-        """The clients' examples in all splits."""
+        """The number of the clients' examples in all splits."""
         return int(self.sizes.sum())
 
     @property

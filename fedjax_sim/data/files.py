@@ -34,22 +34,22 @@ _LEAF_FOLDERS = ("rem_user_data", "sampled_data", "all_data", "data")
 
 class Source(NamedTuple):
     file: Path
-    part: int | None  # the split that its name or its folder's tells
+    part: int | None  # the split that the file's or its folder's name gives
 
 
 def suffix(file: Path) -> str:
-    """The suffix that tells the format: ".csv" for both a.CSV and a.csv.gz."""
+    """The suffix that names the format: ".csv" for both a.CSV and a.csv.gz."""
     plain = Path(file.stem) if file.suffix.lower() in _DECOMPRESSORS else file
     return plain.suffix.lower()
 
 
 def stem(file: Path) -> str:
-    """The name without its format and compression."""
+    """The file's name without the suffixes of its format and its compression."""
     return Path(file.stem).stem if file.suffix.lower() in _DECOMPRESSORS else file.stem
 
 
 def entries(folder: Path) -> list[Path]:
-    """What is in `folder`, with 2 before 10, less what systems and editors leave behind."""
+    """Lists `folder` in natural order (2 before 10), without hidden and temporary files."""
 
     def natural_order(path: Path) -> list[Any]:
         pieces = re.split(r"([0-9]+)", path.name)
@@ -61,10 +61,10 @@ def entries(folder: Path) -> list[Path]:
 
 
 def locate(path: Path, wanted: Callable[[Path], bool], depth: int = 0) -> list[Source]:
-    """The wanted files at `path`, training files first.
+    """Finds the files at `path` that `wanted` accepts, training files first.
 
-    They are those in its folders train, val and test, or else its own, or else those in LEAF's
-    folders, or else those of the one subfolder that has any.
+    The search stops at the first of these places that has any: the subfolders train, val and
+    test; `path` itself; LEAF's folders; the only subfolder with such files.
     """
     if not path.is_dir():
         return [Source(path, None)] if wanted(path) else []
@@ -99,14 +99,14 @@ def _files(folder: Path, wanted: Callable[[Path], bool]) -> list[Path]:
 
 
 def _split_by_name(files: Sequence[Path]) -> list[Source]:
-    """Files such as train-00001.parquet and a_test.h5 with their splits, if there are several."""
+    """Takes each file's split from a name such as a_test.h5, if several splits occur."""
     parts = []
     for file in files:
         name = (
             stem(file).lower().replace("held_out", "heldout").replace("server_test", "servertest")
         )
-        told = {PART_NAMES[word] for word in re.split("[^a-z]+", name) if word in PART_NAMES}
-        parts.append(told.pop() if len(told) == 1 else None)
+        named_parts = {PART_NAMES[word] for word in re.split("[^a-z]+", name) if word in PART_NAMES}
+        parts.append(named_parts.pop() if len(named_parts) == 1 else None)
     if TRAIN not in parts or len(set(parts) - {None}) < 2:
         return [Source(file, None) for file in files]
     if None in parts:
@@ -119,7 +119,7 @@ def _split_by_name(files: Sequence[Path]) -> list[Source]:
 
 @contextmanager
 def reading(file: Path | str, *format_errors: type[Exception]) -> Iterator[None]:
-    """Reports a damaged or unreadable file by name, given the errors of its format's library."""
+    """Turns I/O errors, and a format library's `format_errors`, into a UsageError naming `file`."""
     damage = _DAMAGE + format_errors
     try:
         yield
@@ -133,14 +133,16 @@ def reading(file: Path | str, *format_errors: type[Exception]) -> Iterator[None]
 
 
 def check_size(what: Path | str, declared_bytes: int) -> None:
-    """Refuses, before any of it is read, what says that it is larger than memory can be."""
+    """Refuses the file `what` before it is read, if its header declares over MAX_BYTES."""
     if declared_bytes > MAX_BYTES:
         raise UsageError(f"{what} holds {declared_bytes:,} bytes, past the limit of {MAX_BYTES:,}.")
 
 
 def open_bytes(file: Path) -> IO[bytes]:
+    """Opens `file` for reading, and decompresses it if it ends in .gz, .bz2 or .xz."""
     return _DECOMPRESSORS.get(file.suffix.lower(), open)(file, "rb")
 
 
 def open_text(file: Path, encoding: str = "utf-8-sig") -> IO[str]:
+    """Like `open_bytes`, but decodes the content as text."""
     return io.TextIOWrapper(open_bytes(file), encoding)

@@ -65,7 +65,7 @@ def set_aside(data: FederatedData, fraction: float = 0.5, seed: int = 0) -> Fede
 def _divide(
     split: Split, held_out: np.ndarray, fraction: float, rng: np.random.Generator
 ) -> np.ndarray:
-    """For each example TRAIN to fine-tune on it, TEST to score it, or LEFT_OUT in a gap."""
+    """Marks each example TRAIN (to fine-tune on), TEST (to score) or LEFT_OUT (in a gap)."""
     owners, shares, x = _owners(split), (fraction, 1 - fraction), split.fields["x"]
     if isinstance(x, Windows):
         parts = splits.in_order(owners, shares, x.length)

@@ -112,7 +112,7 @@ def _all_data(data: str | os.PathLike[str] | None) -> str | os.PathLike[str] | N
 
 
 def _shards(pool: Pool) -> list[list[_User]]:
-    """The users of each file. One that spans several belongs to the first."""
+    """Groups the users by file. A user who spans several files belongs to the first."""
     assert pool.clients is not None
     codes, names = pool.clients.codes, pool.clients.names
     order = np.argsort(codes, kind="stable")
@@ -128,7 +128,7 @@ def _shards(pool: Pool) -> list[list[_User]]:
 def _sample_users(
     shard: Sequence[_User], fraction: float, rng: random.Random, keep_order: bool
 ) -> list[_User]:
-    """Whole users at random until the quota is met. The one that crosses it is cut to fit."""
+    """Draws whole users up to a quota of examples, and truncates the last user to fit."""
     quota = int(fraction * sum(len(user.rows) for user in shard))
     shuffled, taken = list(shard), []
     rng.shuffle(shuffled)
@@ -147,13 +147,13 @@ def _sample_users(
 def _sample_iid(
     shard: Sequence[_User], fraction: float, user_fraction: float, first: int, rng: random.Random
 ) -> list[_User]:
-    """Examples at random, dealt to new users of near-equal size, the smaller ones first."""
+    """Draws examples, and assigns them to new users of near-equal size, smaller users first."""
     rows = np.sort(np.concatenate([user.rows for user in shard]))
     drawn = rows[rng.sample(range(len(rows)), int(fraction * len(rows)))]
     count = max(1, round(user_fraction * len(shard)))
     sizes = (len(drawn) + np.arange(count)) // count
     groups = np.split(drawn, np.cumsum(sizes)[:-1])
-    return [_User(str(first + index), own) for index, own in enumerate(groups)]
+    return [_User(str(first + index), group) for index, group in enumerate(groups)]
 
 
 def _split_user(user: _User, fraction: float, window: int, rng: random.Random) -> _User | None:

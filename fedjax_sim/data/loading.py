@@ -1,4 +1,4 @@
-"""The way in: from settings to FederatedData, through the cache of prepared stores."""
+"""Loads FederatedData from settings, through the cache of prepared stores."""
 
 import os
 import re
@@ -33,7 +33,12 @@ _ARRANGING = {
 def load_data(
     dataset: str = "synthetic", data: str | os.PathLike[str] | None = None, **settings: Any
 ) -> FederatedData:
-    """Loads a data set by name. `settings` are the fields of DataConfig, which are the flags.
+    """Loads a data set by name, and divides it into clients and splits.
+
+    Args:
+        dataset: A name in the catalog, "custom" for your own files, or "tfds:NAME".
+        data: A local file or folder. Without one, the data set is generated or downloaded.
+        settings: The other fields of DataConfig, which are the data flags.
 
     >>> data = load_data("synthetic", num_clients=20, split=(0.8, 0.2))
     >>> data.num_clients, sorted(data.splits)
@@ -67,17 +72,17 @@ def load(config: DataConfig, data: FederatedData | None = None) -> FederatedData
 
 def _from_source(config: DataConfig) -> FederatedData:
     """Prepares the data, or opens the store that an earlier call left in the cache."""
-    settled = with_defaults(config)
+    resolved = with_defaults(config)
     generated = config.dataset == "synthetic" and config.data is None
     if generated or not config.cache:
-        return assemble(read_pool(settled), settled, config)
+        return assemble(read_pool(resolved), resolved, config)
     folder = _store_folder(config)
     if folder.exists():
         try:
             return open_store(folder)
         except UsageError:
             shutil.rmtree(folder, ignore_errors=True)  # it is only a copy, and is made again
-    data = assemble(read_pool(settled), settled, config)
+    data = assemble(read_pool(resolved), resolved, config)
     if config.data is None:
         folder = _store_folder(config)  # the source may have been downloaded just now
     try:
@@ -89,10 +94,15 @@ def _from_source(config: DataConfig) -> FederatedData:
 
 
 def rearrange(data: FederatedData, **settings: Any) -> FederatedData:
-    """Samples, partitions, splits or scales data that is in hand, by the settings of `load_data`.
+    """Samples, partitions, splits or scales data that is already loaded.
 
     Data with only a train split is split 80/20 unless `split` says otherwise. Data that has been
-    split keeps its splits. It refuses to split data whose preprocessing was fitted on all of it.
+    split keeps its splits. Data whose preprocessing was fitted on all its examples is not split,
+    since the test examples would not be unseen.
+
+    Args:
+        data: The data. If it has no clients yet, the default partition is IID into 100.
+        settings: Those of `load_data` that choose clients, partitions, splits and scaling.
     """
     for name in settings:
         check_choice("setting of rearrange", name, sorted(_ARRANGING))
@@ -100,14 +110,14 @@ def rearrange(data: FederatedData, **settings: Any) -> FederatedData:
     labels = data.splits["train"].fields["y"]
     task = "multiclass" if len(labels.shape) == 1 else "next_token"
     given = DataConfig("custom", **settings)
-    settled = replace(given, task="regression" if data.num_classes is None else task)
-    result = assemble(as_pool(data), settled, given)
+    resolved = replace(given, task="regression" if data.num_classes is None else task)
+    result = assemble(as_pool(data), resolved, given)
     # Without --split, an official test set is what the clients are tested on.
     splits_anew = data.server_test is None or given.split or given.split_by
     if (
         splits_anew
         and len(result.splits) > len(data.splits) == 1
-        and (what := _fitted(data, given))
+        and (what := _fitted_before_split(data, given))
     ):
         raise UsageError(
             f"This data got its {what} before any split, so a test split made now may not be "
@@ -128,15 +138,16 @@ def rearrange(data: FederatedData, **settings: Any) -> FederatedData:
 
 
 def make_config(**settings: Any) -> DataConfig:
+    """Makes a DataConfig, and suggests the nearest name for an unknown setting."""
     for name in settings:
         check_choice("data setting", name, [setting.name for setting in fields(DataConfig)])
     return DataConfig(**settings)
 
 
 def _store_folder(config: DataConfig) -> Path:
-    """Named by all that the result depends on: the settings, the files, and this code."""
+    """The cached store's folder, named by a hash of the settings, the files and this code."""
     name, argument = parse_partition(config.partition or "natural")
-    source = config.data or _usual_place(config.dataset)
+    source = config.data or _default_source(config.dataset)
     files = [source, config.vocabulary, argument if name == "file" else None]
     paths = [file and Path(file).expanduser() for file in files]
     settings = asdict(config) | {"data": None}
@@ -145,8 +156,8 @@ def _store_folder(config: DataConfig) -> Path:
     return cache_folder() / "stores" / f"{config.dataset.split(':')[0]}-{key}"
 
 
-def _usual_place(dataset: str) -> Path:
-    """Where the files of a data set lie when `--data` does not say."""
+def _default_source(dataset: str) -> Path:
+    """The folder that holds a data set's files when `--data` is not given."""
     if not dataset.startswith("tfds:"):
         return download_folder(dataset)
     # TFDS's own rule. To import it for this would take longer than opening the store.
@@ -191,8 +202,8 @@ def _with_test_file(data: FederatedData, name: str, path: str, config: DataConfi
     return data.with_test_set(name, new.splits["train"])
 
 
-def _fitted(data: FederatedData, given: DataConfig) -> str | None:
-    """What was learnt from the training rows and would outlast the settings in `given`."""
+def _fitted_before_split(data: FederatedData, given: DataConfig) -> str | None:
+    """Names what was fitted on all of `data` and is not refitted under `given`, if anything."""
     known = data.preprocessing
     if known.tokenizer in ("tweet", "comment"):
         return "vocabulary"

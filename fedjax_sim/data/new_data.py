@@ -103,19 +103,19 @@ def match_coding(data: FederatedData, reference: FederatedData) -> FederatedData
 
 def _match(data: FederatedData, reference: FederatedData, what: str) -> FederatedData:
     _check_input_coding(data, reference, what)
-    own_names, names = _class_names(data), _class_names(reference)
+    data_names, names = _class_names(data), _class_names(reference)
 
     def recode(fields: Any) -> dict[str, Column]:
         if not len(fields["y"]):
             trained = reference.splits["train"].fields
             return {**fields, "x": trained["x"][:0], "y": trained["y"][:0]}
         y = fields["y"][:]
-        if own_names and own_names != names:
-            y = coding.name_classes(y, own_names)
+        if data_names and data_names != names:
+            y = coding.name_classes(y, data_names)
             if names is None and coding.are_numerals(y.names):
                 y = y.lookup({name: int(name) for name in y.names})
         # Equal names mean equal class numbers, which must not be looked up as names again.
-        lookup = None if own_names == names else names
+        lookup = None if data_names == names else names
         x = coding.code_inputs(fields["x"], reference.splits["train"].fields["x"], what)
         return {**fields, "x": x, "y": reference.code_labels(y, what, lookup)}
 
@@ -126,7 +126,9 @@ def _match(data: FederatedData, reference: FederatedData, what: str) -> Federate
     )
     return replace(
         data,
-        splits={name: replace(one, fields=recode(one.fields)) for name, one in data.splits.items()},
+        splits={
+            name: replace(split, fields=recode(split.fields)) for name, split in data.splits.items()
+        },
         server_test=data.server_test and recode(data.server_test),
         test_sets={name: recode(fields) for name, fields in data.test_sets.items()},
         num_classes=reference.num_classes,
@@ -137,9 +139,9 @@ def _match(data: FederatedData, reference: FederatedData, what: str) -> Federate
 
 
 def _check_input_coding(data: FederatedData, reference: FederatedData, what: str) -> None:
-    own, fitted = data.preprocessing, reference.preprocessing
+    used, fitted = data.preprocessing, reference.preprocessing
     for name, description in _INPUT_CODING.items():
-        given, wanted = getattr(own, name), getattr(fitted, name)
+        given, wanted = getattr(used, name), getattr(fitted, name)
         # Arrays need no record of a step that leaves complete numbers as they are.
         changes_nothing = name == "fill" or (name == "features" and fitted.keeps_columns)
         if given != wanted and not (given is None and changes_nothing):
@@ -218,8 +220,9 @@ def _column_notes(x: Any, fitted: Preprocessing, what: str) -> Iterator[str]:
             if unknown.any():
                 first = (*column.names, "")[column.codes[unknown.argmax()]]
                 yield (
-                    f"In {unknown.sum():,} of the {len(column):,} rows of {what}, {feature.column!r} "
-                    f"is encoded as all zeros: training has no category such as {first[:40]!r}."
+                    f"In {unknown.sum():,} of the {len(column):,} rows of {what}, "
+                    f"{feature.column!r} is encoded as all zeros: training has no category such "
+                    f"as {first[:40]!r}."
                 )
 
 
@@ -230,12 +233,12 @@ def _encode_inputs(x: Any, fitted: Preprocessing, what: str) -> Any:
         if fitted.features:
             return encode(fitted.features, x)
         # The training inputs were an array, whose features are known only by their order.
-        if texts := [name for name, one in x.columns.items() if isinstance(one, Categorical)]:
+        if texts := [name for name, column in x.columns.items() if isinstance(column, Categorical)]:
             raise UsageError(
                 f"The column {texts[0]!r} of {what} holds text, but the training inputs are "
                 "numbers. Remove the column."
             )
-        x = np.stack([np.asarray(one, np.float32) for one in x.columns.values()], axis=1)
+        x = np.stack([np.asarray(column, np.float32) for column in x.columns.values()], axis=1)
     return fitted.fill_missing(x) if isinstance(x, np.ndarray) else x
 
 
@@ -243,13 +246,13 @@ def _encode_labels(pool: Pool, reference: FederatedData, config: NewDataConfig) 
     y, what, names = pool.fields["y"], str(config.data), _class_names(reference)
     if isinstance(y, Categorical) and reference.preprocessing.tokenizer == "comment":
         return word_ids(y, reference.vocabulary or ())
-    own_names = pool.preprocessing.label_names
+    source_names = pool.preprocessing.label_names
     if names and not isinstance(y, Categorical) and (y == np.floor(y)).all():
-        if own_names and own_names == names[: len(own_names)]:
+        if source_names and source_names == names[: len(source_names)]:
             return reference.code_labels(y, what, None)
         # A published set numbers its classes in one way, and a user's file may not.
-        if own_names or config.dataset == "custom" or coding.are_numerals(names):
-            y = coding.name_classes(as_classes(y), own_names)
+        if source_names or config.dataset == "custom" or coding.are_numerals(names):
+            y = coding.name_classes(as_classes(y), source_names)
     return reference.code_labels(y, what, names)
 
 

@@ -26,7 +26,8 @@ class Pool:
         parts: Each example's part (TRAIN, VAL, TEST or SERVER), where the source comes split.
         groups: The group of each client, by its id.
         split_keys: The values of the column that `split_by` names.
-        units: Numbers that mark the pieces of one thing (a comment), which no split may part.
+        units: A number for each example. Examples that share one (a comment's chunks) stay in
+            one split.
         shards: The number of examples in each file, where there were several.
         num_classes: The number of classes, where the source fixes it without naming them.
         preprocessing: What the source fixes, such as an alphabet or the names of classes.
@@ -48,63 +49,69 @@ class Pool:
         return len(self.fields["y"])
 
     def with_fields(self, **fields: Any) -> "Pool":
+        """A copy with these fields added or replaced."""
         return replace(self, fields={**self.fields, **fields})
 
     def with_preprocessing(self, **known: Any) -> "Pool":
+        """A copy with these attributes of `preprocessing` replaced."""
         return replace(self, preprocessing=replace(self.preprocessing, **known))
 
     def in_part(self, part: int | None) -> "Pool":
+        """A copy with every example in `part`. None leaves the parts as they are."""
         return self if part is None else replace(self, parts=np.full(len(self), part, np.int8))
 
     def with_notes(self, *notes: str) -> "Pool":
+        """A copy with these notes for the user appended."""
         return replace(self, notes=(*self.notes, *notes))
 
 
 def join(named_pools: Iterable[tuple[Any, Pool]]) -> Pool:
-    """One pool from those of several files, each given with its origin for the messages.
+    """Concatenates pools, each paired with its origin (such as its file) for messages.
 
-    It takes them one at a time, so that memory holds the examples once and not twice.
+    The pools are consumed one at a time, so that memory holds each example only once.
     """
-    stacks: dict[str, _Stack] = defaultdict(_Stack)
-    origins, rests, sizes = [], [], []
-    model: tuple[Any, str] | None = None
+    columns: dict[str, _GrowingColumn] = defaultdict(_GrowingColumn)
+    origins, headers, sizes = [], [], []
+    expected: tuple[Any, str] | None = None
     for origin, pool in named_pools:
         origins.append(origin)
         sizes.append(len(pool))
-        rests.append(replace(pool, fields={}))
+        headers.append(replace(pool, fields={}))
         if not len(pool):
             continue
-        model = model or (origin, _describe(pool))
-        if _describe(pool) != model[1]:
-            raise UsageError(f"{origin} has {_describe(pool)}, but {model[0]} has {model[1]}.")
+        expected = expected or (origin, _describe(pool))
+        if _describe(pool) != expected[1]:
+            raise UsageError(
+                f"{origin} has {_describe(pool)}, but {expected[0]} has {expected[1]}."
+            )
         for name, column in pool.fields.items():
-            stacks[name].append(column)
+            columns[name].append(column)
     owners = [
-        rest.clients or Categorical(np.full(size, -1, np.int32), ())
-        for rest, size in zip(rests, sizes, strict=True)
+        header.clients or Categorical(np.full(size, -1, np.int32), ())
+        for header, size in zip(headers, sizes, strict=True)
     ]
     clients = Categorical.concatenate(owners)
-    for origin, rest in zip(origins, rests, strict=True):
-        official = rest.parts is not None and (rest.parts == SERVER).all()
-        if clients.names and rest.clients is None and not official:
+    for origin, header in zip(origins, headers, strict=True):
+        official = header.parts is not None and (header.parts == SERVER).all()
+        if clients.names and header.clients is None and not official:
             raise UsageError(f"{origin} names no clients, but the files beside it do.")
-    filled = [rest for rest, size in zip(rests, sizes, strict=True) if size] or rests[:1]
-    parts = [rest.parts for rest in filled if rest.parts is not None]
-    keys = [rest.split_keys for rest in filled if rest.split_keys is not None]
+    filled = [header for header, size in zip(headers, sizes, strict=True) if size] or headers[:1]
+    parts = [header.parts for header in filled if header.parts is not None]
+    keys = [header.split_keys for header in filled if header.split_keys is not None]
     return replace(
         filled[0],
-        fields={name: stack.result() for name, stack in stacks.items()} or dict(NO_FIELDS),
+        fields={name: growing.result() for name, growing in columns.items()} or dict(NO_FIELDS),
         clients=clients if clients.names else None,
         parts=np.concatenate(parts) if parts else None,
-        groups={k: v for rest in rests for k, v in (rest.groups or {}).items()} or None,
+        groups={k: v for header in headers for k, v in (header.groups or {}).items()} or None,
         split_keys=Categorical.concatenate(keys) if keys else None,
         shards=tuple(sizes),
-        notes=tuple(dict.fromkeys(note for rest in rests for note in rest.notes)),
+        notes=tuple(dict.fromkeys(note for header in headers for note in header.notes)),
     )
 
 
 def _describe(pool: Pool) -> str:
-    """What must be the same in two pools for them to be joined."""
+    """Describes the fields' kinds and shapes, which must agree between joined pools."""
 
     def kind(column: Any) -> str:
         if isinstance(column, Categorical):
@@ -120,14 +127,14 @@ def _describe(pool: Pool) -> str:
     return fields + ("" if pool.parts is None else ", and a split")
 
 
-class _Stack:
-    """A growing column. Arrays go into one buffer, which the allocator extends in place."""
+class _GrowingColumn:
+    """A column under construction. Arrays go into one buffer, which is extended in place."""
 
     def __init__(self) -> None:
         self.pieces: list[Any] = []
         self.buffer = bytearray()
         self.rows = 0
-        self.like: np.ndarray | None = None  # no rows, but the buffer's type and shape
+        self.template: np.ndarray | None = None  # no rows, but the buffer's type and shape
 
     def append(self, column: Any) -> None:
         if isinstance(column, np.ndarray) and self.pieces:
@@ -138,18 +145,18 @@ class _Stack:
             self.pieces.append(column)
 
     def result(self) -> Any:
-        if self.like is not None:
-            shape = (self.rows, *self.like.shape[1:])
-            return np.frombuffer(self.buffer, self.like.dtype).reshape(shape)
+        if self.template is not None:
+            shape = (self.rows, *self.template.shape[1:])
+            return np.frombuffer(self.buffer, self.template.dtype).reshape(shape)
         first = self.pieces[0]
         return first if len(self.pieces) == 1 else type(first).concatenate(self.pieces)
 
     def _extend(self, array: np.ndarray) -> None:
-        dtype = array.dtype if self.like is None else np.result_type(self.like, array)
+        dtype = array.dtype if self.template is None else np.result_type(self.template, array)
         if dtype.kind == "f" and array.ndim > 1:
             dtype = np.dtype(np.float32)
-        if self.like is not None and dtype != self.like.dtype:
+        if self.template is not None and dtype != self.template.dtype:
             self.buffer = bytearray(self.result().astype(dtype).data)
-        self.like = np.empty((0, *array.shape[1:]), dtype)
+        self.template = np.empty((0, *array.shape[1:]), dtype)
         self.buffer += np.ascontiguousarray(array, dtype).data
         self.rows += len(array)

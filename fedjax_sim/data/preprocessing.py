@@ -58,11 +58,13 @@ class Preprocessing:
             )
         values = _with_tuples(saved)
         if values.get("features") is not None:
-            values["features"] = tuple(Feature(**_with_tuples(one)) for one in values["features"])
+            values["features"] = tuple(
+                Feature(**_with_tuples(feature)) for feature in values["features"]
+            )
         return cls(**values)
 
     def apply(self, raw: Any) -> np.ndarray:
-        """The model's inputs for further raw rows, scaled and ready.
+        """Converts further raw rows into the model's inputs, scaling included.
 
         Args:
             raw: For a table, a CSV or Parquet file or `{column: values}`. For text, a list of

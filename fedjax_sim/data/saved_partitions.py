@@ -22,7 +22,7 @@ def save_partition(data: FederatedData, path: str | os.PathLike[str]) -> None:
         split = data.splits[name]
         if split.source_rows is None:
             raise UsageError("This data does not know which rows of a source its examples were.")
-        rows[name] = [own.tolist() for own in np.split(split.source_rows, split.offsets[1:-1])]
+        rows[name] = [held.tolist() for held in np.split(split.source_rows, split.offsets[1:-1])]
         labels.append(split.fields["y"][:])
     saved = {
         "format": FORMAT,

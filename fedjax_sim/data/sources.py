@@ -32,7 +32,7 @@ _ONLY_FOR = {
 
 
 def with_defaults(config: Config) -> Config:
-    """`config` with its data set's defaults in place of None."""
+    """Returns `config` with its data set's default for each setting that is None."""
     for name, datasets in _ONLY_FOR.items():
         if getattr(config, name) is not None and config.dataset not in datasets:
             raise UsageError(f"--{name} is for {' and '.join(datasets)}, not {config.dataset}.")
@@ -48,7 +48,7 @@ def with_defaults(config: Config) -> Config:
 
 
 def read_pool(config: DataConfig) -> Pool:
-    """Finds, unpacks and reads the source. `config` has its defaults filled in."""
+    """Downloads, unpacks and reads the source. `config` is a result of `with_defaults`."""
     path = None
     if config.data is not None:
         path = Path(config.data).expanduser()

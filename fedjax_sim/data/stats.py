@@ -1,4 +1,4 @@
-"""The numbers that describe a population: LEAF's table of client sizes, and the label mix."""
+"""Statistics of a population: LEAF's table of client sizes, and each client's label counts."""
 
 from dataclasses import dataclass
 
@@ -65,8 +65,8 @@ def _label_counts(data: FederatedData) -> np.ndarray | None:
     counts = np.zeros((data.num_clients, data.num_classes), np.int64)
     for name, split in data.splits.items():
         firsts = np.repeat(np.arange(0, cells, data.num_classes), split.sizes)
-        own = np.bincount(firsts + split.fields["y"][:], minlength=cells).reshape(counts.shape)
+        in_split = np.bincount(firsts + split.fields["y"][:], minlength=cells).reshape(counts.shape)
         if name == FINETUNE:  # it repeats the training examples of a client that has any
-            own[data.splits["train"].sizes > 0] = 0
-        counts += own
+            in_split[data.splits["train"].sizes > 0] = 0
+        counts += in_split
     return counts

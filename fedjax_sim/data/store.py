@@ -1,4 +1,4 @@
-"""The prepared store: FederatedData as a folder of .npy files, which opens without being read."""
+"""The prepared store: FederatedData as a folder of .npy files, which are memory-mapped."""
 
 import json
 import os
@@ -21,6 +21,7 @@ _MANIFEST = "store.json"
 
 
 def is_store(path: Path) -> bool:
+    """Whether `path` is a folder that `save_store` wrote."""
     return (path / _MANIFEST).is_file()
 
 
@@ -126,7 +127,9 @@ def open_store(folder: str | os.PathLike[str]) -> FederatedData:
             groups=saved["groups"] and np.array(mapped(saved["groups"])),
             preprocessing=Preprocessing.from_dict(saved["preprocessing"]),
             notes=tuple(saved["notes"]),
-            test_sets={name: fields(own) for name, own in saved.get("test_sets", {}).items()},
+            test_sets={
+                name: fields(entries) for name, entries in saved.get("test_sets", {}).items()
+            },
             has_clients=saved.get("has_clients", True),
         )
         vars(data)["fingerprint"] = saved["fingerprint"]  # where the cached property looks

@@ -1,4 +1,4 @@
-"""Text as tokens: LEAF's alphabet, two ways to cut text into words, and vocabularies."""
+"""Text as tokens: LEAF's alphabet, and the tokenizers for tweets and for comments."""
 
 import html
 import re
@@ -27,7 +27,7 @@ _COMMENT_TOKEN = re.compile(
 
 
 def character_ids(text: str) -> np.ndarray:
-    """Each character's index in ALPHABET. Any other gets the last index, as LEAF's targets do."""
+    """Each character's index in ALPHABET. Other characters get the last index, as in LEAF."""
     table = np.full(128, len(ALPHABET) - 1, np.uint8)
     table[list(ALPHABET.encode())] = np.arange(len(ALPHABET))
     points = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
@@ -35,12 +35,12 @@ def character_ids(text: str) -> np.ndarray:
 
 
 def tweet_words(tweet: str) -> list[str]:
-    """LEAF's tokens, but in lower case, which is how GloVe's word list has them."""
+    """Tokenizes a tweet as LEAF does, but in lower case to match GloVe's word list."""
     return _TWEET_TOKEN.findall(unicodedata.normalize("NFC", tweet).replace("\u2019", "'").lower())
 
 
 def comment_words(comment: str) -> list[str]:
-    """Lower-case ASCII tokens, with placeholders for links, users and subreddits."""
+    """Tokenizes a comment in lower-case ASCII, with placeholders for links and names."""
     # Removing a typographic apostrophe would make "it's" and "its" one word.
     plain = " ".join(html.unescape(comment).replace("\u2019", "'").split())
     plain = plain.encode("ascii", "ignore").decode().lower()
@@ -50,7 +50,7 @@ def comment_words(comment: str) -> list[str]:
 
 
 def comment_chunks(words: Sequence[str], length: int) -> list[tuple[list[str], list[str]]]:
-    """A comment cut into pairs of inputs and targets, which are the inputs shifted by one."""
+    """Cuts a comment into (inputs, targets) of up to `length` tokens, shifted by one."""
     inputs, targets = [BOS, *words], [*words, EOS]
     return [
         (inputs[at : at + length], targets[at : at + length])
@@ -69,4 +69,5 @@ def code_words(examples: Iterable[Sequence[str]], length: int) -> Categorical:
 
 
 def word_ids(words: Categorical, vocabulary: Sequence[str]) -> np.ndarray:
+    """Each word's index in `vocabulary`. Other words get UNKNOWN, and empty places PADDING."""
     return words.lookup({word: i for i, word in enumerate(vocabulary)}, UNKNOWN, PADDING)

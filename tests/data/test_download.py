@@ -9,7 +9,7 @@ import pytest
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data import download
 from fedjax_sim.data.catalog import DATASETS
-from fedjax_sim.data.download import Remote
+from fedjax_sim.data.download import RemoteFile
 from fedjax_sim.data.loading import load_data
 
 TWEETS = "".join(f'"4","1","Mon","NO_QUERY","u{i}","nice day"\n' for i in range(10))
@@ -45,7 +45,7 @@ def test_a_set_is_downloaded_once_checked_and_unpacked(
     server, cache, tmp_path, monkeypatch, capsys
 ):
     checksum = hashlib.sha256((tmp_path / "tweets.zip").read_bytes()).hexdigest()
-    publish(monkeypatch, first=Remote(f"{server.url}/tweets.zip", checksum))
+    publish(monkeypatch, first=RemoteFile(f"{server.url}/tweets.zip", checksum))
     assert load_data("sent140").num_examples == load_data("sent140", data_seed=1).num_examples == 10
     assert server.asked == ["/tweets.zip"]
     assert "100%" in capsys.readouterr().err
@@ -56,8 +56,8 @@ def test_a_set_is_downloaded_once_checked_and_unpacked(
 )
 def test_the_second_source_stands_in_and_is_then_kept(server, cache, monkeypatch, name, checksum):
     first, second = (
-        Remote(f"{server.url}/{name}", checksum),
-        Remote(f"{server.url}/inner/tweets.csv"),
+        RemoteFile(f"{server.url}/{name}", checksum),
+        RemoteFile(f"{server.url}/inner/tweets.csv"),
     )
     publish(monkeypatch, first=first, second=second)
     assert load_data("sent140").num_examples == load_data("sent140", data_seed=1).num_examples == 10
@@ -66,7 +66,7 @@ def test_the_second_source_stands_in_and_is_then_kept(server, cache, monkeypatch
 
 
 def test_offline_the_message_says_what_to_put_where(server, cache, tmp_path, monkeypatch):
-    publish(monkeypatch, only=Remote(f"{server.url}/tweets.zip"))
+    publish(monkeypatch, only=RemoteFile(f"{server.url}/tweets.zip"))
     server.shutdown()
     server.server_close()
     with pytest.raises(UsageError) as caught:
@@ -79,7 +79,7 @@ def test_offline_the_message_says_what_to_put_where(server, cache, tmp_path, mon
 
 
 def test_a_store_is_reused_until_the_downloaded_file_is_replaced(server, cache, monkeypatch):
-    publish(monkeypatch, only=Remote(f"{server.url}/inner/tweets.csv"))
+    publish(monkeypatch, only=RemoteFile(f"{server.url}/inner/tweets.csv"))
     assert load_data("sent140").num_examples == load_data("sent140").num_examples == 10
     assert len(list(cache.glob("stores/*"))) == 1
     (cache / "downloads/sent140/only/tweets.csv").write_text(TWEETS * 2)

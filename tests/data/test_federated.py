@@ -111,7 +111,7 @@ def test_a_config_survives_json(tmp_path):
         ({"dataset": "mnist", "size": "small"}, "LEAF's data sets"),
         ({"dataset": "custom"}, "needs --data"),
         ({"dataset": "femnist", "data": "no/such/place"}, "no/such/place"),
-        ({"num_clients": 10_000_000}, "past the limit"),
+        ({"num_clients": 400_000}, "past the limit"),
         ({"num_clients": 5, "min_samples": 5000}, "leaves no client"),
     ],
 )

@@ -42,8 +42,8 @@ def test_any_client_ids_come_back_whatever_the_chunks(tmp_path_factory, sizes):
     file = tmp_path_factory.mktemp("leaf") / "a.json"
     file.write_text(json.dumps({"users": list(sizes), "user_data": user_data}))
     with pytest.MonkeyPatch.context() as patch:
-        read = leaf_json._Guarded.read
-        patch.setattr(leaf_json._Guarded, "read", lambda self, size: read(self, min(size, 7)))
+        read = leaf_json._LimitedStream.read
+        patch.setattr(leaf_json._LimitedStream, "read", lambda self, size: read(self, min(size, 7)))
         patch.setattr(leaf_json, "_BATCH_BYTES", 50)
         patch.setattr(leaf_json, "MAX_DEPTH", 5)  # so that any miscounted bracket shows
         data = load(file, split="1")

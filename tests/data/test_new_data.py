@@ -175,7 +175,7 @@ def test_data_in_memory_that_does_not_fit_is_refused(new, message):
 def test_named_classes_fit_unnamed_ones_only_if_the_names_are_numbers():
     trained = FederatedData.from_arrays([0.0, 1.0], [0, 7])
     assert examples(match_coding(FederatedData.from_arrays([0.0], ["7"]), trained))[1] == [7]
-    with pytest.raises(UsageError, match="label 'cat', .* numbers without names"):
+    with pytest.raises(UsageError, match=r"label 'cat', .* numbers without names"):
         match_coding(FederatedData.from_arrays([0.0], ["cat"]), trained)
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data.loading import load_data
-from fedjax_sim.data.prepare.partitions import deal_like, partition
+from fedjax_sim.data.prepare.partitions import assign_like_training, partition
 from fedjax_sim.data.saved_partitions import save_partition
 from fedjax_sim.data.stats import describe
 
@@ -97,7 +97,7 @@ def test_real_targets_have_no_label_skew():
 def test_test_examples_follow_each_clients_share_of_a_class():
     train_labels, train_clients = np.array([0, 0, 0, 0, 1, 1]), np.array([0, 0, 0, 1, 1, 2])
     labels = np.repeat([0, 1, 2], [8, 4, 6])
-    dealt = deal_like(labels, train_labels, train_clients, np.random.default_rng(0))
+    dealt = assign_like_training(labels, train_labels, train_clients, np.random.default_rng(0))
     shares = [np.bincount(dealt[labels == label], minlength=3).tolist() for label in range(3)]
     assert shares == [[6, 2, 0], [0, 2, 2], [3, 2, 1]]
 

@@ -55,11 +55,12 @@ def test_feature_j_has_variance_j_to_the_minus_1_2(variant):
 
 
 def test_fedproxs_second_parameter_spreads_the_clients_features():
-    def spread(spreads):
-        return np.std([x.mean() for x, _ in synthetic.fedprox(spreads, num_clients=150)])
+    def spread(spreads, features=12):
+        clients = synthetic.fedprox(spreads, num_clients=150, num_classes=2, num_features=features)
+        return np.std([x.mean() for x, _ in clients])
 
-    assert spread(None) < 0.01
-    assert spread((0, 0)) == pytest.approx(60**-0.5, rel=0.2)
+    assert spread(None, features=60) < 0.01
+    assert spread((0, 0)) == pytest.approx(12**-0.5, rel=0.2)
     assert spread((0, 2)) == pytest.approx(2, rel=0.2)
     data = load_data(variant="fedprox:0.5,0.5", split="1")
     assert (data.num_clients, data.num_classes) == (30, 10)

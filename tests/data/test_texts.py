@@ -7,6 +7,7 @@ import pytest
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data.export import export
 from fedjax_sim.data.loading import load_data, rearrange
+from fedjax_sim.data.new_data import read_new_data
 from fedjax_sim.data.saved_partitions import save_partition
 from fedjax_sim.data.sets import reddit
 from fedjax_sim.data.store import save_store
@@ -225,3 +226,6 @@ def test_text_survives_an_export(tmp_path, write, dataset, name, content, format
     for part, split in data.splits.items():
         for key, column in split.fields.items():
             np.testing.assert_array_equal(again.splits[part].fields[key][:], column[:])
+    new = read_new_data(tmp_path / "out", data).splits["train"]
+    for key, column in data.splits["test"].fields.items():
+        np.testing.assert_array_equal(new.fields[key][:], column[:])

@@ -69,6 +69,15 @@ def test_a_set_is_prepared_and_then_keyed_by_a_feature_or_partitioned(tmp_path):
         load_data("tfds:tiny_birds", tmp_path, client_column="wacher")
 
 
+def test_a_further_test_set_may_be_a_tfds_folder_or_a_plain_file(tmp_path):
+    np.savez(tmp_path / "a.npz", x=PICTURES[:1], y=["rook"])
+    test_sets = {"plain": tmp_path / "a.npz", "again": tmp_path / "tfds"}
+    (tmp_path / "tfds").mkdir()
+    data = load_data("tfds:tiny_birds", tmp_path / "tfds", num_clients=2, test_sets=test_sets)
+    assert data.test_sets["plain"]["y"].tolist() == [1]
+    np.testing.assert_array_equal(data.test_sets["again"]["x"], data.server_test["x"])
+
+
 def test_tfrecord_files_are_read_without_tensorflow(tmp_path):
     builder = TinyBirds(data_dir=tmp_path, file_format="array_record")
     builder.download_and_prepare()

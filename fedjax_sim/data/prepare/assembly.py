@@ -1,4 +1,4 @@
-"""From a Pool to FederatedData: lay it out, fit on the training rows, and gather each split."""
+"""Turns a Pool into FederatedData: assigns the examples, fits the preprocessing, and copies."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -29,7 +29,13 @@ _MAX_TEXT_CLASSES = 10_000
 
 
 def assemble(pool: Pool, config: DataConfig, given: DataConfig) -> FederatedData:
-    """`config` has the data set's defaults filled in, and `given` only the user's settings."""
+    """Partitions, splits and preprocesses `pool`.
+
+    Args:
+        pool: The examples as they were read.
+        config: The settings, with the data set's defaults filled in.
+        given: Only the settings that the user gave.
+    """
     pool = number_labels(pool, config)
     labels = getattr(pool.fields["y"], "codes", pool.fields["y"])
     name, argument = parse_partition(config.partition or "natural")
@@ -41,7 +47,7 @@ def assemble(pool: Pool, config: DataConfig, given: DataConfig) -> FederatedData
 
 
 def number_labels(pool: Pool, config: DataConfig) -> Pool:
-    """Turns `y` into what the task needs, and settles the number of classes."""
+    """Converts `y` to class numbers, or to floats for regression, and counts the classes."""
     if not len(pool):
         raise UsageError(f"{config.data or 'The data'} holds no examples.")
     labels, names = pool.fields["y"], pool.preprocessing.label_names
@@ -135,15 +141,16 @@ def client_groups(pool: Pool, layout: Layout) -> np.ndarray | None:
         return as_ids([pool.groups.get(name, "") for name in layout.client_ids.tolist()])
     if "group" not in pool.fields or pool.preprocessing.group_names is None:
         return None
-    own = pool.fields["group"][layout.rows]
-    groups = np.zeros(len(layout.client_ids), own.dtype)
-    groups[layout.clients] = own
-    if (groups[layout.clients] != own).any():
+    of_examples = pool.fields["group"][layout.rows]
+    groups = np.zeros(len(layout.client_ids), of_examples.dtype)
+    groups[layout.clients] = of_examples
+    if (groups[layout.clients] != of_examples).any():
         return None
     return as_ids(pool.preprocessing.group_names)[groups]
 
 
 def gather(fields: Mapping[str, Any], rows: np.ndarray) -> dict[str, Column]:
+    """Copies these rows of each field. Windows keep sharing their tokens."""
     gathered: dict[str, Column] = {}
     for name, column in fields.items():
         if isinstance(column, Windows):

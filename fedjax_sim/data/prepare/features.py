@@ -16,12 +16,12 @@ _BLOCK_VALUES = 2**22
 
 
 def fit(pool: Pool, train: np.ndarray, config: DataConfig) -> Pool:
-    """The pool with an `x` that gives numbers when indexed, and with what was fitted for that."""
+    """Fits encoding, imputing and scaling on the rows `train`, and returns a numeric pool."""
     x = pool.fields["x"]
     if isinstance(x, FeatureColumns):
         fitted = tuple(_fit_column(k, v, train, config) for k, v in x.columns.items())
         pool = pool.with_fields(x=encode(fitted, x)).with_preprocessing(features=fitted)
-        return pool.with_notes(_listing(fitted))
+        return pool.with_notes(_features_note(fitted))
     if len(x.shape) == 1:
         x = x[:, None]
     if config.impute is not None and x.dtype.kind == "f":
@@ -45,11 +45,12 @@ def fit(pool: Pool, train: np.ndarray, config: DataConfig) -> Pool:
     return pool
 
 
-def _listing(features: Sequence[Feature]) -> str:
-    """Every column is a feature unless it is left out, so a user should see which they are."""
+def _features_note(features: Sequence[Feature]) -> str:
+    """Lists the features, since a column that is not dropped becomes one unasked."""
     shown = [
-        one.column + ("" if one.categories is None else f" ({len(one.categories)} categories)")
-        for one in features[:20]
+        feature.column
+        + ("" if feature.categories is None else f" ({len(feature.categories)} categories)")
+        for feature in features[:20]
     ]
     more = len(features) - len(shown)
     return f"Features: {', '.join(shown)}{f', and {more:,} more' if more else ''}."

@@ -1,4 +1,4 @@
-"""Layout: which example goes to which client and split. It is decided before any is copied."""
+"""Layout: the client and the split of each example, decided before any example is copied."""
 
 from dataclasses import dataclass, replace
 
@@ -7,6 +7,7 @@ import numpy as np
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data.columns import Categorical, as_ids
 from fedjax_sim.data.config import DataConfig, parse_partition, parse_split
+from fedjax_sim.data.federated import POOLED_CLIENT
 from fedjax_sim.data.parts import SERVER, TEST, TRAIN, VAL
 from fedjax_sim.data.pool import Pool
 from fedjax_sim.data.prepare import partitions, splits
@@ -29,7 +30,7 @@ class Layout:
     notes: tuple[str, ...] = ()
 
     def keep(self, mask: np.ndarray) -> "Layout":
-        """The examples under `mask`, without the clients that are left with none."""
+        """Keeps the examples where `mask` is true, and drops the clients left with none."""
         present = np.bincount(self.clients[mask], minlength=len(self.client_ids)) > 0
         return replace(
             self,
@@ -40,23 +41,28 @@ class Layout:
         )
 
     def with_notes(self, note: str) -> "Layout":
+        """A copy with this note for the user appended."""
         return replace(self, notes=(*self.notes, note))
 
 
 def arrange(pool: Pool, labels: np.ndarray, config: DataConfig, given: DataConfig) -> Layout:
-    """Selects clients, partitions and splits.
+    """Selects clients, then partitions and splits their examples.
 
-    `config` has the data set's defaults filled in, and `given` only what the user asked for.
+    Args:
+        pool: The examples.
+        labels: Each example's class or target, for partitions and splits that go by class.
+        config: The settings, with the data set's defaults filled in.
+        given: Only the settings that the user gave.
     """
     streams = np.random.default_rng(config.data_seed).spawn(4)
-    sample_rng, partition_rng, split_rng, deal_rng = streams
+    sample_rng, partition_rng, split_rng, assign_rng = streams
     parts = np.zeros(len(pool), np.int8) if pool.parts is None else pool.parts
     official = np.flatnonzero(parts == SERVER)
     asked_for_split = given.split is not None or given.split_by is not None
     comes_split = ((parts == VAL) | (parts == TEST)).any()
     # An official test set gives the clients their test examples, unless they get others.
-    deal_official = len(official) and TEST not in parts and (comes_split or not asked_for_split)
-    if deal_official:
+    assign_official = len(official) and TEST not in parts and (comes_split or not asked_for_split)
+    if assign_official:
         parts = np.where(parts == SERVER, TEST, parts).astype(np.int8)
     name, argument = parse_partition(config.partition or ("natural" if pool.clients else "iid"))
 
@@ -67,7 +73,7 @@ def arrange(pool: Pool, labels: np.ndarray, config: DataConfig, given: DataConfi
                 "choose another --partition, such as iid."
             )
         rows = np.flatnonzero(parts != SERVER)
-        layout = Layout(rows, np.zeros_like(rows), parts[rows], np.array(["all"]))
+        layout = Layout(rows, np.zeros_like(rows), parts[rows], np.array([POOLED_CLIENT]))
     else:
         layout = _select(natural_layout(pool.clients, parts), config, sample_rng)
 
@@ -75,7 +81,7 @@ def arrange(pool: Pool, labels: np.ndarray, config: DataConfig, given: DataConfi
         count = config.num_clients or (
             len(layout.client_ids) if pool.clients else DEFAULT_NUM_CLIENTS
         )
-        will_split = not (comes_split or deal_official) and config.split_by != "client"
+        will_split = not (comes_split or assign_official) and config.split_by != "client"
         least = len(parse_split(config.split or DEFAULT_SPLIT)) if will_split else 1
         if config.min_samples is None and name == "dirichlet_capped":
             least = _CAPPED_MIN_SIZE
@@ -88,12 +94,14 @@ def arrange(pool: Pool, labels: np.ndarray, config: DataConfig, given: DataConfi
             f"--num_clients={config.num_clients} needs a --partition, such as iid: this data has "
             "clients of its own. To keep some of those, use --sample_fraction."
         )
-    if pool.clients is not None and deal_official:
-        layout = _deal(layout, labels, official[pool.clients.codes[official] < 0], deal_rng)
+    if pool.clients is not None and assign_official:
+        layout = _assign_rows(
+            layout, labels, official[pool.clients.codes[official] < 0], assign_rng
+        )
 
     if not (layout.parts == TRAIN).any():
         raise UsageError("The data has no training examples.")
-    if not deal_official and not comes_split:
+    if not assign_official and not comes_split:
         return _split(layout, pool, labels, config, split_rng)
     # A `split_by` that names a column of the words train and test has been followed.
     if given.split or pool.split_keys or given.split_by in ("example", "client", "order", "group"):
@@ -104,6 +112,7 @@ def arrange(pool: Pool, labels: np.ndarray, config: DataConfig, given: DataConfi
 
 
 def natural_layout(clients: Categorical, parts: np.ndarray) -> Layout:
+    """The layout in which each example keeps the client and the part that its source gave it."""
     rows = np.flatnonzero((clients.codes >= 0) & (parts != SERVER))
     ids = as_ids(clients.names)
     if not (sizes := np.bincount(clients.codes + 1, minlength=len(ids) + 1)[1:]).all():
@@ -140,30 +149,34 @@ def _partition(
     min_size: int,
     rng: np.random.Generator,
 ) -> Layout:
-    """Partitions the training examples, and deals any others by the label mix that results."""
+    """Partitions the training examples, and assigns the others by the resulting label mix."""
     train = layout.parts == TRAIN
-    own = labels[layout.rows]
-    clients = np.empty(len(own), np.int64)
-    clients[train] = partitions.partition(name, argument, own[train], count, rng, min_size)
+    held_labels = labels[layout.rows]
+    clients = np.empty(len(held_labels), np.int64)
+    clients[train] = partitions.partition(name, argument, held_labels[train], count, rng, min_size)
     for part in np.unique(layout.parts[~train]):
         held = layout.parts == part
-        clients[held] = partitions.deal_like(own[held], own[train], clients[train], rng)
+        clients[held] = partitions.assign_like_training(
+            held_labels[held], held_labels[train], clients[train], rng
+        )
     ids = np.arange(count).astype(f"U{len(str(count - 1))}")
     return replace(layout, clients=clients, client_ids=ids, natural=False)
 
 
-def _deal(layout: Layout, labels: np.ndarray, rows: np.ndarray, rng: np.random.Generator) -> Layout:
+def _assign_rows(
+    layout: Layout, labels: np.ndarray, rows: np.ndarray, rng: np.random.Generator
+) -> Layout:
     """Adds official test examples that name no client."""
     train = layout.parts == TRAIN
     if not len(rows) or not train.any():
         return layout
-    dealt = partitions.deal_like(
+    assigned = partitions.assign_like_training(
         labels[rows], labels[layout.rows[train]], layout.clients[train], rng
     )
     return replace(
         layout,
         rows=np.concatenate([layout.rows, rows]),
-        clients=np.concatenate([layout.clients, dealt]),
+        clients=np.concatenate([layout.clients, assigned]),
         parts=np.concatenate([layout.parts, np.full(len(rows), TEST, np.int8)]),
     )
 

@@ -19,7 +19,14 @@ FORMAT, FORMAT_VERSION = "fedjax-sim partition", 1
 
 
 def read_layout(file: Path, pool: Pool, labels: np.ndarray, given: DataConfig) -> Layout:
-    """The layout in `file`, once it is known to fit the pool, which has these labels."""
+    """Reads the layout in `file`, and checks that it was saved from this pool.
+
+    Args:
+        file: What `save_partition` wrote.
+        pool: The source's examples.
+        labels: Their labels, which must match the file's checksum.
+        given: The user's settings, which must not ask for another sample or split.
+    """
     for name in ("sample_fraction", "min_samples", "split", "split_by"):
         if getattr(given, name) is not None:
             raise UsageError(f"A saved partition fixes the clients and splits: leave --{name} out.")
@@ -30,10 +37,10 @@ def read_layout(file: Path, pool: Pool, labels: np.ndarray, given: DataConfig) -
             raise UsageError(f"{file} is not a saved partition of version {FORMAT_VERSION}.")
         ids = as_ids([str(name) for name in saved["clients"]])
         held = [
-            (np.array(own, np.int64).reshape(len(own)), client, part)
+            (np.array(listed, np.int64).reshape(len(listed)), client, part)
             for part, name in enumerate(SPLIT_NAMES)
             if name == "train" or name in saved["rows"]
-            for client, own in zip(range(len(ids)), saved["rows"][name], strict=True)
+            for client, listed in zip(range(len(ids)), saved["rows"][name], strict=True)
         ]
         pieces, clients, parts = zip(*held, strict=True)
     rows, sizes = np.concatenate(pieces), [len(piece) for piece in pieces]
@@ -50,10 +57,13 @@ def read_layout(file: Path, pool: Pool, labels: np.ndarray, given: DataConfig) -
     if pool.clients is None:
         return layout
     # The source's groups still hold if each example is with its own client.
-    own = pool.clients.lookup({name: index for index, name in enumerate(ids.tolist())})[rows]
-    return replace(layout, natural=bool((own == layout.clients).all()))
+    source_clients = pool.clients.lookup({name: index for index, name in enumerate(ids.tolist())})[
+        rows
+    ]
+    return replace(layout, natural=bool((source_clients == layout.clients).all()))
 
 
 def hash_labels(labels: np.ndarray) -> str | None:
+    """A checksum of the labels, by which a saved partition recognizes its source."""
     # Sequences of words have no numbers until a vocabulary is fitted, which comes later.
     return hashlib.sha256(labels.astype("<f8").tobytes()).hexdigest() if labels.ndim == 1 else None

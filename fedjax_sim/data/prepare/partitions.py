@@ -1,7 +1,7 @@
-"""Partitions: ways to deal pooled examples to clients.
+"""Partitions: ways to assign pooled examples to clients.
 
-Each takes the labels, [examples], and returns each example's client, [examples]. So no example
-can be used twice. None of them retries: the time is bounded whatever the settings.
+Each takes the labels, [examples], and returns each example's client, [examples], so no example
+can be used twice. No partition redraws, so the time is bounded whatever the settings.
 """
 
 from collections.abc import Callable
@@ -21,7 +21,15 @@ def partition(
     rng: np.random.Generator,
     min_size: int = 1,
 ) -> np.ndarray:
-    """Runs the partition `name`. Every client gets at least `min_size` examples."""
+    """Returns each example's client under the partition `name`, [examples].
+
+    Args:
+        name, argument: The partition, as `parse_partition` gives it.
+        labels: Each example's class or target.
+        num_clients: The number of clients.
+        rng: The source of all draws.
+        min_size: The fewest examples that a client may get.
+    """
     if num_clients * min_size > len(labels):
         raise UsageError(
             f"{len(labels):,} examples cannot give {num_clients:,} clients at least {min_size} "
@@ -51,19 +59,24 @@ def partition(
             f"--partition={name}:{argument} leaves a client with {smallest} examples, and each "
             f"needs {min_size}. Lower --num_clients or --min_samples."
         )
-    return _deal(labels, counts, rng)
+    return _assign_rows(labels, counts, rng)
 
 
-def deal_like(
+def assign_like_training(
     labels: np.ndarray,
     train_labels: np.ndarray,
     train_clients: np.ndarray,
     rng: np.random.Generator,
 ) -> np.ndarray:
-    """Deals test examples so that each client's label mix follows that of its training examples.
+    """Assigns test examples to clients, so that their label mix follows that of training.
 
-    Each client gets the same share of a class as it has in training. A class that nobody trains
-    on, and examples without a single class, are dealt by the clients' sizes.
+    Each client gets the same share of a class as it has in training. A class that no client trains
+    on, and examples without a single class, are assigned in proportion to the clients' sizes.
+
+    Args:
+        labels: The test examples' labels.
+        train_labels, train_clients: Each training example's label and client.
+        rng: The source of all draws.
     """
     sizes = np.bincount(train_clients)
     if labels.dtype.kind == "f" or labels.ndim != 1:
@@ -81,7 +94,7 @@ def deal_like(
 
 
 def _dirichlet(totals: np.ndarray, n: int, alpha: float, rng: np.random.Generator) -> np.ndarray:
-    """Each class is shared out by its own draw from Dirichlet(alpha), so sizes differ too."""
+    """Divides each class by its own draw from Dirichlet(alpha), so clients' sizes differ too."""
     shares = rng.dirichlet(np.full(n, alpha), len(totals))
     columns = [_apportion(total, shares[c], rng.random()) for c, total in enumerate(totals)]
     return np.stack(columns, axis=1)
@@ -192,7 +205,7 @@ def _top_up(counts: np.ndarray, min_size: int) -> None:
             sizes[[donor, client]] += -moved, moved
 
 
-def _deal(labels: np.ndarray, counts: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def _assign_rows(labels: np.ndarray, counts: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     n, classes = counts.shape
     by_label = np.lexsort((rng.random(len(labels)), labels))
     clients = np.empty(len(labels), np.int64)

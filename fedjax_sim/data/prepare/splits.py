@@ -57,9 +57,9 @@ def by_key(
     remaining keys together.
     """
     _, first, index = np.unique(keys, return_index=True, return_inverse=True)
-    homes = clients[first]
-    homes = np.where(np.bincount(homes)[homes] < len(fractions), homes.max() + 1, homes)
-    parts = by_example(homes, fractions, rng)
+    owners = clients[first]
+    owners = np.where(np.bincount(owners)[owners] < len(fractions), owners.max() + 1, owners)
+    parts = by_example(owners, fractions, rng)
     return np.where(parts == LEFT_OUT, TRAIN, parts).astype(np.int8)[index]
 
 

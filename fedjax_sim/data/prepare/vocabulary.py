@@ -17,17 +17,21 @@ DEFAULT_VOCAB_SIZE = 10_000
 
 
 def fit(pool: Pool, train: np.ndarray, config: DataConfig) -> Pool:
-    """Reads a vocabulary or builds one from the training rows, and turns words into ids."""
+    """Reads a vocabulary or builds one from the rows `train`, and turns words into ids."""
     texts = {k: pool.fields[k] for k in ("x", "y") if isinstance(pool.fields[k], Categorical)}
     special = (PAD, UNK, BOS, EOS) if "y" in texts else (PAD, UNK)
     if config.vocabulary is None:
-        words = _by_frequency([Categorical(own.codes[train], own.names) for own in texts.values()])
+        words = _by_frequency(
+            [Categorical(column.codes[train], column.names) for column in texts.values()]
+        )
         size = config.vocab_size or DEFAULT_VOCAB_SIZE
     else:
         words = _read_words(Path(config.vocabulary).expanduser())
         size = config.vocab_size or len(words) + len(special)
     vocabulary = tuple(dict.fromkeys([*special, *words]))[:size]
-    pool = pool.with_fields(**{name: word_ids(own, vocabulary) for name, own in texts.items()})
+    pool = pool.with_fields(
+        **{name: word_ids(column, vocabulary) for name, column in texts.items()}
+    )
     pool = pool.with_preprocessing(vocabulary=vocabulary, sequence_length=texts["x"].codes.shape[1])
     return replace(pool, num_classes=len(vocabulary)) if "y" in texts else pool
 

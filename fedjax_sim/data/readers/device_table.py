@@ -21,10 +21,13 @@ _OTHER_FLAGS = r", list the column in --.*|, or name its encoding.*|\. Say what 
 def read_devices(
     file: Path, speeds: Sequence[str], client_ids: np.ndarray, needed: np.ndarray
 ) -> dict[str, np.ndarray]:
-    """The columns `speeds`, and "dropout" if the file has it, in the order of `client_ids`.
+    """Reads the columns `speeds`, and "dropout" if there is one, in the order of `client_ids`.
 
     Args:
-        needed: Whether each client must have a row. Any other without one gets NaN.
+        file: A CSV or Parquet file with a column "client".
+        speeds: The names of the columns that must be there, with positive numbers.
+        client_ids: The data's clients.
+        needed: Whether each client must have a row. Any other client without a row gets NaN.
     """
     try:
         table = _table(file, speeds)
@@ -34,7 +37,9 @@ def read_devices(
         elif near := [name for name in table.columns if "drop" in name.casefold()]:
             raise UsageError(f"{file} has a column {near[0]!r}. Name it {DROPOUT!r}, or remove it.")
         table = cells.with_plain_numbers(table, list(names.values()), None)
-        columns = {name: _column(table, own, name == DROPOUT) for name, own in names.items()}
+        columns = {
+            name: _column(table, spelled, name == DROPOUT) for name, spelled in names.items()
+        }
     except UsageError as error:
         raise UsageError(re.sub(_OTHER_FLAGS, ".", str(error))) from None
     rows = _rows(table, client_ids, needed)
@@ -59,7 +64,7 @@ def _column(table: Table, name: str, is_chance: bool) -> np.ndarray:
 
 
 def _rows(table: Table, client_ids: np.ndarray, needed: np.ndarray) -> np.ndarray:
-    """Each client's row, or -1. Rows of other clients are no mistake: the data may be a sample."""
+    """Each client's row, or -1. Rows of unknown clients are allowed: the data may be a sample."""
     assert isinstance(table.clients, Categorical)
     row_of: dict[str, int] = {}
     for row, code in enumerate(table.clients.codes.tolist()):

@@ -1,4 +1,4 @@
-"""Tells a source's format from its files' names, and hands it to that format's reader."""
+"""Recognizes a source's format by its files' names, and calls that format's reader."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -32,7 +32,7 @@ _ADVICE = {
 
 @dataclass(frozen=True)
 class SourceFiles:
-    """The files of a source, their format, and a note on any that lie beside them unread."""
+    """The files of a source, their format, and a note on neighbouring files of other formats."""
 
     format: str
     sources: list[Source]
@@ -40,7 +40,7 @@ class SourceFiles:
 
 
 def find(path: Path, **own_formats: Callable[[Path], bool]) -> SourceFiles:
-    """Looks for a data set's `own_formats` first, and then for the general ones."""
+    """Finds the source's files at `path`, in a data set's `own_formats` or else a general one."""
     formats = {**own_formats, **_FORMATS}
     sources = locate(path, lambda file: any(is_one(file) for is_one in formats.values()))
     for name, is_one in formats.items():
@@ -71,10 +71,17 @@ def _unread(chosen: Sequence[Source]) -> tuple[str, ...]:
 def read_any(
     path: Path,
     config: DataConfig,
-    usual: roles.DefaultColumns = roles.DefaultColumns(),  # noqa: B008 (it is frozen)
+    defaults: roles.DefaultColumns = roles.DefaultColumns(),  # noqa: B008 (it is frozen)
     adapt: Callable[[Pool], Pool] = lambda pool: pool,
 ) -> Pool:
-    """Reads numeric examples in any general format. `adapt` sees each piece as it is read."""
+    """Reads numeric examples in any general format.
+
+    Args:
+        path: A file or a folder.
+        config: The settings, such as the names of columns.
+        defaults: The names of the client and label columns where `config` gives none.
+        adapt: Is applied to each piece as it is read, for example to turn floats into bytes.
+    """
     found = find(path)
     if found.format in ("idx", "json"):
         refuse_table_settings(config, path)
@@ -86,11 +93,14 @@ def read_any(
             found.sources, lambda batch: adapt(leaf_json.numeric(batch, imputing))
         )
     else:
-        pool = roles.check_spelling(join(_table_pools(found, config, usual, adapt)), config, usual)
+        pool = roles.check_spelling(
+            join(_table_pools(found, config, defaults, adapt)), config, defaults
+        )
     return pool.with_notes(*found.notes)
 
 
 def refuse_table_settings(config: DataConfig, path: Path, *allowed: str) -> None:
+    """Refuses settings about columns, except those `allowed`, for a source of fixed layout."""
     for name in TABLE_SETTINGS:
         if name not in allowed and getattr(config, name) is not None:
             raise UsageError(f"--{name} has no effect on {path}, whose columns are fixed.")
@@ -99,7 +109,7 @@ def refuse_table_settings(config: DataConfig, path: Path, *allowed: str) -> None
 def tables_in(
     file: Path, config: DataConfig, wanted: Sequence[str], **options: Any
 ) -> Iterator[Table]:
-    """The file's rows as one or more tables. `wanted` and `options` are for a text file."""
+    """Reads `file` as one or more tables. `wanted` and `options` go to `csv.read_table`."""
     if suffix(file) in hdf5.SUFFIXES:
         yield from hdf5.read_tables(file)
     elif suffix(file) in parquet.SUFFIXES:
@@ -113,18 +123,18 @@ def tables_in(
 def _table_pools(
     found: SourceFiles,
     config: DataConfig,
-    usual: roles.DefaultColumns,
+    defaults: roles.DefaultColumns,
     adapt: Callable[[Pool], Pool],
 ) -> Iterator[tuple[Path, Pool]]:
     if found.format == "hdf5":
-        usual = replace(usual, label=(*usual.label, "label"))
-    client_names = usual.given(config).client
+        defaults = replace(defaults, label=(*defaults.label, "label"))
+    client_names = defaults.overridden_by(config).client
     undropped = dict.fromkeys(parse_names(config.drop_columns))
     is_new = isinstance(config, NewDataConfig)
     by_file = _has_a_file_for_each_client(found.sources)
     files_of_clients: dict[tuple[str, int | None], Path] = {}
     for file, part in found.sources:
-        for table in tables_in(file, config, roles.header_names(config, usual)):
+        for table in tables_in(file, config, roles.header_names(config, defaults)):
             undropped = {name: None for name in undropped if not table.find(name)}
             if table.clients is None and not table.find(*client_names) and part != SERVER:
                 if by_file and (is_new or config.client_column is None):
@@ -136,7 +146,7 @@ def _table_pools(
                     table = replace(table, clients=Categorical.runs([client], [len(table)]))
                 elif not is_new and (config.client_column or not _can_do_without_clients(config)):
                     table.require(*client_names, flag="client_column, or choose a --partition")
-            pool = roles.to_pool(table, config, usual)
+            pool = roles.to_pool(table, config, defaults)
             # TFF's CIFAR-100 reuses the ids of training clients for others in its test file.
             if part == TEST and (pool.clients is None or "coarse_label" in table.columns):
                 pool = replace(pool, clients=None).in_part(SERVER)
@@ -148,7 +158,7 @@ def _table_pools(
 
 
 def _client_of(file: Path, part: int | None) -> str:
-    """The file's name less the word for its split, so that a_train and a_test are one client."""
+    """The file's name without the word for its split: a_train and a_test are both client a."""
     words = "|".join(word for word, named in PART_NAMES.items() if named == part)
     plain = re.sub(rf"(?i)[-_. ]*(?<![a-z])({words})(?![a-z])", "", stem(file)).strip("-_. ")
     return plain if words and plain else stem(file)

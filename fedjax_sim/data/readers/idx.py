@@ -16,21 +16,22 @@ _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: "
 
 
 def is_idx(file: Path) -> bool:
+    """Whether the file is named like MNIST's, as in train-images-idx3-ubyte.gz."""
     return bool(re.search(r"idx\d-ubyte(\.gz)?$", file.name))
 
 
 def read(files: list[Path]) -> Pool:
-    """Pairs each file of images with its labels. Those named t10k or test are the server's."""
+    """Pairs each file of images with its labels. Files named t10k or test are the server's."""
     # Downloaders leave each file both packed and unpacked.
     by_name = {file.name.removesuffix(".gz").replace(".idx", "-idx"): file for file in files}
     pools = []
     for name in sorted({name.replace("labels-idx1", "images-idx3") for name in by_name})[::-1]:
         wanted = name, name.replace("images-idx3", "labels-idx1")
-        if missing := [one for one in wanted if one not in by_name]:
+        if missing := [file_name for file_name in wanted if file_name not in by_name]:
             raise UsageError(
                 f"{missing[0]} is missing. --data must be a folder with both images and labels."
             )
-        images, labels = (by_name[one] for one in wanted)
+        images, labels = (by_name[file_name] for file_name in wanted)
         x, y = _read_array(images), _read_array(labels)
         if len(x) != len(y):
             raise UsageError(f"{images} has {len(x)} images, but {labels} has {len(y)} labels.")

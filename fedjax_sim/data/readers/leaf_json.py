@@ -1,4 +1,4 @@
-"""LEAF's JSON, read one client at a time. `num_samples` is often wrong, and is never looked at."""
+"""LEAF's JSON, read one client at a time. `num_samples` is often wrong, and is ignored."""
 
 import codecs
 import re
@@ -30,15 +30,15 @@ Converter = Callable[[Batch], Pool]
 
 
 def read(sources: Sequence[Source], convert: Converter) -> Pool:
-    """Reads shards. A client may be in one file of each split."""
-    homes: dict[tuple[int | None, str], Path] = {}
+    """Reads the shards `sources` through `convert`. A client may be in one file of each split."""
+    files_of_clients: dict[tuple[int | None, str], Path] = {}
 
     def pools() -> Iterator[tuple[Path, Pool]]:
         for file, part in sources:
             pool = _read_file(file, convert).in_part(part)
             for client in pool.clients.names if pool.clients else ():
-                if (home := homes.setdefault((part, client), file)) != file:
-                    raise UsageError(f"Client {client!r} is in both {home} and {file}.")
+                if (first_file := files_of_clients.setdefault((part, client), file)) != file:
+                    raise UsageError(f"Client {client!r} is in both {first_file} and {file}.")
             yield file, replace(pool, clients=None) if part == SERVER else pool
 
     pool = join(pools())
@@ -46,22 +46,25 @@ def read(sources: Sequence[Source], convert: Converter) -> Pool:
         sizes = np.bincount(pool.clients.codes + 1, minlength=len(pool.clients.names) + 1)[1:]
         if not sizes.all():
             empty = pool.clients.names[sizes.argmin()]
-            home = next(file for (_, client), file in homes.items() if client == empty)
-            raise UsageError(f"{home}: client {empty!r} has no examples.")
+            first_file = next(
+                file for (_, client), file in files_of_clients.items() if client == empty
+            )
+            raise UsageError(f"{first_file}: client {empty!r} has no examples.")
     return pool
 
 
 def values(batch: Batch, key: str) -> list[Any]:
-    """All the batch's entries under `key`, client after client."""
-    return [value for own in batch.values() for value in own[key]]
+    """Concatenates the lists under `key` of all clients in the batch."""
+    return [value for examples in batch.values() for value in examples[key]]
 
 
 def owners(batch: Batch) -> Categorical:
-    return Categorical.runs(list(batch), [len(own["y"]) for own in batch.values()])
+    """The client of each example in the batch."""
+    return Categorical.runs(list(batch), [len(examples["y"]) for examples in batch.values()])
 
 
 def numeric(batch: Batch, allow_missing: bool = False) -> Pool:
-    """The converter for inputs that are numbers, with labels that are numbers or text."""
+    """Converts a batch whose inputs are numbers. With `allow_missing`, null becomes NaN."""
     x = _array(values(batch, "x"), "x", allow_missing)
     if x.dtype.kind == "U":
         raise ValueError("x holds text. Write numbers without quotes, or choose its --dataset")
@@ -75,7 +78,7 @@ def numeric(batch: Batch, allow_missing: bool = False) -> Pool:
         raise ValueError("y mixes numbers and text")
     fields = {"x": x, "y": Categorical.of(y) if y.dtype.kind == "U" else y}
     for name in ("group", "sensitive"):
-        if any(name in own for own in batch.values()):
+        if any(name in examples for examples in batch.values()):
             fields[name] = Categorical.of(values(batch, name))
             if len(fields[name]) != len(y):
                 raise ValueError(f"{name} and y differ in length")
@@ -99,7 +102,7 @@ def _array(rows: list[Any], name: str, allow_missing: bool) -> np.ndarray:
 def _read_file(file: Path, convert: Converter) -> Pool:
     seen: dict[str, None] = {}
     with reading(file), open_bytes(file) as raw:
-        stream = _Guarded(raw, file)
+        stream = _LimitedStream(raw, file)
         pool = join(_batches(stream, seen, convert))
     users = _top_level(file, "users")
     if users is None and not seen:
@@ -118,24 +121,27 @@ def _read_file(file: Path, convert: Converter) -> Pool:
 
 
 def _batches(
-    stream: "_Guarded", seen: dict[str, None], convert: Converter
+    stream: "_LimitedStream", seen: dict[str, None], convert: Converter
 ) -> Iterator[tuple[str, Pool]]:
     file = stream.file
     batch: Batch = {}
     flushed_at = 0
     yield str(file), Pool(NO_FIELDS, Categorical.runs([], []))  # LEAF's filters can empty a shard
-    for client, own in _clients(stream, seen):
+    for client, examples in _clients(stream, seen):
         if client in seen:
             raise UsageError(f"{file} has the client {client!r} twice.")
         seen[client] = None
-        if not (isinstance(own, dict) and all(isinstance(own.get(k), list) for k in "xy")):
+        if not (
+            isinstance(examples, dict) and all(isinstance(examples.get(k), list) for k in "xy")
+        ):
             raise UsageError(f"{file}, client {client!r}: expected the lists 'x' and 'y'.")
-        if len(own["x"]) != len(own["y"]):
+        if len(examples["x"]) != len(examples["y"]):
             raise UsageError(
-                f"{file}, client {client!r}: {len(own['x'])} inputs for {len(own['y'])} labels."
+                f"{file}, client {client!r}: {len(examples['x'])} inputs for "
+                f"{len(examples['y'])} labels."
             )
-        if own["y"]:
-            batch[client] = own
+        if examples["y"]:
+            batch[client] = examples
         if batch and stream.position - flushed_at > _BATCH_BYTES:
             yield _convert(file, batch, convert)
             batch, flushed_at = {}, stream.position
@@ -143,11 +149,11 @@ def _batches(
         yield _convert(file, batch, convert)
 
 
-def _clients(stream: "_Guarded", seen: Collection[str]) -> Iterator[tuple[str, Any]]:
+def _clients(stream: "_LimitedStream", seen: Collection[str]) -> Iterator[tuple[str, Any]]:
     try:
-        for client, own in ijson.kvitems(stream, "user_data", use_float=True):
+        for client, examples in ijson.kvitems(stream, "user_data", use_float=True):
             stream.begin_client()
-            yield client, own
+            yield client, examples
     except (ijson.JSONError, UnicodeError, EOFError, OSError, zlib.error) as error:
         # The parser does not say where it was. It was in the first client that it did not finish.
         recent = b"".join(stream.recent).decode(errors="replace")
@@ -173,10 +179,10 @@ def _convert(file: Path, batch: Batch, convert: Converter) -> tuple[str, Pool]:
         return f"{file}, client {first!r},", convert(batch)
     except errors:
         # Beside one example of the first client, so that a client unlike the others fails too.
-        model = {k: v[:1] for k, v in batch[first].items() if isinstance(v, list)}
-        for client, own in batch.items():
+        first_example = {k: v[:1] for k, v in batch[first].items() if isinstance(v, list)}
+        for client, examples in batch.items():
             try:
-                convert({first: model, client: own})
+                convert({first: first_example, client: examples})
             except errors as error:
                 plain = isinstance(error, ValueError)
                 cause = (
@@ -187,16 +193,16 @@ def _convert(file: Path, batch: Batch, convert: Converter) -> tuple[str, Pool]:
 
 
 def _top_level(file: Path, key: str) -> list[Any] | None:
-    """One of the short lists. The search ends where it is found, which is before `user_data`."""
+    """Reads a top-level list such as "users", and stops parsing once it has been found."""
     with reading(file, ijson.JSONError), open_bytes(file) as raw:
-        found = next(ijson.items(_Guarded(raw, file, limited=False), key), None)
+        found = next(ijson.items(_LimitedStream(raw, file, limited=False), key), None)
     if not isinstance(found, list | None):
         raise UsageError(f"{file}: {key!r} must be a list.")
     return found
 
 
-class _Guarded:
-    """Hands a file to the parser, and stops at nesting or at a client that would exhaust memory."""
+class _LimitedStream:
+    """A file for the parser, which refuses nesting or a client that would exhaust memory."""
 
     _STEPS = np.zeros(256, np.int8)
     _STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1

@@ -1,7 +1,7 @@
 """From a Table to a Pool: which column is the client, which the label, and which are features."""
 
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,25 +25,26 @@ _FEW_CATEGORIES = 20
 
 @dataclass(frozen=True)
 class DefaultColumns:
-    """The names that a data set's columns go by where no setting gives them."""
+    """The names to try for the client and label columns, where no setting names them."""
 
     client: tuple[str, ...] = ("client",)
     label: tuple[str, ...] = ("y",)
 
-    def given(self, config: DataConfig) -> "DefaultColumns":
+    def overridden_by(self, config: DataConfig) -> "DefaultColumns":
+        """These names, with `client_column` and `label_column` in their place where set."""
         return DefaultColumns(
             (config.client_column,) if config.client_column else self.client,
             (config.label_column,) if config.label_column else self.label,
         )
 
 
-def header_names(config: DataConfig, usual: DefaultColumns) -> list[str]:
-    """The names by which to know a text file's header, the client's first."""
-    usual = usual.given(config)
+def header_names(config: DataConfig, defaults: DefaultColumns) -> list[str]:
+    """The column names that identify a text file's header line, the client's first."""
+    defaults = defaults.overridden_by(config)
     others = parse_names(config.columns) + parse_names(config.categorical_columns)
     if isinstance(config, NewDataConfig):
         others += [feature.column for feature in config.features or ()]
-    return [*usual.client, *usual.label, *others]
+    return [*defaults.client, *defaults.label, *others]
 
 
 def named_column(table: Table, name: str, flag: str, config: DataConfig) -> str | None:
@@ -52,99 +53,113 @@ def named_column(table: Table, name: str, flag: str, config: DataConfig) -> str 
 
 
 def with_clients(table: Table, name: str) -> Table:
+    """Returns `table` with the column `name` as its clients. No cell may be empty."""
     clients = cells.categories(table, name)
     cells.require_values(table, name, clients, _FILL_IN)
     return replace(table, clients=clients)
 
 
-def to_pool(table: Table, config: DataConfig, usual: DefaultColumns) -> Pool:
-    """The table's examples. Without a client column they have the table's own `clients`."""
-    usual = usual.given(config)
-    if client := table.find(*usual.client):
+def to_pool(table: Table, config: DataConfig, defaults: DefaultColumns) -> Pool:
+    """Reads the table's examples. Without a client column, `table.clients` is used."""
+    defaults = defaults.overridden_by(config)
+    if client := table.find(*defaults.client):
         table = with_clients(table, client)
-    label = table.require(*usual.label, flag="label_column")
+    label = table.require(*defaults.label, flag="label_column")
     dropped = {table.find(name) for name in parse_names(config.drop_columns)}
     split = _split_column(table, config)
-    rest = [name for name in table.columns if name not in {client, label, split, *dropped}]
-    tensors = [name for name in rest if not cells.is_scalar(table.columns[name])]
-    extras: dict[str, str] = {}
-    for role in ("group", "sensitive"):
-        if not (name := getattr(config, f"{role}_column")):
-            if tensors and role in rest:  # beside an array `x` it cannot be a feature
-                extras[role] = role
-        elif role == "sensitive":
-            extras[role] = table.require(name, flag="sensitive_column")
-        elif found := named_column(table, name, "group_column", config):
-            extras[role] = found
-    rest = [name for name in rest if name not in extras.values()]
+    candidates = [name for name in table.columns if name not in {client, label, split, *dropped}]
+    has_arrays = not all(cells.is_scalar(table.columns[name]) for name in candidates)
+    extras = _attribute_columns(table, config, candidates if has_arrays else ())
+    candidates = [name for name in candidates if name not in extras.values()]
     declared = {
         named_column(table, name, "categorical_columns", config)
         for name in parse_names(config.categorical_columns)
     }
-    notes = list(table.notes)
-    if fitted := _fitted_features(table, config, bool(tensors)):
-        maybe_numbers = numeric_columns(table, fitted)
+    if fitted := _fitted_features(table, config, has_arrays):
+        chosen, notes = numeric_columns(table, fitted), table.notes
     else:
-        chosen = [table.require(name, flag="columns") for name in parse_names(config.columns)]
-        if label in chosen:
-            raise UsageError(
-                f"--columns has the label {label!r}, which would give the answer away."
-            )
-        if not chosen and tensors:
-            chosen = [table.find("x", "image", "pixels") or ""]
-            chosen = chosen if chosen[0] in tensors else tensors
-            if unused := [name for name in rest if name not in chosen]:
-                notes.append(f"The input is {chosen[0]!r}. Not used: {', '.join(unused[:10])}.")
-        maybe_numbers = chosen = [
-            name for name in dict.fromkeys(chosen) if name not in dropped
-        ] or rest
-        if not chosen:
-            raise UsageError(f"{table.origin} has no column left to be a feature.")
+        chosen, notes = _feature_columns(table, config, candidates, dropped, label)
     undeclared = [
         name
-        for name in (*maybe_numbers, label)
+        for name in (*chosen, label)
         if name not in declared and cells.is_scalar(table.columns[name])
     ]
     table = cells.with_plain_numbers(table, undeclared, config.decimal)
     fields = {
         "x": read_features(table, fitted) if fitted else _inputs(table, chosen, declared, config),
         "y": _labels(table, label, label in declared, config),
-        **{role: _complete(table, name) for role, name in extras.items()},
+        **{role: _required_categories(table, name) for role, name in extras.items()},
     }
     pool = Pool(
         fields,
         table.clients,
         preprocessing=Preprocessing(label_names=table.class_names.get(label)),
-        notes=tuple(notes),
+        notes=notes,
     )
     return pool if split is None else _with_split(pool, table, split)
 
 
-def check_spelling(pool: Pool, config: DataConfig, usual: DefaultColumns) -> Pool:
-    """Refuses categories such as Male and male, once all the files have been joined."""
+def check_spelling(pool: Pool, config: DataConfig, defaults: DefaultColumns) -> Pool:
+    """Refuses categories that differ only as Male and male do. Takes the pool of all files."""
     declared = {column_key(name) for name in parse_names(config.categorical_columns)}
     columns = dict(getattr(pool.fields["x"], "columns", {}))
-    columns[usual.given(config).label[0]] = pool.fields["y"]
+    columns[defaults.overridden_by(config).label[0]] = pool.fields["y"]
     for name, column in columns.items():
-        if column_key(name) not in declared and (pair := _lookalikes(column)):
+        if column_key(name) not in declared and (pair := _similar_spellings(column)):
             raise UsageError(
                 f"The column {name!r} of {config.data} has both {pair}. Spell them alike, or list "
                 "the column in --categorical_columns if they do differ."
             )
     others = {"client": pool.clients, **{k: pool.fields.get(k) for k in ("group", "sensitive")}}
     for name, column in {**others, str(config.split_by): pool.split_keys}.items():
-        if pair := _lookalikes(column):
+        if pair := _similar_spellings(column):
             pool = pool.with_notes(f"The {name} values {pair} look alike, and are kept apart.")
     return pool
 
 
-def _lookalikes(column: Any) -> str | None:
+def _similar_spellings(column: Any) -> str | None:
     seen: dict[str, str] = {}
     for value in column.names if isinstance(column, Categorical) else ():
         plain = unicodedata.normalize("NFKC", value).casefold().rstrip(".")
         if (other := seen.setdefault(plain, value)) != value:
             return f"{other!r} and {value!r}"
     return None
+
+
+def _attribute_columns(
+    table: Table, config: DataConfig, beside_arrays: Collection[str]
+) -> dict[str, str]:
+    """The columns of the fields "group" and "sensitive", where the table has such columns.
+
+    Beside an array `x`, a column of either name cannot be a feature, and needs no setting.
+    """
+    columns = {
+        "group": config.group_column
+        and named_column(table, config.group_column, "group_column", config),
+        "sensitive": config.sensitive_column
+        and table.require(config.sensitive_column, flag="sensitive_column"),
+    }
+    return {role: name or role for role, name in columns.items() if name or role in beside_arrays}
+
+
+def _feature_columns(
+    table: Table, config: DataConfig, candidates: list[str], dropped: set[str | None], label: str
+) -> tuple[list[str], tuple[str, ...]]:
+    """Chooses the columns of `x`. Also returns the table's notes, with one on unused columns."""
+    chosen = [table.require(name, flag="columns") for name in parse_names(config.columns)]
+    if label in chosen:
+        raise UsageError(f"--columns has the label {label!r}, which would give the answer away.")
+    notes = table.notes
+    arrays = [name for name in candidates if not cells.is_scalar(table.columns[name])]
+    if not chosen and arrays:
+        preferred = table.find("x", "image", "pixels")
+        chosen = [preferred] if preferred in arrays else arrays
+        if unused := [name for name in candidates if name not in chosen]:
+            notes += (f"The input is {chosen[0]!r}. Not used: {', '.join(unused[:10])}.",)
+    chosen = [name for name in dict.fromkeys(chosen) if name not in dropped] or candidates
+    if not chosen:
+        raise UsageError(f"{table.origin} has no column left to be a feature.")
+    return chosen, notes
 
 
 def _fitted_features(table: Table, config: DataConfig, has_arrays: bool) -> tuple[Feature, ...]:
@@ -174,7 +189,7 @@ def _parts(values: Categorical) -> dict[str, int]:
 
 
 def _with_split(pool: Pool, table: Table, name: str) -> Pool:
-    values = _complete(table, name)
+    values = _required_categories(table, name)
     if not (named := _parts(values)):
         return replace(pool, split_keys=values)
     # To split such a column at random would put rows marked test into training.
@@ -187,7 +202,7 @@ def _with_split(pool: Pool, table: Table, name: str) -> Pool:
     return replace(pool, parts=parts.astype(np.int8))
 
 
-def _complete(table: Table, name: str) -> Categorical:
+def _required_categories(table: Table, name: str) -> Categorical:
     column = cells.categories(table, name)
     cells.require_values(table, name, column, _FILL_IN)
     return column
@@ -198,7 +213,7 @@ def _labels(
 ) -> np.ndarray | Categorical:
     labels: np.ndarray | Categorical
     if declared:
-        return _complete(table, name)
+        return _required_categories(table, name)
     if not cells.is_scalar(table.columns[name]):
         labels = as_numbers(table.columns[name][:], name)
     elif config.task == "regression":

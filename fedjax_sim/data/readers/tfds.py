@@ -19,7 +19,7 @@ from fedjax_sim.data.tables.table import Table
 
 
 def read(path: Path | None, config: DataConfig) -> Pool:
-    """`path` is TFDS's data folder, or the folder of one prepared version. None is its default."""
+    """Reads from TFDS's data folder or one prepared version at `path`, or TFDS's default."""
     name = config.dataset.removeprefix("tfds:")
     try:
         builder = _prepared(name, path)
@@ -69,14 +69,14 @@ def _read_split(builder: Any, split: str, part: int, config: DataConfig) -> Pool
     features, keys = builder.info.features, builder.info.supervised_keys
     if keys and all(isinstance(key, str) for key in keys):
         config = replace(config, columns=config.columns or keys[0])
-    usual = roles.DefaultColumns(
+    defaults = roles.DefaultColumns(
         label=(keys[1],) if keys and isinstance(keys[1], str) else ("label", "y")
     )
     # A table without rows, to find the features by name before any is decoded.
     schema = Table(origin, dict.fromkeys(features.keys(), ()))
     if config.client_column:
         roles.named_column(schema, config.client_column, "client_column", config)
-    named = [*roles.header_names(config, usual), config.group_column, config.sensitive_column]
+    named = [*roles.header_names(config, defaults), config.group_column, config.sensitive_column]
     names = {schema.find(name) for name in (*named, config.split_by)}
     if not config.columns:
         names = {*schema.columns, None} - {schema.find(n) for n in parse_names(config.drop_columns)}
@@ -90,7 +90,7 @@ def _read_split(builder: Any, split: str, part: int, config: DataConfig) -> Pool
         {name: _stack(values, name, origin) for name, values in rows.items()},
         class_names={k: tuple(features[k].names) for k in rows if hasattr(features[k], "names")},
     )
-    pool = roles.to_pool(table, config, usual)
+    pool = roles.to_pool(table, config, defaults)
     if part != TRAIN and isinstance(y := pool.fields["y"], np.ndarray) and (y == -1).all():
         withheld = Pool({"x": y[:0], "y": y[:0]}, pool.clients and Categorical.runs([], []))
         return withheld.with_notes(

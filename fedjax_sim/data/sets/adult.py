@@ -53,8 +53,8 @@ def _read_file(file: Path, config: DataConfig) -> Pool:
     columns = dict(table.columns)
     columns[income] = pc.utf8_rtrim(cells.text(table, income), ".")  # as the test file has them
     table = replace(table, columns=columns)
-    if (odd := ~np.isin(columns[income].to_pylist(), ("<=50K", ">50K"))).any():
-        raise UsageError(f"{table.where(int(odd.argmax()))}: the income must be <=50K or >50K.")
+    if (invalid := ~np.isin(columns[income].to_pylist(), ("<=50K", ">50K"))).any():
+        raise UsageError(f"{table.where(int(invalid.argmax()))}: the income must be <=50K or >50K.")
     if config.client_column:
         roles.named_column(table, config.client_column, "client_column", config)
     education = cells.categories(table, table.require("education"))

@@ -18,9 +18,9 @@ from fedjax_sim.data.readers.roles import DefaultColumns
 from fedjax_sim.data.tables.images import Images
 from fedjax_sim.data.tables.table import Table
 
-PICTURE = (84, 84, 3)
+IMAGE_SHAPE = (84, 84, 3)
 _IDENTITIES, _ATTRIBUTES = "identity_CelebA.txt", "list_attr_celeba.txt"
-_PICTURES = "img_align_celeba"
+_IMAGE_FOLDER = "img_align_celeba"
 _PLACES = ("", "raw", "data/raw", "Anno", "Img")  # where LEAF and the authors keep those
 
 
@@ -34,20 +34,20 @@ def read(path: Path, config: DataConfig) -> Pool:
         formats.refuse_table_settings(config, path)
         return leaf_json.read(sources, lambda batch: _from_json(batch, sources[0].file))
     pool = formats.read_any(
-        path, config, DefaultColumns(("client", "celeb_id"), ("y", "Smiling")), _shrunk
+        path, config, DefaultColumns(("client", "celeb_id"), ("y", "Smiling")), _resize
     )
     # Hugging Face's splits hold different celebrities, and LEAF splits each one's pictures.
     published = any("-of-" in file.name for file, _ in sources)
     return replace(pool, parts=None) if published else pool
 
 
-def _shrunk(pool: Pool) -> Pool:
+def _resize(pool: Pool) -> Pool:
     x = pool.fields["x"]
     if isinstance(x, Images):
         # Decoded file by file, since the encoded pictures are three times as large.
-        return pool.with_fields(x=replace(x, picture=PICTURE, resize=True)[:])
-    if getattr(x, "shape", ())[1:] != PICTURE:
-        raise UsageError(f"CelebA's inputs must be images, or arrays of shape {PICTURE}.")
+        return pool.with_fields(x=replace(x, image_shape=IMAGE_SHAPE, resize=True)[:])
+    if getattr(x, "shape", ())[1:] != IMAGE_SHAPE:
+        raise UsageError(f"CelebA's inputs must be images, or arrays of shape {IMAGE_SHAPE}.")
     return pool
 
 
@@ -56,9 +56,9 @@ def _from_json(batch: leaf_json.Batch, file: Path) -> Pool:
     if not isinstance(names[0], str):  # an export, which holds the pixels as k/255
         pool = leaf_json.numeric(batch)
         pixels = np.rint(pool.fields["x"] * 255).astype(np.uint8)
-        return pool.with_fields(x=pixels.reshape(len(names), *PICTURE))
+        return pool.with_fields(x=pixels.reshape(len(names), *IMAGE_SHAPE))
     labels = np.array(leaf_json.values(batch, "y"), np.float32)
-    pictures = _pictures(file.resolve().parent.parent, names)
+    pictures = _images(file.resolve().parent.parent, names)
     return Pool({"x": pictures, "y": labels}, leaf_json.owners(batch))
 
 
@@ -69,7 +69,7 @@ def _from_annotations(root: Path, config: DataConfig) -> Pool:
     names, clients = list(rows), [cells[0] for cells in rows.values()]
     table = _read_attributes(_find(root, _ATTRIBUTES), names, clients)
     label = table.require(config.label_column or "Smiling", flag="label_column")
-    fields = {"x": _pictures(root, names), "y": table.columns[label].astype(np.int32)}
+    fields = {"x": _images(root, names), "y": table.columns[label].astype(np.int32)}
     named = {"label_names": (f"not {label}", label)}
     for role in ("group", "sensitive"):
         if wanted := getattr(config, f"{role}_column"):
@@ -118,14 +118,14 @@ def _find(root: Path, *names: str) -> Path:
             if (root / place / name).exists():
                 return root / place / name
     raise UsageError(
-        f"{root} has no {names[0]}. CelebA needs {_PICTURES} (a folder or its zip), {_IDENTITIES} "
-        f"and {_ATTRIBUTES}."
+        f"{root} has no {names[0]}. CelebA needs {_IMAGE_FOLDER} (a folder or its zip), "
+        f"{_IDENTITIES} and {_ATTRIBUTES}."
     )
 
 
-def _pictures(root: Path, names: list[str]) -> Images:
-    folder = unpacked(_find(root, _PICTURES, f"{_PICTURES}.zip"))
-    if (folder / _PICTURES).is_dir():
-        folder /= _PICTURES
+def _images(root: Path, names: list[str]) -> Images:
+    folder = unpacked(_find(root, _IMAGE_FOLDER, f"{_IMAGE_FOLDER}.zip"))
+    if (folder / _IMAGE_FOLDER).is_dir():
+        folder /= _IMAGE_FOLDER
     files = np.array([folder / os.path.basename(name) for name in names], object)
-    return Images(files, PICTURE, str(folder), resize=True)
+    return Images(files, IMAGE_SHAPE, str(folder), resize=True)

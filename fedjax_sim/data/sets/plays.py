@@ -36,7 +36,7 @@ class Role:
 
 
 @dataclass(frozen=True)
-class _Reading:
+class _Speeches:
     lines: dict[str, list[str]]  # by speaker
     speeches: int
 
@@ -53,7 +53,7 @@ def read_roles(file: Path) -> list[Role]:
     for title, body in _works(lines):
         ends = [index for index, line in enumerate(body) if line.strip(" -") == "THE END"]
         body, after = (body[: ends[0]], body[ends[0] :]) if ends else (body, [])
-        best = max(_read_indented(body), _read_flush(body), key=lambda one: one.speeches)
+        best = max(_read_indented(body), _read_flush(body), key=lambda parsed: parsed.speeches)
         written = sum(1 for line in body if line.strip())
         if any(map(_HEADING.match, after)):
             raise _other_edition(file, f"a play after {title} has no byline")
@@ -65,9 +65,9 @@ def read_roles(file: Path) -> list[Role]:
             raise UsageError(f"{file} is cut short: {title} does not reach 'THE END'.")
         if len(best.lines) > 1:
             roles += [
-                Role(title, name, re.sub(" +", " ", " ".join(own) + " "))
-                for name, own in best.lines.items()
-                if len(own) > 2
+                Role(title, name, re.sub(" +", " ", " ".join(spoken) + " "))
+                for name, spoken in best.lines.items()
+                if len(spoken) > 2
             ]
     if not roles:
         raise _other_edition(file, f"it has no play under the line {_BYLINE!r}")
@@ -90,7 +90,7 @@ def _works(lines: list[str]) -> Iterator[tuple[str, list[str]]]:
             yield above[-1], lines[start + 1 : end]
 
 
-def _read_indented(body: Sequence[str]) -> _Reading:
+def _read_indented(body: Sequence[str]) -> _Speeches:
     """A speech opens two spaces in, and goes on in the lines that are four or more in."""
     lines: dict[str, list[str]] = {}
     current, speeches = None, 0
@@ -101,10 +101,10 @@ def _read_indented(body: Sequence[str]) -> _Reading:
             speeches += 1
         elif current is not None and line.startswith("    "):
             current.append(line[4:])
-    return _Reading(lines, speeches)
+    return _Speeches(lines, speeches)
 
 
-def _read_flush(body: Sequence[str]) -> _Reading:
+def _read_flush(body: Sequence[str]) -> _Speeches:
     """A speech opens at the margin, and goes on until a heading or an exit."""
     lines: dict[str, list[str]] = {}
     current, speeches = None, 0
@@ -117,4 +117,4 @@ def _read_flush(body: Sequence[str]) -> _Reading:
             speeches += 1
         elif current is not None and line.strip():
             current.append(line)
-    return _Reading(lines, speeches)
+    return _Speeches(lines, speeches)

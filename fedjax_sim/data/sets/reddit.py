@@ -95,9 +95,9 @@ def _from_lines(files: Sequence[Path], length: int) -> Iterator[_Comment]:
             words = tokens.comment_words(body)
             if len(words) >= _LEAST_WORDS and not _AUTOMATED_TEXT.search(clean := " ".join(words)):
                 by_author[author].append((time, subreddit, clean))
-    for author, own in by_author.items():
-        if _LEAST_COMMENTS <= len(own) <= _MOST_COMMENTS:
-            for _, subreddit, clean in sorted(own):
+    for author, comments in by_author.items():
+        if _LEAST_COMMENTS <= len(comments) <= _MOST_COMMENTS:
+            for _, subreddit, clean in sorted(comments):
                 yield _Comment(author, subreddit, tokens.comment_chunks(clean.split(), length))
 
 
@@ -124,8 +124,8 @@ def _records(file: Path) -> Iterator[tuple[str, str, float, str]]:
 
 
 def _from_json(batch: leaf_json.Batch) -> Iterator[_Comment]:
-    for author, own in batch.items():
-        for inputs, label in zip(own["x"], own["y"], strict=True):
+    for author, examples in batch.items():
+        for inputs, label in zip(examples["x"], examples["y"], strict=True):
             chunks = []
             for x, y in zip(inputs, label["target_tokens"], strict=True):
                 # LEAF also gives <EOS> as an input, with nothing to predict after it.

@@ -17,7 +17,9 @@ from fedjax_sim.data.tables import cells, parquet
 from fedjax_sim.data.tables.table import Table
 
 _PUBLISHED_COLUMNS = ("polarity", "id", "date", "query", "user", "text")
-_USUAL = roles.DefaultColumns(("user", "client"), ("polarity", "target", "sentiment", "label", "y"))
+_DEFAULT_COLUMNS = roles.DefaultColumns(
+    ("user", "client"), ("polarity", "target", "sentiment", "label", "y")
+)
 _TEXT_INDEX = 4  # among the six strings of an `x` in LEAF's JSON
 
 
@@ -31,7 +33,7 @@ def read(path: Path, config: DataConfig) -> Pool:
         pool = leaf_json.read(found.sources, lambda batch: _from_json(batch, length))
     else:
         formats.refuse_table_settings(config, path, "client_column", "label_column", "columns")
-        wanted = [*roles.header_names(config, _USUAL), "text"]
+        wanted = [*roles.header_names(config, _DEFAULT_COLUMNS), "text"]
         as_published = replace(config, encoding=config.encoding or "latin-1")
         pool = join(
             (file, _from_table(table, config, length).in_part(part))
@@ -63,14 +65,14 @@ def _from_json(batch: leaf_json.Batch, length: int) -> Pool:
 
 
 def _from_table(table: Table, config: DataConfig, length: int) -> Pool:
-    usual = _USUAL.given(config)
-    if table.find(*usual.client) or not isinstance(config, NewDataConfig):
-        table = roles.with_clients(table, table.require(*usual.client, flag="client_column"))
-    polarity = cells.numbers(table, table.require(*usual.label, flag="label_column"))
+    defaults = _DEFAULT_COLUMNS.overridden_by(config)
+    if table.find(*defaults.client) or not isinstance(config, NewDataConfig):
+        table = roles.with_clients(table, table.require(*defaults.client, flag="client_column"))
+    polarity = cells.numbers(table, table.require(*defaults.label, flag="label_column"))
     positive = 4 if (polarity > 1).any() else 1
-    if (odd := ~np.isin(polarity, (0, 2, positive))).any():
+    if (invalid := ~np.isin(polarity, (0, 2, positive))).any():
         raise UsageError(
-            f"{table.where(int(odd.argmax()))}: the polarity must be 0, 2 or 4, or else 0 or 1 "
+            f"{table.where(int(invalid.argmax()))}: the polarity must be 0, 2 or 4, or else 0 or 1 "
             "throughout."
         )
     names = (config.columns,) if config.columns else ("text", "x")

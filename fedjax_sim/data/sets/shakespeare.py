@@ -102,15 +102,15 @@ def _from_speeches(table: Table, length: int) -> Pool:
     for code, speech in zip(table.clients.codes, cells.text(table, "snippets"), strict=True):
         speeches[table.clients.names[code]] += speech.as_py().split()
     texts = [(client, " ".join(words)) for client, words in speeches.items()]
-    return _from_texts([one for one in texts if len(one[1]) > length], length)
+    return _from_texts([pair for pair in texts if len(pair[1]) > length], length)
 
 
 def _from_window_table(table: Table, length: int) -> Pool:
     x, y = (cells.text(table, table.require(name), trim=False) for name in "xy")
-    odd = (pc.utf8_length(x).to_numpy() != length) | (pc.utf8_length(y).to_numpy() != 1)
-    if odd.any():
+    invalid = (pc.utf8_length(x).to_numpy() != length) | (pc.utf8_length(y).to_numpy() != 1)
+    if invalid.any():
         raise UsageError(
-            f"{table.where(int(odd.argmax()))}: x must have {length} characters "
+            f"{table.where(int(invalid.argmax()))}: x must have {length} characters "
             "(--sequence_length), and y one."
         )
     if not len(table):

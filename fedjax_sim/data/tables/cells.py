@@ -1,4 +1,4 @@
-"""What a table's cells mean: numbers, categories or missing values. It never guesses in silence."""
+"""Parses a table's cells as numbers, categories or missing values, and refuses ambiguous ones."""
 
 import unicodedata
 from collections.abc import Sequence
@@ -47,7 +47,10 @@ def text(table: Table, name: str, trim: bool = True) -> pa.Array:
 
 
 def categories(table: Table, name: str, missing: Sequence[str] = ("",)) -> Categorical:
-    """A column as text, so that 007 and 7 stay apart. Texts that print the same are one."""
+    """Parses a column as text, so that 007 and 7 differ. Cells in `missing` get the code -1.
+
+    Texts that differ only in white space or Unicode composition are one category.
+    """
     cells = text(table, name)
     if (broken := _mask(pc.match_substring(cells, "\0"))).any():
         raise UsageError(f"{table.where(int(broken.argmax()))}: {name!r} has a NUL character.")
@@ -62,25 +65,25 @@ def categories(table: Table, name: str, missing: Sequence[str] = ("",)) -> Categ
 
 def numbers(table: Table, name: str, remedy: str = _NOT_A_NUMBER) -> np.ndarray:
     """A column as float64, with NaN where a value is missing. `remedy` ends the error for text."""
-    values, odd = _parse(table, name)
-    if odd.any():
-        raise _not_a_number(table, name, int(odd.argmax()), remedy)
+    values, invalid = _parse(table, name)
+    if invalid.any():
+        raise _not_a_number(table, name, int(invalid.argmax()), remedy)
     return values
 
 
 def numbers_or_categories(table: Table, name: str) -> np.ndarray | Categorical:
-    """Categories if no cell is a number and most are nothing like one, and otherwise numbers."""
-    values, odd = _parse(table, name)
-    if not odd.any():
+    """Parses a column as numbers, or as categories if no cell is a number and few resemble one."""
+    values, invalid = _parse(table, name)
+    if not invalid.any():
         return values
     near_misses = _mask(_matches(text(table, name), _LIKE_A_NUMBER))
-    if not np.isnan(values).all() or near_misses.sum() > odd.sum() / 2:
-        raise _not_a_number(table, name, int(odd.argmax()))
+    if not np.isnan(values).all() or near_misses.sum() > invalid.sum() / 2:
+        raise _not_a_number(table, name, int(invalid.argmax()))
     return categories(table, name, _MISSING)
 
 
 def require_values(table: Table, name: str, column: np.ndarray | Categorical, remedy: str) -> None:
-    """Refuses a column in which a value is missing."""
+    """Refuses the parsed `column` if a value is missing. `remedy` ends the message."""
     missing = column.codes < 0 if isinstance(column, Categorical) else np.isnan(column)
     if missing.any():
         row = int(np.argwhere(missing)[0, 0])
@@ -90,34 +93,35 @@ def require_values(table: Table, name: str, column: np.ndarray | Categorical, re
 
 
 def with_plain_numbers(table: Table, names: Sequence[str], decimal: str | None) -> Table:
-    """Rewrites numbers such as 1.234,5 and 1,234.5 in these columns as 1234.5.
+    """Rewrites numbers such as 1.234,5 and 1,234.5 in the columns `names` as 1234.5.
 
-    Without `decimal`, the mark is the one that the file's numbers prove. 1,234 proves nothing.
+    `decimal` is "point" or "comma". With None the mark is inferred from the numbers, and a file
+    with only ambiguous ones, such as 1,234, is refused.
     """
     marked = f"[.,\u2212{_SPACERS}]"
     cells = {
         name: pc.replace_substring(text(table, name), "\u2212", "-")
         for name in names
-        if _is_text(own := _arrow(table, name)) and pc.any(_matches(own.unique(), marked)).as_py()
+        if _is_text(raw := _arrow(table, name)) and pc.any(_matches(raw.unique(), marked)).as_py()
     }
-    mark = _MARKS[decimal] if decimal else _proven_mark(table, cells)
+    mark = _MARKS[decimal] if decimal else _infer_decimal_mark(table, cells)
     for name, column in cells.items():
         if pc.any(_matches(column, rf"[,{_SPACERS}]" if mark == "." else r"\d")).as_py():
-            plain = pc.replace_substring_regex(column, f"[{_other(mark)}{_SPACERS}]", "")
+            plain = pc.replace_substring_regex(column, f"[{_thousands_mark(mark)}{_SPACERS}]", "")
             plain = pc.replace_substring(plain, mark, ".")
-            valid = _matches(column, _written_with(mark))
-            if (odd := _mask(pc.and_not(_matches(column, _NUMBER), valid))).any():
-                raise _not_a_number(table, name, int(odd.argmax()))
+            valid = _matches(column, _number_pattern(mark))
+            if (invalid := _mask(pc.and_not(_matches(column, _NUMBER), valid))).any():
+                raise _not_a_number(table, name, int(invalid.argmax()))
             cells[name] = pc.if_else(valid, plain, column)
     return replace(table, columns={**table.columns, **cells})
 
 
-def _proven_mark(table: Table, cells: dict[str, pa.Array]) -> str:
+def _infer_decimal_mark(table: Table, cells: dict[str, pa.Array]) -> str:
     first: dict[str, str] = {}  # for each reading, the first cell that allows only that one
     for name, column in cells.items():
         if "." in first and not pc.any(pc.match_substring(column, ",")).as_py():
             continue
-        point, comma = (_mask(_matches(column, _written_with(mark))) for mark in ".,")
+        point, comma = (_mask(_matches(column, _number_pattern(mark))) for mark in ".,")
         # Where commas part the cells, 1.234 is what it seems to be.
         doubt = _mask(_matches(column, "[.,]" if table.semicolons else ","))
         kinds = {".": point & ~comma, ",": comma & ~point, "?": point & comma & doubt}
@@ -135,12 +139,12 @@ def _proven_mark(table: Table, cells: dict[str, pa.Array]) -> str:
     return "," if "," in first else "."
 
 
-def _written_with(mark: str) -> str:
-    grouped = rf"[1-9]\d{{0,2}}([{_other(mark)}{_SPACERS}]\d{{3}})+"
+def _number_pattern(mark: str) -> str:
+    grouped = rf"[1-9]\d{{0,2}}([{_thousands_mark(mark)}{_SPACERS}]\d{{3}})+"
     return rf"^[-+]?((\d+|{grouped})([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?$"
 
 
-def _other(mark: str) -> str:
+def _thousands_mark(mark: str) -> str:
     return "," if mark == "." else "."
 
 
@@ -149,26 +153,28 @@ def _parse(table: Table, name: str) -> tuple[np.ndarray, np.ndarray]:
     column = _arrow(table, name)
     kind = column.type
     if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
-        odd = np.zeros(len(column), bool)
+        invalid = np.zeros(len(column), bool)
     else:
         cells = text(table, name)
         valid = pc.ascii_is_decimal(cells)  # several times faster than the pattern
         if not pc.all(valid).as_py():
             valid = _matches(cells, _NUMBER)
-        odd = ~_mask(valid)
-        if odd.any():
-            odd &= ~_mask(_is_in(cells, _MISSING_NUMBER))
-            if (truth := _mask(_is_in(cells, ("true", "false")))).any() and (truth == odd).all():
+        invalid = ~_mask(valid)
+        if invalid.any():
+            invalid &= ~_mask(_is_in(cells, _MISSING_NUMBER))
+            if (truth := _mask(_is_in(cells, ("true", "false")))).any() and (
+                truth == invalid
+            ).all():
                 cells = pc.replace_substring(pc.utf8_lower(cells), "true", "1")
                 cells = pc.replace_substring(cells, "false", "0")
-                valid, odd = _matches(cells, _NUMBER), odd & ~truth
+                valid, invalid = _matches(cells, _NUMBER), invalid & ~truth
         column = pc.if_else(valid, cells, None)
     values = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     if (huge := np.abs(values) > np.finfo(np.float32).max).any():
         raise UsageError(
             f"{table.where(int(huge.argmax()))}: {name!r} is infinite, or too large for float32."
         )
-    return values, odd
+    return values, invalid
 
 
 def _not_a_number(table: Table, name: str, row: int, remedy: str = _NOT_A_NUMBER) -> UsageError:

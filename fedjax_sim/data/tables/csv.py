@@ -1,4 +1,4 @@
-"""Delimited text as people save it. Every cell stays text here: `cells` finds the numbers."""
+"""Reads delimited text. Every cell stays text, and the module `cells` parses numbers."""
 
 import csv
 import itertools
@@ -36,7 +36,9 @@ def read_table(
     """Reads a file whose header is the first line with most of the `wanted` names.
 
     Args:
-        wanted: Names to know the header by. The first is that of the client's column.
+        file: The text file, which may be compressed.
+        wanted: Names that identify the header. The first is that of the client's column.
+        encoding: The text's encoding. The default is UTF-8.
         headerless: The columns of a data set that is published without a header.
         keep_spaces: Whether the spaces that begin a cell are part of it.
     """
@@ -105,10 +107,10 @@ def _find_header(
         raise UsageError(f"{file} is empty.")
     found, _, index, delimiter, names = max(candidates)
     if headerless is not None and found < 2:
-        fitting = [one for one in candidates if one[1] == len(headerless)]
+        fitting = [candidate for candidate in candidates if candidate[1] == len(headerless)]
         if not fitting:
             raise UsageError(f"{file} does not have the columns {', '.join(headerless)}.")
-        _, _, index, delimiter, _ = max(fitting, key=lambda one: one[2])
+        _, _, index, delimiter, _ = max(fitting, key=lambda candidate: candidate[2])
         return -index, -index, delimiter, list(headerless)
     if len(names) > MAX_COLUMNS:
         raise UsageError(f"{file} has {len(names):,} columns, past the limit of {MAX_COLUMNS:,}.")
@@ -143,7 +145,9 @@ def _read_rows(
             if "".join(row).strip() and row != header:
                 if len(row) != width:
                     if len(row) < needed or "".join(row[width:]).strip():
-                        raise _ragged(f"{file}, line {line}", row, header[:needed], wanted[0])
+                        raise _row_length_error(
+                            f"{file}, line {line}", row, header[:needed], wanted[0]
+                        )
                     row = (row + [""] * width)[:width]
                 batch.append(row)
                 numbers.append(line)
@@ -160,7 +164,9 @@ def _read_rows(
     return columns, np.array(numbers, np.int64)
 
 
-def _ragged(place: str, row: list[str], header: list[str], client_column: str) -> UsageError:
+def _row_length_error(
+    place: str, row: list[str], header: list[str], client_column: str
+) -> UsageError:
     cells = {column_key(name): cell for name, cell in zip(header, row, strict=False)}
     if client := cells.get(column_key(client_column)):
         place += f", client {client.strip()[:80]!r}"

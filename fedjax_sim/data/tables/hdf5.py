@@ -16,22 +16,22 @@ _BATCH_BYTES = 2**25
 
 
 def read_tables(file: Path) -> Iterator[Table]:
-    """The file's clients, some at a time: FEMNIST's floats shrink fourfold once they are read."""
+    """Yields the clients in batches, so that FEMNIST's floats are never all in memory."""
     batch: dict[str, dict[str, np.ndarray]] = {}
     size, first = 0, None
-    for client, own in _clients(file):
-        if len({len(column) for column in own.values()}) != 1:
+    for client, features in _clients(file):
+        if len({len(column) for column in features.values()}) != 1:
             raise UsageError(f"{file}, client {client!r}: its features differ in length.")
-        shapes = {name: column.shape[1:] for name, column in own.items()}
-        if len(next(iter(own.values()))):
+        shapes = {name: column.shape[1:] for name, column in features.items()}
+        if len(next(iter(features.values()))):
             first = first or shapes
             if shapes != first:
                 raise UsageError(f"{file}, client {client!r} has {shapes}, and others {first}.")
-        if size > _BATCH_BYTES and len(next(iter(own.values()))):
+        if size > _BATCH_BYTES and len(next(iter(features.values()))):
             yield _table(file, batch)
             batch, size = {}, 0
-        batch[client] = own
-        size += sum(column.nbytes for column in own.values())
+        batch[client] = features
+        size += sum(column.nbytes for column in features.values())
     if first is None:
         raise UsageError(f"{file} holds no examples.")
     yield _table(file, batch)
@@ -45,12 +45,12 @@ def _clients(file: Path) -> Iterator[tuple[str, dict[str, np.ndarray]]]:
         for client, group in examples.items():
             with reading(f"client {client!r} in {file}", AttributeError, TypeError, ValueError):
                 check_size(f"Client {client!r} in {file}", sum(v.nbytes for v in group.values()))
-                own = {name: np.asarray(feature[:]) for name, feature in group.items()}
-            yield client, own
+                features = {name: np.asarray(feature[:]) for name, feature in group.items()}
+            yield client, features
 
 
 def _table(file: Path, batch: dict[str, dict[str, np.ndarray]]) -> Table:
-    sizes = [len(next(iter(own.values()))) for own in batch.values()]
-    filled = [own for own, size in zip(batch.values(), sizes, strict=True) if size]
-    columns = {name: np.concatenate([own[name] for own in filled]) for name in filled[0]}
+    sizes = [len(next(iter(features.values()))) for features in batch.values()]
+    filled = [features for features, size in zip(batch.values(), sizes, strict=True) if size]
+    columns = {name: np.concatenate([features[name] for features in filled]) for name in filled[0]}
     return Table(str(file), columns, clients=Categorical.runs(list(batch), sizes))

@@ -1,4 +1,4 @@
-"""Images: a column of encoded pictures. Only those that a run keeps are ever decoded."""
+"""Images: a column of encoded images, which are decoded only when they are indexed."""
 
 import io
 import os
@@ -21,24 +21,24 @@ _LARGE = 64 * 64  # below this, decoding is Python's overhead and threads only s
 
 @dataclass(frozen=True, eq=False)
 class Images:
-    """Indexing it gives uint8 [rows, height, width, channels].
+    """Encoded images. Indexing by rows gives uint8 [rows, height, width, channels].
 
     Attributes:
-        sources: Each picture's path or its file's bytes, as an array of objects.
-        picture: The height, width and channels (1 or 3) of each.
+        sources: Each image's path or its file's bytes, as an array of objects.
+        image_shape: The height, width and channels (1 or 3) of each image.
         origin: Where the bytes came from, for messages.
-        resize: Whether a picture of another size is scaled to fit, or refused.
+        resize: Whether an image of another size is scaled to fit, or refused.
     """
 
     sources: np.ndarray
-    picture: tuple[int, int, int]
+    image_shape: tuple[int, int, int]
     origin: str
     resize: bool = False
     dtype = np.dtype(np.uint8)
 
     @classmethod
     def like_first(cls, sources: np.ndarray, origin: str) -> "Images":
-        """Pictures that all have the size and colours of the first."""
+        """A column whose images must all have the size and the channels of the first."""
         if not len(sources):
             return cls(sources, (0, 0, 1), origin)
         with reading(f"the first image in {origin}", *_ERRORS), _open(sources[0]) as first:
@@ -47,25 +47,28 @@ class Images:
 
     @classmethod
     def concatenate(cls, columns: Sequence["Images"]) -> "Images":
+        """Joins columns of one image shape, in order."""
         sources = np.concatenate([column.sources for column in columns])
         return replace(columns[0], sources=sources, origin=f"{columns[0].origin} and its like")
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return len(self.sources), *self.picture
+        return len(self.sources), *self.image_shape
 
     def __len__(self) -> int:
         return len(self.sources)
 
     def __getitem__(self, rows: Any) -> np.ndarray:
         indices = np.arange(len(self))[rows]
-        pixels = np.empty((len(indices), *self.picture), np.uint8)
+        pixels = np.empty((len(indices), *self.image_shape), np.uint8)
 
         def fill(places: np.ndarray) -> None:
             for place in places.tolist():
                 pixels[place] = self._decode(indices[place])
 
-        workers = (os.cpu_count() or 1) if self.picture[0] * self.picture[1] >= _LARGE else 1
+        workers = (
+            (os.cpu_count() or 1) if self.image_shape[0] * self.image_shape[1] >= _LARGE else 1
+        )
         with ThreadPoolExecutor(workers) as threads:
             blocks = np.array_split(np.arange(len(indices)), 1 + len(indices) // 256)
             list(threads.map(fill, blocks))
@@ -74,7 +77,7 @@ class Images:
     def _decode(self, index: int) -> np.ndarray:
         source = self.sources[index]
         name = source if isinstance(source, Path) else f"image {index + 1} in {self.origin}"
-        height, width, channels = self.picture
+        height, width, channels = self.image_shape
         with reading(name, *_ERRORS), _open(source) as opened:
             if opened.mode.startswith(("I", "F")):
                 raise UsageError(f"{name} has more than 8 bits a channel. Give it as an array.")
@@ -85,7 +88,7 @@ class Images:
             image = image.resize((width, height), Image.Resampling.BICUBIC)
         elif image.size != (width, height):
             raise UsageError(f"{name} has the size {image.size}, not {(width, height)}.")
-        return np.asarray(image).reshape(self.picture)
+        return np.asarray(image).reshape(self.image_shape)
 
 
 def _open(source: Path | bytes) -> Image.Image:

@@ -14,6 +14,7 @@ SUFFIXES = (".npz",)
 
 
 def read_table(file: Path) -> Table:
+    """Reads each array as a column, skips scalars, and refuses pickled objects."""
     columns = {}
     errors = ValueError, MemoryError, RuntimeError, tokenize.TokenError
     with reading(file, *errors), zipfile.ZipFile(file) as archive:
@@ -30,6 +31,6 @@ def read_table(file: Path) -> Table:
                     f"The array {name!r} in {file} holds pickled objects, which can run code and "
                     "are never opened. Save text with .astype(str), and rows of equal length."
                 ) from None
-            if array.ndim:  # a lone value is a remark, not a column
+            if array.ndim:  # a scalar is metadata, not a column
                 columns[name] = array.astype(array.dtype.newbyteorder("="), copy=False)
     return Table(str(file), columns)

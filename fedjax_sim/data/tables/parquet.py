@@ -20,12 +20,14 @@ SUFFIXES = (".parquet", ".pq")
 
 
 def read_table(file: Path, dropped: Collection[str] = ()) -> Table:
-    """The file's columns but for those `dropped`, which may be of any type."""
+    """Reads the file's columns. Those in `dropped` are not converted, so may be of any type."""
     skipped = {column_key(name) for name in dropped}
     with reading(file, pa.ArrowException, ValueError), pq.ParquetFile(file) as opened:
         groups = map(opened.metadata.row_group, range(opened.num_row_groups))
         chunks = (group.column(index) for group in groups for index in range(group.num_columns))
-        check_size(file, sum(max(one.num_values, one.total_uncompressed_size) for one in chunks))
+        check_size(
+            file, sum(max(chunk.num_values, chunk.total_uncompressed_size) for chunk in chunks)
+        )
         arrow = opened.read()
         described = json.loads((arrow.schema.metadata or {}).get(b"huggingface", "{}"))
     if len(set(arrow.column_names)) < arrow.num_columns:
@@ -56,8 +58,8 @@ def _convert(column: pa.ChunkedArray, name: str, file: Path) -> Any:
     values, shape = column, [len(column)]
     while hasattr(values.type, "value_type") and pa.types.is_nested(values.type):
         lengths = pc.list_value_length(values).fill_null(-1).to_numpy()
-        if (odd := (lengths != lengths[:1]) | (lengths < 0)).any():
-            row = int(odd.argmax()) * len(column) // len(lengths)
+        if (invalid := (lengths != lengths[:1]) | (lengths < 0)).any():
+            row = int(invalid.argmax()) * len(column) // len(lengths)
             raise UsageError(
                 f"{file}, row {row + 1}: {name!r} is missing or differs in length from the first "
                 "row's. Pad it, or leave it out with --drop_columns."

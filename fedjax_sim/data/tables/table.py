@@ -51,7 +51,7 @@ class Table:
         return by_key
 
     def find(self, *names: str | None) -> str | None:
-        """The table's own spelling of the first of `names` that it has."""
+        """The table's spelling of the first of `names` that is a column, or None."""
         for name in filter(None, names):
             if name in self.columns:
                 return name
@@ -78,7 +78,7 @@ class Table:
         )
 
     def where(self, row: int) -> str:
-        """A row's place, as a message gives it."""
+        """Describes a row for a message: the file, the line or row number, and the client."""
         place = f"row {row + 1}" if self.lines is None else f"line {self.lines[row]}"
         if self.clients is not None:
             place += f", client {self.clients.names[self.clients.codes[row]]!r}"

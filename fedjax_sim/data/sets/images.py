@@ -1,4 +1,4 @@
-"""FEMNIST, MNIST, Fashion-MNIST and CIFAR: small pictures of one fixed shape."""
+"""FEMNIST, MNIST, Fashion-MNIST and CIFAR: small images of one fixed shape."""
 
 import re
 import string
@@ -25,9 +25,9 @@ _LABELLED = DefaultColumns(label=("y", "label", "fine_label"))
 
 
 def read_femnist(path: Path, config: DataConfig) -> Pool:
-    """Stores ink as 0 on a background of 255, as LEAF, TFF and Hugging Face all do."""
-    usual = DefaultColumns(("client", "writer_id"), ("y", "character", "label"))
-    pool = _read(path, config, usual, _GREY, _CHARACTERS)
+    """Reads any general format. Ink is stored as 0 on 255, as in LEAF, TFF and Hugging Face."""
+    defaults = DefaultColumns(("client", "writer_id"), ("y", "character", "label"))
+    pool = _read(path, config, defaults, _GREY, _CHARACTERS)
     x = pool.fields["x"]
     if len(x) and x.dtype == np.uint8 and x[:: 1 + len(x) // 100].mean() < 128:
         pool = pool.with_fields(x=255 - x[:])
@@ -38,10 +38,12 @@ def read_femnist(path: Path, config: DataConfig) -> Pool:
 
 
 def read_mnist(path: Path, config: DataConfig) -> Pool:
+    """Reads IDX files, or any other general format."""
     return _read(path, config, _LABELLED, _GREY, tuple(string.digits))
 
 
 def read_fashion_mnist(path: Path, config: DataConfig) -> Pool:
+    """Reads IDX files, or any other general format."""
     return _read(path, config, _LABELLED, _GREY, tuple(_CLOTHES.split(",")))
 
 
@@ -85,16 +87,16 @@ def _read_cifar_file(file: Path, label_bytes: int) -> Pool:
 def _read(
     path: Path,
     config: DataConfig,
-    usual: DefaultColumns,
+    defaults: DefaultColumns,
     shape: tuple[int, int, int],
     names: tuple[str, ...] | None,
 ) -> Pool:
-    pool = formats.read_any(path, config, usual, partial(_as_pictures, shape=shape, path=path))
-    standard = config.label_column is None or config.label_column in usual.label
+    pool = formats.read_any(path, config, defaults, partial(_as_images, shape=shape, path=path))
+    standard = config.label_column is None or config.label_column in defaults.label
     return pool.with_preprocessing(label_names=names) if names and standard else pool
 
 
-def _as_pictures(pool: Pool, shape: tuple[int, int, int], path: Path) -> Pool:
+def _as_images(pool: Pool, shape: tuple[int, int, int], path: Path) -> Pool:
     x = pool.fields["x"]
     if isinstance(x, FeatureColumns):
         numbers = [column for column in x.columns.values() if not isinstance(column, Categorical)]
