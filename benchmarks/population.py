@@ -19,9 +19,10 @@ from absl import app, flags, logging
 import fedjax_sim as fs
 from fedjax_sim.data.federated import Split, offsets_of
 from fedjax_sim.data.store import is_store, save_store
-from fedjax_sim.engine.backend.device_data import Supply
+from fedjax_sim.engine.backend.device_data import DeviceData
+from fedjax_sim.runs.run import Run
 from fedjax_sim.runs.settings.config import RunConfig
-from fedjax_sim.runs.train import Run
+from fedjax_sim.runs.train import make_run
 
 _FOLDER = flags.DEFINE_string("folder", None, "Keeps the generated data for the next time.")
 _TURNS = flags.DEFINE_integer("turns", 45, "Timed turns of each case.", lower_bound=1)
@@ -91,9 +92,9 @@ def round_seconds(stores: dict[int, Path], out: Path) -> np.ndarray:
         for at, case in enumerate(_CASES):
             own = {"data": stores[case.clients], "clients_per_round": case.cohort, "rounds": 10**6}
             own |= {"out": out / str(at), "report": False}
-            nothing_fits = patch.object(Supply, "fits", return_value=False)
+            nothing_fits = patch.object(DeviceData, "fits", return_value=False)
             with nothing_fits if case.streamed else nullcontext():
-                runs.append(stack.enter_context(Run(RunConfig.from_settings(_SETTINGS | own))))
+                runs.append(stack.enter_context(make_run(RunConfig.from_settings(_SETTINGS | own))))
         return np.array([[_turn(run) for run in runs] for _ in range(_TURNS.value + 1)])[1:]
 
 
@@ -101,8 +102,7 @@ def _turn(run: Run) -> float:
     rounds, started = _CLIENTS_PER_TURN // run.simulation.clients_per_round, time.perf_counter()
     for _ in range(rounds):
         run.record(*run.simulation.step(run.state), 0.0)
-    assert run._saver is not None
-    run._saver.writer.flush()  # more often than a run does, so that every turn pays for it
+    run.flush()  # more often than a run does, so that every turn pays for it
     return (time.perf_counter() - started) / rounds
 
 

@@ -21,16 +21,16 @@ import numpy as np
 import fedjax_sim as fs
 from fedjax_sim.engine.simulation import Simulation
 from fedjax_sim.records import files
+from fedjax_sim.runs.run import Run
 from fedjax_sim.runs.settings.build import make_simulation, make_variant
 from fedjax_sim.runs.settings.config import RunConfig
-from fedjax_sim.runs.train import Run
 
 
 def one_by_one(base: Simulation, rates: list[float], folder: Path, **settings: Any) -> list[Path]:
     folders = [folder / str(index) for index in range(len(rates))]
     for rate, out in zip(rates, folders, strict=True):
         config = RunConfig.from_settings(settings | {"client_lr": rate, "out": out})
-        Run(config, simulation=make_variant(config, base)).execute()
+        Run(make_variant(config, base), config.options, config.settings()).execute()
     return folders
 
 

@@ -24,13 +24,13 @@ def of_a_step(job: Job, sim: fs.Simulation) -> Work:
         fields = {"x": job.x[: job.batch_size], "y": job.y[: job.batch_size]}
         batch = fs.Batch.of(sim.task, [fs.Examples(fields, jax.random.key(0))])
         sim.evaluate(sim.init(), "train", clients=[0])  # which chooses the slices
-        padded = -len(job.y) % sim._global_scorer._slicing.most
+        padded = -len(job.y) % sim.engine.global_scorer.slicing.most
         return Work(count_flops(batch.loss, sim.model(sim.init())), padded / (padded + len(job.y)))
     flops = real = computed = 0.0
     for round in range(1, len(job.cohorts)):
-        layout = sim._prepare(round).layout
-        (walk,), (by_slot,) = layout.walks, Lane.read(layout.lanes.T).walks
-        flops += sim._rehearsal.costs.flops([walk.steps], [walk.examples]).sum()
+        layout = sim.engine.runner.prepare(sim.plan(round), sim.seed, round).layout
+        (walk,), (by_slot,) = layout.batch_plans, Lane.read(layout.lanes.T).batch_plans
+        flops += sim.engine.shapes.costs.flops([walk.steps], [walk.examples]).sum()
         real += walk.examples.sum()
         longest = by_slot.steps.reshape(-1, sim.chunk_size).max(axis=1)
         computed += longest.sum() * sim.chunk_size * job.batch_size

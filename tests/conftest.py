@@ -59,7 +59,7 @@ def shared_compilations(tmp_path_factory, worker_id):
 @pytest.fixture(scope="session", autouse=True)
 def no_pages():
     """A run's own page takes seconds to draw. The tests of it put the real function back."""
-    train = importlib.import_module("fedjax_sim.runs.train")  # so that a failure names its cause
+    train = importlib.import_module("fedjax_sim.runs.run")  # so that a failure names its cause
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(train, "write_report", lambda folder: None)
         yield

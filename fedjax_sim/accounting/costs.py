@@ -30,24 +30,15 @@ class ClientCosts:
         algorithm: What is costed.
         client: An abstract client, with its broadcast and its state.
         example_state: The abstract state of one example.
+        carries: The abstract carry before the first pass, which is None, and that of each pass.
+        message: The abstract message of an upload, as it is sent.
     """
 
     algorithm: Algorithm
     client: Client
     example_state: Tree
-
-    @cached_property
-    def carries(self) -> list[Tree]:
-        """The abstract carry before the first pass, and that of each pass."""
-        carries = [None]
-        for one in self.algorithm.passes:
-            carries.append(jax.eval_shape(one.begin, carries[-1], self.client))
-        return carries
-
-    @cached_property
-    def message(self) -> Tree:
-        """The abstract message of an upload."""
-        return jax.eval_shape(self.algorithm.end, self.carries[-1], self.client).message
+    carries: Sequence[Tree]
+    message: Tree
 
     @cached_property
     def bytes_down(self) -> int:
@@ -66,13 +57,10 @@ class ClientCosts:
 
     def step_memory(self, rows: int) -> Memory:
         """The memory of one compiled training step on `rows` examples."""
-        return measure_memory(*self.training_step(rows))
+        return measure_memory(*self.step(self.algorithm.main, rows))
 
-    def training_step(self, rows: int) -> tuple[Callable[..., Tree], Tree, Examples, Client]:
-        """A step of the training pass, and its abstract arguments for `rows` examples."""
-        return self._step(self.algorithm.main, rows)
-
-    def _step(self, position: int, rows: int) -> tuple[Callable[..., Tree], Tree, Examples, Client]:
+    def step(self, position: int, rows: int) -> tuple[Callable[..., Tree], Tree, Examples, Client]:
+        """A step of the pass at this position, and its abstract arguments for `rows` examples."""
         one, sample = self.algorithm.passes[position], self.client.sample
 
         def batched(leaf: Tree, drop: int) -> jax.ShapeDtypeStruct:
@@ -106,9 +94,9 @@ class ClientCosts:
             return 0.0, 0.0
         # Such a step may be written for one example.
         if isinstance(one.batches, Batches) and one.batches.size == 1:
-            return count_flops(*self._step(position, 1)), 0.0
+            return count_flops(*self.step(position, 1)), 0.0
         small, large = _FITTED_SIZES
-        cheap, dear = (count_flops(*self._step(position, rows)) for rows in _FITTED_SIZES)
+        cheap, dear = (count_flops(*self.step(position, rows)) for rows in _FITTED_SIZES)
         slope = (dear - cheap) / (large - small)
         return cheap - slope * small, slope
 

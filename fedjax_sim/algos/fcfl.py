@@ -113,7 +113,9 @@ def fcfl(
 
         def pareto() -> tuple[jax.Array, jax.Array]:
             vectors = jnp.vstack([loss_grads, jnp.where(excess.max() < 0, 0, gg)])
-            alpha = jax.pure_callback(pareto_weights, vectors[:, 0], vectors)
+            alpha = jax.pure_callback(
+                pareto_weights, vectors[:, 0], vectors, vmap_method="sequential"
+            )
             return _dot(alpha, vectors), server.temperatures
 
         first = context.round < stage1_rounds

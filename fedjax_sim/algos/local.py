@@ -56,7 +56,7 @@ def local(*, rates: Sequence[float] | float | None = DECADES) -> Algorithm:
     def current(context: Context) -> jax.Array:
         if not grid:
             return context.hparams["client_lr"][None]
-        return jnp.array(grid, float) * (context.training.lr_decay or 1.0) ** context.round
+        return jnp.array(grid, float) * context.hparams["lr_factor"]
 
     def at(rate: jax.Array, context: Context) -> Context:
         return replace(context, hparams={**context.hparams, "client_lr": rate})

@@ -190,7 +190,9 @@ def _update(
 
     def relearn() -> Server:
         flat = jnp.hstack([rows.reshape(len(rows), -1) for rows in jax.tree.leaves(w)])
-        sigma, safety = jax.pure_callback(task_covariance, (new.sigma, new.safety), flat)
+        sigma, safety = jax.pure_callback(
+            task_covariance, (new.sigma, new.safety), flat, vmap_method="sequential"
+        )
         return Server(v, w, sigma, safety, jnp.zeros_like(new.age))
 
     if block is not None:

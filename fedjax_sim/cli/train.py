@@ -9,10 +9,12 @@ from fedjax_sim.data.catalog import training_defaults
 from fedjax_sim.data.config import DataConfig
 from fedjax_sim.runs.settings.conditions import Conditions
 from fedjax_sim.runs.settings.config import RunConfig, all_settings, declared
+from fedjax_sim.runs.settings.options import RunOptions
 from fedjax_sim.runs.settings.processes import Hosts
 
 _GROUPS = {
-    "Run": RunConfig,
+    "Run": RunOptions,
+    "Simulation": RunConfig,
     "Training": Training,
     "Data": DataConfig,
     "Conditions": Conditions,
@@ -31,9 +33,9 @@ def run(arguments: Sequence[str]) -> None:
     # Imported late: JAX takes seconds to start, and help and wrong flags should not wait for it.
     from fedjax_sim.engine.backend import hosts
     from fedjax_sim.report import console
-    from fedjax_sim.runs.train import Run
+    from fedjax_sim.runs.train import make_run
 
-    job = Run(config)
+    job = make_run(config)
     if not hosts.is_writer():
         job.execute()
         return
@@ -45,7 +47,7 @@ def run(arguments: Sequence[str]) -> None:
         else:
             if job.round:
                 console.show_notes([f"Resuming {job.folder} after round {job.round}."])
-            with console.progress(config.rounds, job.round) as advance:
+            with console.progress(config.options.rounds, job.round) as advance:
                 summary = job.execute(advance)
     except DivergedError as error:
         kept = f"The rounds before it are in {job.folder}."

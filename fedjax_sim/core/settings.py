@@ -2,21 +2,46 @@
 
 import math
 import numbers
-from dataclasses import field
-from typing import Any
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import Field, field
+from typing import Any, get_args, get_origin
 
-from fedjax_sim.core.errors import UsageError
+import numpy as np
+
+from fedjax_sim.core.errors import UsageError, check_kind
 
 # The settings that change where and how fast a run goes, or what else it writes, and its results
 # by rounding at most.
 INCIDENTAL = frozenset(
     ("out", "checkpoint_every", "keep_checkpoints", "report", "tensorboard", "cache")
 ).union(("chunk_size", "debug", "distributed", "coordinator", "num_processes", "process_id"))
+_KIND_NAMES: dict[Any, str] = {
+    str: "text",
+    bool: "True or False",
+    os.PathLike: "a path",
+    Sequence: "a list",
+    Mapping: "a dict",
+    Callable: "a function",
+}
 
 
-def setting(default: Any, help: str) -> Any:
-    """A dataclass field with its flag's help text."""
-    return field(default=default, metadata={"help": help})
+def setting(default: Any, help: str, *, imports: bool = False) -> Any:
+    """A dataclass field with its flag's help text. With `imports`, its value may name code."""
+    return field(default=default, metadata={"help": help, "imports": imports})
+
+
+def check_type(declared: Field[Any], value: Any) -> None:
+    """Refuses a value of another type than a setting is declared with. Numbers have own checks."""
+    kinds = [get_origin(one) or one for one in get_args(declared.type) or (declared.type,)]
+    if value is None or Any in kinds or kinds[0] in (int, float):
+        return
+    if bool in kinds:
+        kinds += [int, np.bool_]
+    if Sequence in kinds:
+        kinds.append(np.ndarray)
+    wanted = dict.fromkeys(_KIND_NAMES[kind] for kind in kinds if kind in _KIND_NAMES)
+    check_kind(declared.name, value, tuple(kinds), " or ".join(wanted))
 
 
 def check_count(name: str, value: Any, least: int = 0, most: int = 2**31 - 1) -> None:

@@ -1,14 +1,14 @@
 """The training settings that all algorithms share, so that comparisons are fair."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fedjax_sim.core.errors import UsageError, check_choice
+from fedjax_sim.core.schedules import Schedule, at_round, check_schedule, factor
 from fedjax_sim.core.settings import check_count, check_number, setting
 
-Schedule = Callable[[int], Any]
-"""A number as a function of the round, counted from 0. Any optax schedule is one."""
+TRACED = ("client_lr", "server_lr", "client_momentum", "weight_decay", "clip_norm")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,8 +40,9 @@ class Batches:
 class Training:
     """Local training and the server's step. An option that is None is off.
 
-    A rate may be a schedule. An optimizer is the name of one in optax, or a function from the
-    learning rate to an optax optimizer. `augment` may be a function of (key, x).
+    A rate may be a function of the round, such as an optax schedule. An optimizer is the name of
+    one in optax, or a function from the learning rate to an optax optimizer. `augment` may be a
+    function of (key, x). `fedjax-sim train --help` explains each field.
     """
 
     client_lr: float | Schedule = setting(0.1, "The clients' learning rate.")
@@ -53,15 +54,21 @@ class Training:
     weight_decay: float | None = setting(None, "Adds this times the weights to each gradient.")
     clip_norm: float | None = setting(None, "Clips each batch's gradient to this global norm.")
     lr_decay: float | None = setting(None, "Multiplies client_lr by this after every round.")
+    lr_schedule: str | None = setting(
+        None, "A factor on client_lr: cosine, step:EVERY:FACTOR or multistep:ROUND,ROUND:FACTOR."
+    )
+    warmup_rounds: int | None = setting(None, "Rounds over which client_lr rises linearly.")
     augment: str | Callable[..., Any] | None = setting(
         None, "Augmentations of training images, from crop, flip and cutout, as crop,flip."
     )
     compute_dtype: str = setting(
         "float32", "float32, or bfloat16 for the products and convolutions of local training."
     )
-    server_lr: float | Schedule = setting(
-        1.0, "The server's learning rate; a run of fedadagrad, fedadam or fedyogi defaults to 0.01."
+    server_lr: float | Schedule | None = setting(
+        None, "The server's learning rate (1, unless the algorithm has a default of its own)."
     )
+    server_lr_schedule: str | None = setting(None, "As lr_schedule, for server_lr.")
+    server_warmup_rounds: int | None = setting(None, "As warmup_rounds, for server_lr.")
     server_optimizer: str | Callable[..., Any] = setting("sgd", "An optax optimizer's name.")
 
     def __post_init__(self) -> None:
@@ -74,6 +81,10 @@ class Training:
         check_count("batch_size", self.batch_size)
         check_count("local_epochs", self.local_epochs, least=1)
         check_count("local_steps", self.local_steps, least=1)
+        for side in ("", "server_"):
+            schedule, warmup = f"{side}lr_schedule", f"{side}warmup_rounds"
+            check_count(warmup, getattr(self, warmup))
+            check_schedule(schedule, getattr(self, schedule), getattr(self, warmup))
         check_choice("compute_dtype", self.compute_dtype, ("float32", "bfloat16"))
         if self.local_epochs and self.local_steps:
             raise UsageError("Give local_epochs or local_steps, not both.")
@@ -84,16 +95,31 @@ class Training:
     def batches(self) -> Batches:
         return Batches(size=self.batch_size, epochs=self.local_epochs or 1, steps=self.local_steps)
 
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Training":
+        """These settings, with an algorithm's `defaults` for those that are not set."""
+        chosen = {"server_lr": 1.0, **defaults}
+        return replace(self, **{k: v for k, v in chosen.items() if getattr(self, k) is None})
+
+    def factors(self, round: int) -> dict[str, float]:
+        """The factor that decay, warm-up and a named schedule put on each rate in a round."""
+        decay = 1.0 if self.lr_decay is None else self.lr_decay**round
+        return {
+            "client_lr": decay * factor(self.lr_schedule, self.warmup_rounds, round),
+            "server_lr": factor(self.server_lr_schedule, self.server_warmup_rounds, round),
+        }
+
     def hparams(self, round: int) -> dict[str, float]:
-        """The numeric settings that are on, as they stand in a round."""
-        names = ("client_lr", "server_lr", "client_momentum", "weight_decay", "clip_norm")
-        settings = {name: getattr(self, name) for name in names}
-        values = {name: at_round(v, round) for name, v in settings.items() if v is not None}
-        if self.lr_decay is not None:
-            values["client_lr"] *= self.lr_decay**round
-        return values
+        """The numeric settings that are on, as they stand in a round, counted from 0.
 
-
-def at_round(value: float | Schedule, round: int) -> float:
-    """The value of a number or a schedule in a round."""
-    return float(value(round) if callable(value) else value)
+        "lr_factor" is the factor that is in "client_lr" already, for hooks with rates of their own.
+        """
+        given = {name: getattr(self, name) for name in TRACED}
+        if self.server_lr is None:
+            given["server_lr"] = 1.0
+        factors = self.factors(round)
+        values = {
+            name: at_round(value, round) * factors.get(name, 1.0)
+            for name, value in given.items()
+            if value is not None
+        }
+        return values | {"lr_factor": factors["client_lr"]}

@@ -14,8 +14,8 @@ LARGEST_MICROBATCH = 1024
 _WHOLE_SET_MICROBATCH = (8, 256)
 
 
-class Walk(NamedTuple):
-    """A client's way through one pass. The fields are integers, or arrays over clients."""
+class BatchPlan(NamedTuple):
+    """The batches of one client in one pass. The fields are integers, or arrays over clients."""
 
     first: Any  # its first row in the split
     size: Any  # its examples in the split, or 1 if it has none
@@ -43,9 +43,9 @@ class Walk(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Route:
-    """A pass with the data and the batch plan that it has in a simulation."""
+    """A pass, with the split that it reads and the batch settings that it has in a simulation."""
 
-    one: Pass
+    pass_: Pass
     split: Split
     batches: Batches
     couples_examples: bool  # the model takes statistics over a batch
@@ -54,22 +54,22 @@ class Route:
     def shuffled(self) -> bool:
         return bool(self.batches.size or self.batches.fraction)
 
-    def walk(self, clients: np.ndarray) -> Walk:
-        """The walks of these clients when no budget cuts them short."""
+    def plan_batches(self, clients: np.ndarray) -> BatchPlan:
+        """The batches of these clients when no step budget cuts them short."""
         batches, offsets = self.batches, self.split.offsets
         held = offsets[clients + 1] - offsets[clients]
         drawn = size = np.maximum(held, 1)
         if batches.fraction is not None:
             drawn = np.maximum(np.floor(batches.fraction * size).astype(np.int64), 1)
         batch = np.minimum(drawn, batches.size) if batches.size else drawn
-        walk = Walk(offsets[clients], size, drawn, batch, 0)
-        steps = batches.epochs * walk.steps_per_epoch if batches.steps is None else batches.steps
-        return walk._replace(steps=np.where(held > 0, steps, 0))
+        plan = BatchPlan(offsets[clients], size, drawn, batch, 0)
+        steps = batches.epochs * plan.steps_per_epoch if batches.steps is None else batches.steps
+        return plan._replace(steps=np.where(held > 0, steps, 0))
 
     @cached_property
-    def everyone(self) -> Walk:
-        """The walks of all clients that have examples in the split."""
-        return self.walk(np.flatnonzero(self.split.sizes))
+    def everyone(self) -> BatchPlan:
+        """The batches of all clients that have examples in the split."""
+        return self.plan_batches(np.flatnonzero(self.split.sizes))
 
     @cached_property
     def largest_batch(self) -> int:
@@ -78,7 +78,7 @@ class Route:
     @cached_property
     def microbatch(self) -> int:
         """The rows that the model sees at once. It depends on the data, and never on chunks."""
-        if self.one.per_example:
+        if self.pass_.per_example:
             return self.largest_batch
         if self.batches.size or self.couples_examples:
             return min(self.largest_batch, LARGEST_MICROBATCH)

@@ -1,4 +1,4 @@
-"""The clients' half of a round, compiled.
+"""The clients' phase of a round.
 
 It is `vmap` over the lanes of a chunk, a loop over chunks with running sums, and `shard_map` over
 devices. The lanes of a chunk loop together to the largest step count among them.
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import PartitionSpec
 
 from fedjax_sim.core import trees
 from fedjax_sim.core.algorithm import Client, Context, Upload, Uploads
@@ -20,15 +20,16 @@ from fedjax_sim.core.batch import Batch
 from fedjax_sim.core.task import Examples
 from fedjax_sim.core.trees import Tree
 from fedjax_sim.engine import columns
-from fedjax_sim.engine.backend.cpu import panels
-from fedjax_sim.engine.backend.cpu.products import SMALL_BATCH
-from fedjax_sim.engine.backend.platforms import backend_for
+from fedjax_sim.engine.backend.base import Backend
+from fedjax_sim.engine.backend.devices import AXIS, Devices
 from fedjax_sim.engine.backend.precision import in_bfloat16
-from fedjax_sim.engine.batches import Route, Walk
+from fedjax_sim.engine.batches import BatchPlan, Route
+from fedjax_sim.engine.inputs import Limits
 from fedjax_sim.engine.plan.layout import Lane
-from fedjax_sim.engine.program import Clock, Program
+from fedjax_sim.engine.program import Program
+from fedjax_sim.engine.scalars import RoundScalars
+from fedjax_sim.engine.state.stores import Rows
 
-AXIS = "clients"
 _SMALL_LEAF = 2**14
 
 
@@ -36,9 +37,10 @@ class Shared(NamedTuple):
     """The inputs that every device has whole."""
 
     server: Tree
-    clock: Clock
+    scalars: RoundScalars
     data: dict[str, columns.Columns]  # by split
     order: Any
+    limits: Limits | None  # with them, the phase can be differentiated in reverse mode
 
 
 class Outcome(NamedTuple):
@@ -51,13 +53,12 @@ class Outcome(NamedTuple):
 
 def connect(program: Program, context: Context, server: Tree, lane: Lane, state: Tree) -> Client:
     """A lane's client, with its broadcast and its state."""
-    client = context.client(lane.index, lane.size, lane.walks[program.main].steps)
+    client = context.client(lane.index, lane.size, lane.batch_plans[program.main].steps)
     return replace(client, down=program.algorithm.broadcast(server, client), state=state)
 
 
-def conclude(program: Program, carry: Tree, client: Client) -> Upload:
+def receive(program: Program, upload: Upload, client: Client) -> Upload:
     """A client's upload as the server has it once received."""
-    upload = program.algorithm.end(carry, client)
     message = program.algorithm.receive(upload.message, replace(client, down=None, state=None))
     metrics = {name: jnp.asarray(value, float) for name, value in upload.metrics.items()}
     return Upload(message, jnp.asarray(upload.weight, float), upload.state, metrics)
@@ -73,24 +74,29 @@ def contribution(upload: Upload, delivered: Any, occupied: Any) -> Uploads:
 
 
 @dataclass(frozen=True, eq=False)
-class CompiledCohort:
-    """Runs a layout. Call it inside `jax.jit`."""
+class ClientsPhase:
+    """Trains the clients of a layout. It is a pure function, to be called inside `jax.jit`."""
 
     program: Program
     chunk_size: int
-    mesh: Mesh
-
-    @property
-    def _platform(self) -> str:
-        return self.mesh.devices.flat[0].platform
+    devices: Devices
 
     def __call__(
-        self, shared: Shared, lanes: jax.Array, states: Tree, examples: Tree, ceiling: Any = None
+        self, shared: Shared, lanes: jax.Array, states: Rows, examples: Rows | None, ceiling: Any
     ) -> Outcome:
-        """`ceiling` is the maximum of the lane tables of all trials that run side by side."""
-        ceiling = lanes if ceiling is None else ceiling
-        if self.mesh.size == 1:
-            return self._device(shared, lanes, states, examples, ceiling)
+        """
+        Args:
+            shared: The server's state, the round's numbers and the data.
+            lanes: The lane table.
+            states: The clients' state, by slot.
+            examples: The cohort's table of example state, if the algorithm keeps any.
+            ceiling: The maximum of the lane tables of all trials under one `vmap`, or None. Loops
+                run to its counts, which all trials share.
+        """
+        table = None if examples is None else examples.gather()
+        arguments = (shared, lanes, states, table, lanes if ceiling is None else ceiling)
+        if self.devices.count == 1:
+            return self._device(*arguments)
 
         def device(*args: Any) -> Outcome:
             outcome = self._device(*args)
@@ -99,42 +105,40 @@ class CompiledCohort:
         whole, divided = PartitionSpec(), PartitionSpec(AXIS)
         return jax.shard_map(
             device,
-            mesh=self.mesh,
-            in_specs=(whole, divided, divided, whole, divided),
+            mesh=self.devices.mesh,
+            in_specs=(whole, divided, Rows(whole, divided), whole, divided),
             out_specs=Outcome(whole, divided, divided),  # type: ignore[arg-type]
             check_vma=False,  # users' hooks are written for one client, and know no mesh
-        )(shared, lanes, states, examples, ceiling)
+        )(*arguments)
 
     def _device(
-        self, shared: Shared, lanes: jax.Array, states: Tree, examples: Tree, ceiling: jax.Array
+        self, shared: Shared, lanes: jax.Array, states: Rows, examples: Tree, ceiling: jax.Array
     ) -> Outcome:
-        width, context = self.chunk_size, self.program.context(shared.clock)
+        width, context = self.chunk_size, self.program.context(shared.scalars)
 
         # Traced once, although its shapes are needed before the loop that calls it.
         @partial(jax.jit, inline=True)
-        def chunk(
-            rows: jax.Array, ceiling: jax.Array, states: Tree, examples: Tree
-        ) -> tuple[Uploads, Upload, Tree]:
-            bounds = Lane.read(ceiling.max(axis=0)).walks
+        def chunk(number: jax.Array, examples: Tree) -> tuple[Uploads, Upload, Tree]:
+            rows, most, index = jax.tree.map(
+                lambda a: lax.dynamic_slice_in_dim(a, number * width, width),
+                (lanes, ceiling, states.index),
+            )
+            own = Rows(states.table, index).gather()
+            bounds = Lane.read(most.max(axis=0)).batch_plans
             run: Any = partial(self._client, shared, context, bounds)
             if width == 1:  # no batching at all: XLA has faster kernels for a single client
-                upload, examples = run(*jax.tree.map(lambda a: a[0], (rows, states)), examples)
+                upload, examples = run(*jax.tree.map(lambda a: a[0], (rows, own)), examples)
                 upload = jax.tree.map(lambda a: a[None], upload)
             else:
-                upload, examples = jax.vmap(run, (0, 0, None), (0, None))(rows, states, examples)
+                upload, examples = jax.vmap(run, (0, 0, None), (0, None))(rows, own, examples)
             lane = Lane.read(rows.T)
             terms = jax.vmap(contribution)(upload, lane.delivered > 0, lane.occupied > 0)
             if not self.program.algorithm.needs_each:
                 upload = upload._replace(message=None)
             return jax.tree.map(lambda a: a.sum(axis=0), terms), upload, examples
 
-        def cut(tree: Tree, number: Any) -> Tree:
-            return jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, number * width, width), tree)
-
         def advance(number: jax.Array, so_far: Outcome) -> Outcome:
-            terms, upload, examples = chunk(
-                *cut((lanes, ceiling, so_far.slots.state), number), so_far.examples
-            )
+            terms, upload, examples = chunk(number, so_far.examples)
             slots = jax.tree.map(
                 lambda all, new: lax.dynamic_update_slice_in_dim(all, new, number * width, 0),
                 so_far.slots,
@@ -142,61 +146,61 @@ class CompiledCohort:
             )
             return Outcome(trees.add(so_far.uploads, terms), slots, examples)
 
-        terms, upload, _ = jax.eval_shape(chunk, *cut((lanes, ceiling, states), 0), examples)
+        occupied_chunks = Lane.read(ceiling.T).occupied[::width].sum(dtype=jnp.int32)
+        terms, upload, _ = jax.eval_shape(chunk, occupied_chunks, examples)
         slots = jax.tree.map(lambda a: jnp.zeros((len(lanes), *a.shape[1:]), a.dtype), upload)
-        outcome = Outcome(trees.zeros_like(terms), slots._replace(state=states), examples)
-        occupied_chunks = Lane.read(ceiling.T).occupied[::width].sum()
-        outcome = lax.fori_loop(0, occupied_chunks, advance, outcome)
+        limit = len(lanes) // width if shared.limits else None
+        outcome = _loop(
+            occupied_chunks, limit, advance, Outcome(trees.zeros_like(terms), slots, examples)
+        )
         return outcome._replace(examples=jax.tree.map(lambda a: a[None], outcome.examples))
 
     def _client(
         self,
         shared: Shared,
         context: Context,
-        bounds: tuple[Walk, ...],
+        bounds: tuple[BatchPlan, ...],
         row: jax.Array,
         state: Tree,
         examples: Tree,
     ) -> tuple[Upload, Tree]:
-        lane = Lane.read(row)
-        client = connect(self.program, context, shared.server, lane, state)
+        program, lane, backend = self.program, Lane.read(row), self._backend(shared)
+        server, hparams, state = _guarded(shared, lane, (shared.server, context.hparams, state))
+        client = connect(program, replace(context, hparams=hparams), server, lane, state)
         carry = None
-        for route, walk, bound in zip(self.program.routes, lane.walks, bounds, strict=True):
-            step = partial(self._step, shared, client, route, walk, bound)
-            carry = route.one.begin(carry, client)
-            if (
-                self._platform == "cpu"
-                and route.largest_batch <= SMALL_BATCH
-                and not route.one.per_example
-            ):
-                carry = panels.split(carry)
-            carry, examples = lax.fori_loop(0, bound.steps, step, (carry, examples))
-            carry = panels.joined(carry)
-        return conclude(self.program, carry, client), examples
+        for position, (route, bound) in enumerate(zip(program.routes, bounds, strict=True)):
+            step = partial(self._step, shared, client, lane, position, bound)
+            carry = route.pass_.begin(carry, client)
+            if not route.pass_.per_example:
+                carry = backend.pack(carry, route.largest_batch)
+            limit = shared.limits.steps[position] if shared.limits else None
+            carry, examples = _loop(bound.steps, limit, step, (carry, examples))
+            carry = backend.unpack(carry)
+        return receive(program, program.algorithm.end(carry, client), client), examples
 
     def _step(
         self,
         shared: Shared,
         client: Client,
-        route: Route,
-        walk: Walk,
-        bound: Walk,
+        lane: Lane,
+        position: int,
+        bound: BatchPlan,
         number: jax.Array,
         so_far: tuple[Tree, Tree],
     ) -> tuple[Tree, Tree]:
-        carry, table = so_far
-        width = route.microbatch
-        epoch = lax.div(number, walk.steps_per_epoch.astype(number.dtype))
-        done = (number - epoch * walk.steps_per_epoch) * walk.batch
-        size = jnp.minimum(walk.batch, walk.drawn - done)
-        active = number < walk.steps
+        (carry, table), route = so_far, self.program.routes[position]
+        batches, width = lane.batch_plans[position], route.microbatch
+        epoch = lax.div(number, batches.steps_per_epoch.astype(number.dtype))
+        done = (number - epoch * batches.steps_per_epoch) * batches.batch
+        size = jnp.minimum(batches.batch, batches.drawn - done)
+        active = number < batches.steps
 
         def microbatch(part: Any) -> tuple[Examples, jax.Array]:
             wanted = part * width + jnp.arange(width)
             own = done + jnp.minimum(wanted, size - 1)  # padding repeats the last real example
             if route.shuffled:
-                own = columns.take(shared.order, walk.order + epoch * walk.size + own)
-            stored = columns.gather(shared.data[route.one.split], walk.first + own)
+                own = columns.take(shared.order, batches.order + epoch * batches.size + own)
+            stored = columns.gather(shared.data[route.pass_.split], batches.first + own)
             # A microbatch past the end keeps one row, so that its means stay finite.
             mask = wanted < jnp.maximum(size, part * width + 1)
             return self.program.examples(route, stored, client, number, part, mask=mask), own
@@ -209,23 +213,64 @@ class CompiledCohort:
             def add(part: jax.Array, so_far: Tree) -> Tree:
                 return trees.where(part * width < size, trees.add(so_far, term(part)), so_far)
 
-            zeros = trees.zeros_like(jax.eval_shape(term, 0))
-            return lax.fori_loop(0, (bound.batch + width - 1) // width, add, zeros)
+            parts = (bound.batch + width - 1) // width
+            limit = -(-route.largest_batch // width) if shared.limits else None
+            return _loop(parts, limit, add, trees.zeros_like(jax.eval_shape(term, parts)))
 
-        narrow = self.program.training.compute_dtype == "bfloat16" and not route.one.diagnostic
-        step = backend_for(self._platform).accelerate(panels.by_panel(route.one.step))
-        step = in_bfloat16(step) if narrow else step
-        if route.one.per_example:
+        step = self._local_step(shared, route)
+        if route.pass_.per_example:
             examples, own = microbatch(0)
-            rows = walk.state + own
-            examples = replace(examples, state=jax.tree.map(lambda a: columns.take(a, rows), table))
-            new, written = step(carry, examples, client)
+            rows = batches.state + own
+            present = _guarded(shared, lane, jax.tree.map(lambda a: columns.take(a, rows), table))
+            new, written = step(carry, replace(examples, state=present), client)
             rows = jnp.where(active & examples.mask, rows, jnp.iinfo(rows.dtype).max)
-            table = jax.tree.map(lambda a, values: _scatter(a, rows, values), table, written)
+            scatter = _scatter if self.chunk_size == 1 else _scatter_from_lanes
+            table = jax.tree.map(lambda a, values: scatter(a, rows, values), table, written)
         else:
-            batch = Batch(self.program.task, size, total)
-            new = step(carry, batch, client)
+            new = step(carry, Batch(self.program.task, size, total), client)
         return trees.where(_after_small_leaves(active, new), new, carry), table
+
+    def _local_step(self, shared: Shared, route: Route) -> Callable[..., Tree]:
+        """A pass's step with the platform's kernel rewrites, in the precision that is asked for."""
+        backend, step = self._backend(shared), route.pass_.step
+        if not shared.limits:
+            step = backend.accelerate(backend.packed_step(step))
+        narrow = self.program.training.compute_dtype == "bfloat16" and not route.pass_.diagnostic
+        return in_bfloat16(step) if narrow else step
+
+    def _backend(self, shared: Shared) -> Backend:
+        return Backend() if shared.limits else self.devices.backend
+
+
+def _loop(count: jax.Array, limit: int | None, body: Callable[..., Tree], start: Tree) -> Tree:
+    """`lax.fori_loop(0, count, body, start)`. With a static `limit` on `count` it has a gradient.
+
+    The backward pass then keeps only the carry of each iteration, and computes the rest again.
+    """
+    if limit is None:
+        return lax.fori_loop(0, count, body, start)
+
+    @partial(jax.checkpoint, prevent_cse=False)
+    def iterate(so_far: Tree, number: jax.Array) -> tuple[Tree, None]:
+        return lax.cond(number < count, partial(body, number), lambda same: same, so_far), None
+
+    return lax.scan(iterate, start, jnp.arange(limit, dtype=count.dtype))[0]
+
+
+def _guarded(shared: Shared, lane: Lane, inputs: Tree) -> Tree:
+    """A lane's inputs, to which a gradient flows back only if the lane's update is delivered.
+
+    The results of other lanes are dropped and may be NaN, as in an empty lane that divides by its
+    zero steps. Their gradients would then be zero times NaN.
+    """
+    if not shared.limits:
+        return inputs
+
+    def guard(leaf: jax.Array) -> jax.Array:
+        real = jnp.issubdtype(leaf.dtype, jnp.inexact)
+        return jnp.where(lane.delivered > 0, leaf, lax.stop_gradient(leaf)) if real else leaf
+
+    return jax.tree.map(guard, inputs)
 
 
 def _after_small_leaves(active: jax.Array, new: Tree) -> jax.Array:
@@ -242,19 +287,21 @@ def _after_small_leaves(active: jax.Array, new: Tree) -> jax.Array:
     return active & ~((probe < 0) & (probe > 0))  # never both, but XLA does not work that out
 
 
-@jax.custom_batching.custom_vmap
 def _scatter(table: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
     return table.at[rows].set(values.astype(table.dtype), mode="drop")
 
 
-@_scatter.def_vmap
-def _scatter_lanes(
+_scatter_from_lanes = jax.custom_batching.custom_vmap(_scatter)
+
+
+@_scatter_from_lanes.def_vmap
+def _into_one_table(
     lanes: int, batched: list[bool], table: jax.Array, rows: jax.Array, values: jax.Array
 ) -> tuple[jax.Array, bool]:
-    """Lanes own disjoint rows, so they write to one table. `vmap` would copy it for each."""
-    if batched[0]:  # trials, which do have a table each
-        axes = [0 if has_lanes else None for has_lanes in batched]
-        return jax.vmap(_scatter.fun, axes)(table, rows, values), True
+    """Lanes own disjoint rows, so they write to one table. `vmap` would copy it for each.
+
+    The result is a plain scatter, so an outer `vmap` over trials does give each its own table.
+    """
     rows, values = (
         array if has_lanes else jnp.broadcast_to(array, (lanes, *array.shape))
         for array, has_lanes in zip((rows, values), batched[1:], strict=True)

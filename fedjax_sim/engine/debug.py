@@ -1,4 +1,4 @@
-"""The clients' half of a round as a Python loop: one client at a time, unpadded and unjitted."""
+"""The clients' phase of a round as a Python loop: one client at a time, unpadded and unjitted."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,22 +11,26 @@ from fedjax_sim.core import trees
 from fedjax_sim.core.algorithm import Client, Upload
 from fedjax_sim.core.batch import Batch
 from fedjax_sim.core.trees import Tree
-from fedjax_sim.engine.batches import Route, Walk
-from fedjax_sim.engine.clients import Outcome, Shared, conclude, connect, contribution
+from fedjax_sim.engine.batches import BatchPlan, Route
+from fedjax_sim.engine.clients import Outcome, Shared, connect, contribution, receive
 from fedjax_sim.engine.plan.layout import Lane
 from fedjax_sim.engine.program import Program
+from fedjax_sim.engine.state.stores import Rows
 
 
 @dataclass(frozen=True, eq=False)
-class PlainCohort:
+class DebugPhase:
     """Runs a layout of chunk size 1 with concrete arrays, so `print` and a debugger work."""
 
     program: Program
     client_ids: np.ndarray
 
-    def __call__(self, shared: Shared, lanes: np.ndarray, states: Tree, examples: Tree) -> Outcome:
-        program, context = self.program, self.program.context(shared.clock)
-        table = jax.tree.map(np.array, examples)
+    def __call__(
+        self, shared: Shared, lanes: np.ndarray, states: Rows, examples: Rows | None, ceiling: None
+    ) -> Outcome:
+        program, context = self.program, self.program.context(shared.scalars)
+        by_slot = states.gather()
+        table = None if examples is None else jax.tree.map(np.array, examples.gather())
         total = None
         uploads: list[Upload] = []
         for slot, row in enumerate(lanes):
@@ -34,15 +38,17 @@ class PlainCohort:
             if slot and not lane.occupied:  # an empty first slot still gives the sums their shape
                 uploads.append(uploads[0])
                 continue
-            state = jax.tree.map(lambda rows, slot=slot: jnp.asarray(rows[slot]), states)
+            state = jax.tree.map(lambda rows, slot=slot: jnp.asarray(rows[slot]), by_slot)
             try:
                 client = connect(program, context, shared.server, Lane.read(jnp.array(row)), state)
                 carry = None
-                for route, walk in zip(program.routes, lane.walks, strict=True):
-                    carry = route.one.begin(carry, client)
-                    for number in range(walk.steps):
-                        carry = self._step(route, walk, number, shared.order, carry, client, table)
-                upload = conclude(program, carry, client)
+                for route, batches in zip(program.routes, lane.batch_plans, strict=True):
+                    carry = route.pass_.begin(carry, client)
+                    for number in range(batches.steps):
+                        carry = self._step(
+                            route, batches, number, shared.order, carry, client, table
+                        )
+                upload = receive(program, program.algorithm.end(carry, client), client)
             except Exception as error:
                 name = str(self.client_ids[lane.index])
                 error.add_note(f"While running client {name!r} in round {context.round + 1}.")
@@ -59,27 +65,31 @@ class PlainCohort:
     def _step(
         self,
         route: Route,
-        walk: Walk,
+        batches: BatchPlan,
         number: int,
         order: np.ndarray,
         carry: Tree,
         client: Client,
         table: Tree,
     ) -> Tree:
-        epoch, batch = divmod(number, walk.steps_per_epoch)
-        own = order[walk.order + epoch * walk.size :] if route.shuffled else np.arange(walk.size)
-        own = own[: walk.drawn][batch * walk.batch :][: walk.batch]
+        epoch, batch = divmod(number, batches.steps_per_epoch)
+        own = (
+            order[batches.order + epoch * batches.size :]
+            if route.shuffled
+            else np.arange(batches.size)
+        )
+        own = own[: batches.drawn][batch * batches.batch :][: batches.batch]
 
         def microbatch(part: int, **extra: Any) -> Any:
-            rows = walk.first + own[part * route.microbatch :][: route.microbatch]
+            rows = batches.first + own[part * route.microbatch :][: route.microbatch]
             stored = {name: column[rows] for name, column in route.split.fields.items()}
             return self.program.examples(route, stored, client, number, part, **extra)
 
-        if not route.one.per_example:
+        if not route.pass_.per_example:
             parts = [microbatch(part) for part in range(-(-len(own) // route.microbatch))]
-            return route.one.step(carry, Batch.of(self.program.task, parts), client)
-        state = jax.tree.map(lambda rows: jnp.asarray(rows[walk.state + own]), table)
-        carry, written = route.one.step(carry, microbatch(0, state=state), client)
+            return route.pass_.step(carry, Batch.of(self.program.task, parts), client)
+        state = jax.tree.map(lambda rows: jnp.asarray(rows[batches.state + own]), table)
+        carry, written = route.pass_.step(carry, microbatch(0, state=state), client)
         for rows, values in zip(jax.tree.leaves(table), jax.tree.leaves(written), strict=True):
-            rows[walk.state + own] = values
+            rows[batches.state + own] = values
         return carry

@@ -1,7 +1,8 @@
 """A round's figures: what its clients measured, and what they spent."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import ItemsView, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,20 +10,51 @@ import numpy as np
 from fedjax_sim.accounting.costs import ClientCosts
 from fedjax_sim.accounting.fleet import Hardware
 from fedjax_sim.accounting.privacy import epsilon_after
+from fedjax_sim.core.algorithm import Guarantee
 from fedjax_sim.core.plan import Plan
 from fedjax_sim.engine.plan.layout import Layout
 from fedjax_sim.engine.program import Program
-from fedjax_sim.engine.state.state import Metrics
 
 _TIMED = ("flops", "bytes_down", "bytes_up")
 _SECONDS = "simulated_seconds"
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Metrics(Mapping[str, Any]):
+    """The figures of a round or an evaluation by name, with a table of them by client."""
+
+    _overall: dict[str, Any]
+    by_client: dict[str, np.ndarray]  # columns; "client" holds indices into `data.client_ids`
+    by_example: dict[str, np.ndarray] = field(default_factory=dict)  # an evaluation's statistics
+
+    def __getitem__(self, name: str) -> Any:
+        return self._overall[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._overall)
+
+    def __len__(self) -> int:
+        return len(self._overall)
+
+    def items(self) -> ItemsView[str, Any]:
+        return self._overall.items()
+
+    def __repr__(self) -> str:
+        return f"Metrics({self._overall})"
+
+
 class Ledger:
     """Turns what a round returned into its Metrics."""
 
-    def __init__(self, program: Program, costs: ClientCosts, hardware: Hardware | None) -> None:
-        self._program, self._costs, self._hardware = program, costs, hardware
+    def __init__(
+        self,
+        program: Program,
+        costs: ClientCosts,
+        hardware: Hardware | None,
+        guarantee: Guarantee | None,
+    ) -> None:
+        self._program, self._costs = program, costs
+        self._hardware, self._guarantee = hardware, guarantee
 
     def account(
         self,
@@ -34,7 +66,8 @@ class Ledger:
     ) -> Metrics:
         """The figures of the round with this number, counted from 1."""
         costs, main = self._costs, self._program.main
-        steps, examples = [w.steps for w in layout.walks], [w.examples for w in layout.walks]
+        steps = [batches.steps for batches in layout.batch_plans]
+        examples = [batches.examples for batches in layout.batch_plans]
         spent = {
             "local_steps": steps[main],
             "examples_trained": examples[main],
@@ -58,15 +91,8 @@ class Ledger:
             needed = hardware.seconds(plan.clients, *(spent[name] for name in _TIMED))
             spent[_SECONDS], overall[_SECONDS] = hardware.durations(needed, plan.delivered)
         overall |= {name: np.asarray(value).item() for name, value in from_server.items()}
-        if guarantee := self._program.algorithm.guarantee:  # last, so that no metric can pose as it
-            overall["epsilon"] = epsilon_after(guarantee, round)
+        if self._guarantee:  # last, so that no metric can pose as it
+            overall["epsilon"] = epsilon_after(self._guarantee, round)
         sizes = self._program.splits["train"].sizes[plan.clients]
         table = {"client": plan.clients, "num_examples": sizes, "delivered": plan.delivered}
         return Metrics(overall, table | spent | found)
-
-    def losses_diverged(self, metrics: Metrics) -> bool:
-        """Whether the losses of a round's delivered clients end the run."""
-        table = metrics.by_client
-        if self._program.algorithm.contains_divergence or "train_loss" not in table:
-            return False
-        return not np.isfinite(table["train_loss"][table["delivered"]]).all()

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,18 +13,12 @@ from fedjax_sim.core import keys
 from fedjax_sim.core.algorithm import TRAIN, Algorithm, Client, Context, Pass, Population
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.task import Examples, Task
-from fedjax_sim.core.training import Batches, Training, at_round
+from fedjax_sim.core.training import TRACED, Batches, Training
 from fedjax_sim.data.federated import Scaling, Split
 from fedjax_sim.engine import columns
 from fedjax_sim.engine.batches import Route
+from fedjax_sim.engine.scalars import RoundScalars, hparams_at
 from fedjax_sim.models.augment import augmentation
-
-
-class Clock(NamedTuple):
-    """The numbers that change between rounds or trials. As arguments, they compile nothing."""
-
-    counters: Any  # int32 [seed, round]
-    hparams: Any  # float [len(Program.hparams(0))]
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +38,7 @@ class Program:
                 f"{name} needs a model that offers {', '.join(sorted(missing))}, by returning a "
                 "dict with that entry beside 'outputs'. This one does not."
             )
-        if taken := self.algorithm.hparams.keys() & vars(self.training).keys():
+        if taken := self.algorithm.hparams.keys() & TRACED:
             raise UsageError(f"{name} uses the names of training settings: {sorted(taken)}.")
         for one in self.algorithm.passes:
             if not len(self.splits.get(one.split, ())):
@@ -53,7 +47,7 @@ class Program:
                     f"{name} needs a {one.split!r} split, and the data has none.{hint}"
                 )
         # Now, so that a wrong augmentation is refused early and no schedule is called in a trace.
-        _ = self._augment, self._hparam_names
+        _ = self._augment, self.traced
 
     @cached_property
     def routes(self) -> tuple[Route, ...]:
@@ -71,23 +65,21 @@ class Program:
     @cached_property
     def example_split(self) -> Split | None:
         """The split whose examples carry state, if any do."""
-        return next((route.split for route in self.routes if route.one.per_example), None)
+        return next((route.split for route in self.routes if route.pass_.per_example), None)
 
     @cached_property
     def population(self) -> Population:
         train = self.splits["train"]
         return Population(len(train.sizes), int(np.count_nonzero(train.sizes)), len(train))
 
-    def hparams(self, round: int) -> dict[str, float]:
-        own = {name: at_round(value, round) for name, value in self.algorithm.hparams.items()}
-        return self.training.hparams(round) | own
+    @cached_property
+    def traced(self) -> tuple[str, ...]:
+        """The names of the numbers in `RoundScalars.hparams`."""
+        return tuple(hparams_at(self.algorithm, self.training, 0))
 
-    def clock(self, seed: int, round: int) -> Clock:
-        values = np.array(list(self.hparams(round).values()), jnp.result_type(float))
-        return Clock(np.array([seed, round], np.int32), values)
-
-    def context(self, clock: Clock) -> Context:
-        seed, round = jnp.asarray(clock.counters)
+    def context(self, scalars: RoundScalars) -> Context:
+        """What the server's hooks know in the round that has these scalars."""
+        seed, round = jnp.asarray(scalars.counters)
         key = keys.derive(jax.random.key(seed), "round", round)
         stored = self.splits["train"].fields
         blank = {name: np.zeros((1, *one.shape[1:]), one.dtype) for name, one in stored.items()}
@@ -96,7 +88,7 @@ class Program:
             training=self.training,
             population=self.population,
             round=round,
-            hparams=dict(zip(self._hparam_names, jnp.asarray(clock.hparams), strict=True)),
+            hparams=dict(zip(self.traced, jnp.asarray(scalars.hparams), strict=True)),
             key=key,
             sample=Examples(columns.decode(blank, self.scaling), key),
         )
@@ -111,19 +103,15 @@ class Program:
         **extra: Any,
     ) -> Examples:
         """One microbatch's stored rows, made ready for the model."""
-        key = keys.derive(client.key, "examples", route.one.name, step, microbatch)
+        key = keys.derive(client.key, "examples", route.pass_.name, step, microbatch)
         fields = columns.decode(stored, self.scaling)
-        if self._augment and route.one.name == TRAIN and not route.one.diagnostic:
+        if self._augment and route.pass_.name == TRAIN and not route.pass_.diagnostic:
             fields["x"] = self._augment(keys.derive(key, "augment"), fields["x"])
         return Examples(fields, key, **extra)
 
     def _batches(self, one: Pass) -> Batches:
         own = one.batches(self.training) if callable(one.batches) else one.batches
         return own or self.training.batches
-
-    @cached_property
-    def _hparam_names(self) -> list[str]:
-        return list(self.hparams(0))
 
     @cached_property
     def _augment(self) -> Callable[[jax.Array, jax.Array], jax.Array] | None:

@@ -1,5 +1,6 @@
-"""Runs a program's clients for a plan, compiled or plainly."""
+"""Runner: the clients' phase in one chunking, with the host's work that feeds it."""
 
+from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -10,82 +11,88 @@ import numpy as np
 from fedjax_sim.core import trees
 from fedjax_sim.core.algorithm import Uploads
 from fedjax_sim.core.plan import Plan
-from fedjax_sim.core.trees import Tree
-from fedjax_sim.engine.backend.cpu.streams import launch
-from fedjax_sim.engine.backend.device_data import Supply
+from fedjax_sim.engine.backend.device_data import DeviceData
 from fedjax_sim.engine.backend.devices import Devices
-from fedjax_sim.engine.clients import CompiledCohort, Outcome, Shared
-from fedjax_sim.engine.columns import Columns
-from fedjax_sim.engine.debug import PlainCohort
-from fedjax_sim.engine.plan.layout import Arranger, Lane, Layout
-from fedjax_sim.engine.program import Clock, Program
-from fedjax_sim.engine.sizing import Shape
-from fedjax_sim.engine.state.stores import ClientStore, ExampleStore
+from fedjax_sim.engine.clients import ClientsPhase, Outcome, Shared
+from fedjax_sim.engine.debug import DebugPhase
+from fedjax_sim.engine.inputs import Cohort, Fixed
+from fedjax_sim.engine.plan.layout import Arranger, Capacity, Layout
+from fedjax_sim.engine.program import Program
+from fedjax_sim.engine.sizing import Chunking
+from fedjax_sim.engine.state.stores import Rows
 
 
 class Prepared(NamedTuple):
-    """All of a round's input that no earlier round affects, so that it can be made ahead."""
+    """A plan that is ready to run: as the host accounts for it, and as the round takes it."""
 
     plan: Plan
     layout: Layout
-    data: dict[str, Columns]  # by split
+    cohort: Cohort
 
 
 class Runner:
-    """The clients' half of a round. It reads the stores, and leaves writing to its caller."""
+    """Prepares plans for a program's clients' phase. Calling it runs that phase, compiled.
+
+    Attributes:
+        phase: The phase itself, to be traced as a part of a larger function.
+        arranger: Lays plans out for it.
+        streamed: The splits that are too large for the device, and reach it a cohort at a time.
+    """
 
     def __init__(
         self,
         program: Program,
-        shape: Shape,
+        cohort: int,
+        chunking: Chunking,
         devices: Devices,
-        supply: Supply,
+        data: DeviceData,
         client_ids: np.ndarray,
     ) -> None:
-        chunk_size, self._streams, tiny = shape
-        splits = [] if devices.debug else sorted({route.one.split for route in program.routes})
+        self._program, self._devices, self._data = program, devices, data
+        chunk_size, self._streams, tiny = chunking
+        splits = [] if devices.debug else sorted({route.pass_.split for route in program.routes})
         # Under `vmap`, a step's branch around a loop of microbatches copies the data for each lane.
         loops = any(route.largest_batch > route.microbatch for route in program.routes)
-        fits = partial(supply.fits, copied=loops)
+        fits = partial(data.fits, copied=loops)
         # A pooled client's examples are the whole split, so streaming would only copy it anew.
         self.streamed = [s for s in splits if not (fits(s) or program.algorithm.pooled)]
         self._resident = [split for split in splits if split not in self.streamed]
-        self._supply = supply
-        self._arranger = Arranger(program, chunk_size, devices.count * self._streams, self.streamed)
-        self.cohort: Any = (
-            PlainCohort(program, client_ids)
+        shares = devices.count * self._streams
+        self.arranger = Arranger(program, cohort, chunk_size, shares, self.streamed)
+        self.phase: Callable[..., Outcome] = (
+            DebugPhase(program, client_ids)
             if devices.debug
-            else CompiledCohort(program, chunk_size, devices.mesh)
+            else ClientsPhase(program, chunk_size, devices)
         )
-        self._compiled = devices.compile_across(self.cohort, tiny=tiny, donate_argnums=2)  # state
+        self._compiled = devices.compile_across(self.phase, tiny=tiny)
         self._join = devices.compile(_join, donate_argnums=0)
 
-    def prepare(self, plan: Plan, seed: int, round: int) -> Prepared:
-        layout = self._arranger.arrange(plan, seed, round)
-        data = {split: self._supply.whole(split) for split in self._resident}
-        for split, capacity in layout.data_capacity.items():
-            data[split] = self._supply.of_clients(split, plan.clients, capacity)
-        return Prepared(plan, layout, data)
+    def fixed(self) -> Fixed:
+        """The splits that are whole on the device."""
+        return Fixed({split: self._data.whole(split) for split in self._resident})
 
-    def run(
-        self,
-        prepared: Prepared,
-        clock: Clock,
-        server: Tree,
-        clients: ClientStore,
-        examples: ExampleStore | None,
+    def prepare(
+        self, plan: Plan, seed: int, round: int, capacity: Capacity | None = None
+    ) -> Prepared:
+        """Lays a plan out, in its own capacity unless given one, and fetches its streamed data."""
+        layout = self.arranger.arrange(plan, seed, round, capacity)
+        streamed = {
+            split: self._data.of_clients(split, plan.clients, rows)
+            for split, rows in zip(self.streamed, layout.capacity.data, strict=True)
+        }
+        return Prepared(plan, layout, Cohort.of(self._program.algorithm, plan, layout, streamed))
+
+    def __call__(
+        self, shared: Shared, lanes: np.ndarray, states: Rows, examples: Rows | None, ceiling: None
     ) -> Outcome:
-        layout = prepared.layout
-        shared = Shared(server, clock, prepared.data, layout.order)
-        table = examples and examples.read(layout)
         if self._streams == 1:
-            return self._compiled(shared, layout.lanes, clients.read(layout.clients), table)
-        shares = layout.lanes.reshape(self._streams, -1, layout.lanes.shape[1])
-        states = [clients.read(Lane.read(lanes.T).index) for lanes in shares]
-        outcomes = [
-            launch(stream, self._compiled, shared, lanes, own, table)
-            for stream, (lanes, own) in enumerate(zip(shares, states, strict=True))
-        ]
+            return self._compiled(shared, lanes, states, examples, ceiling)
+        launch, size, outcomes = self._devices.backend.launch, len(lanes) // self._streams, []
+        for stream in range(self._streams):
+            share = slice(stream * size, (stream + 1) * size)
+            own = states if states.index is None else Rows(states.table, states.index[share])
+            arguments: Any = (shared, lanes[share], own, examples, ceiling)
+            outcomes.append(launch(stream, self._compiled, *arguments))
         return self._join(outcomes[0].uploads, [outcomes[0]._replace(uploads=None), *outcomes[1:]])
 
 

@@ -1,36 +1,70 @@
-"""Traces an algorithm once without compiling it, for its shapes and to refuse it early."""
+"""Traces an algorithm's hooks without compiling them: for shapes, costs and early refusals."""
 
+import hashlib
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from fedjax_sim.accounting.costs import ClientCosts
 from fedjax_sim.accounting.flops import count_flops
 from fedjax_sim.core import trees
-from fedjax_sim.core.algorithm import Client, Upload, Uploads
+from fedjax_sim.core.algorithm import Client, Context, Upload, Uploads
 from fedjax_sim.core.trees import Tree
 from fedjax_sim.engine import server
-from fedjax_sim.engine.clients import conclude, contribution
+from fedjax_sim.engine.clients import contribution, receive
 from fedjax_sim.engine.program import Program
+from fedjax_sim.engine.scalars import RoundScalars
 
 
-class Rehearsal:
-    """The abstract states and messages of a program, and its costs."""
+class _Values(NamedTuple):
+    """What passes between the hooks in one client's round."""
+
+    initial: server.Initial
+    down: Tree
+    carries: list[Tree]  # before the first pass, and of each pass
+    sent: Tree  # the message before `receive`
+    upload: Upload  # after it
+    uploads: Uploads
+
+
+class Shapes:
+    """The abstract states and messages of a program.
+
+    Attributes:
+        initial: The initial states.
+        upload: One client's upload, as received.
+        uploads: Their sum.
+        costs: What a client's round costs.
+    """
 
     def __init__(self, program: Program) -> None:
-        self._program = program
-        self._clock = program.clock(0, 0)
-        self.initial = jax.eval_shape(partial(server.initialize, program), self._clock)
-        client = jax.eval_shape(self._client, self.initial)
-        self.costs = ClientCosts(program.algorithm, client, self.initial.example)
-        self.upload = jax.eval_shape(partial(conclude, program), self.costs.carries[-1], client)
-        name = program.algorithm.name
-        server.check_same_shapes(f"{name}'s client state", self.initial.client, self.upload.state)
-        self._uploads = jax.eval_shape(contribution, self.upload, True, True)
-        if program.algorithm.guarantee:  # what its server reads may void it
-            jax.eval_shape(partial(self._apply, 1), self.initial.server, self._uploads, self.upload)
+        self._program, algorithm = program, program.algorithm
+        self._scalars = RoundScalars.of(0, 0, dict.fromkeys(program.traced, 1.0))
+        self._context = jax.eval_shape(program.context, self._scalars)
+        found = jax.eval_shape(self._one_client, self._context)
+        self.initial, self.upload, self.uploads = found.initial, found.upload, found.uploads
+        client = jax.eval_shape(_any_client, self._context)
+        client = replace(client, down=found.down, state=self.initial.client)
+        self.costs = ClientCosts(algorithm, client, self.initial.example, found.carries, found.sent)
+        what = f"{algorithm.name}'s client state"
+        server.check_same_shapes(what, self.initial.client, self.upload.state)
+        if algorithm.guarantee:  # what its server reads may void it
+            jax.eval_shape(partial(self.update, 1), *self._received, self._context)
+
+    def update(
+        self, delivered: int, state: Tree, uploads: Uploads, upload: Upload, context: Context
+    ) -> tuple[Tree, Any]:
+        """The server's update, when so many clients have sent the same upload."""
+        arrivals = None
+        if self._program.algorithm.needs_each:
+            stacked = jax.tree.map(lambda a: jnp.broadcast_to(a, (delivered, *a.shape)), upload)
+            arrivals = server.Arrivals(stacked, *[jnp.arange(delivered)] * 2)
+        return server.update(self._program, state, uploads, arrivals, context)
 
     def server_flops(self, delivered: int) -> float:
         """The FLOPs of receiving, adding up and applying this many uploads, or NaN."""
@@ -39,19 +73,64 @@ class Rehearsal:
         def accumulate(message: Tree, total: Tree, weight: jax.Array, client: Client) -> Tree:
             return trees.add(total, trees.scale(weight, program.algorithm.receive(message, client)))
 
-        uploads, apply = self._uploads, partial(self._apply, delivered)
-        each = count_flops(accumulate, self.costs.message, uploads.sum, uploads.weight, client)
-        return delivered * each + count_flops(apply, self.initial.server, uploads, self.upload)
+        def apply(state: Tree, uploads: Uploads, upload: Upload) -> Tree:
+            context = program.context(self._scalars)
+            return self.update(delivered, state, uploads, upload, context)[0]
 
-    def _apply(self, delivered: int, state: Tree, uploads: Uploads, upload: Upload) -> Tree:
-        arrivals = None
-        if self._program.algorithm.needs_each:
-            stacked = jax.tree.map(lambda a: jnp.broadcast_to(a, (delivered, *a.shape)), upload)
-            arrivals = server.Arrivals(stacked, *[jnp.arange(delivered)] * 2)
-        return server.update(self._program, state, uploads, arrivals, self._clock)[0]
+        total = self.uploads
+        each = count_flops(accumulate, self.costs.message, total.sum, total.weight, client)
+        return delivered * each + count_flops(apply, *self._received)
 
-    def _client(self, initial: server.Initial) -> Client:
-        one = jnp.ones((), jnp.int32)
-        client = self._program.context(self._clock).client(one, one, one)
-        down = self._program.algorithm.broadcast(initial.server, client)
-        return replace(client, down=down, state=initial.client)
+    def digest(self, cohort: int) -> str:
+        """A hash of what the hooks compile to, equal for programs that differ only in arguments.
+
+        A hook that reads a number from `context.training` or from its closure, and not from
+        `context.hparams`, gives another digest for each value.
+        """
+        digest = hashlib.sha256(repr([route.batches for route in self._program.routes]).encode())
+        for hook, *args in self._hooks(cohort):
+            digest.update(jax.jit(hook).lower(*args).as_text().encode())
+        return digest.hexdigest()
+
+    def hparams_read(self, cohort: int) -> set[str]:
+        """The names in `context.hparams` that go into the result of some hook."""
+        read = set()
+        for hook, *args in self._hooks(cohort):
+            jaxpr = jax.make_jaxpr(hook)(*args).jaxpr
+            used = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1]
+            context = jax.tree.unflatten(jax.tree.structure(args), used)[-1]
+            read |= {name for name, is_used in context.hparams.items() if is_used}
+        return read
+
+    @cached_property
+    def _received(self) -> tuple[Tree, Uploads, Upload]:
+        return self.initial.server, self.uploads, self.upload
+
+    def _one_client(self, context: Context) -> _Values:
+        """One client's round without its steps, which leave the shapes of a carry as they are."""
+        program, algorithm, client = self._program, self._program.algorithm, _any_client(context)
+        initial = server.initialize(program, context)
+        down = algorithm.broadcast(initial.server, client)
+        client, carries = replace(client, down=down, state=initial.client), [None]
+        for pass_ in algorithm.passes:
+            carries.append(pass_.begin(carries[-1], client))
+        sent = algorithm.end(carries[-1], client)
+        upload = receive(program, sent, client)
+        uploads = contribution(upload, True, True)
+        return _Values(initial, down, carries, sent.message, upload, uploads)
+
+    def _hooks(self, cohort: int) -> Iterator[tuple[Any, ...]]:
+        """Functions that call every hook, each with abstract arguments that end in a context."""
+        algorithm, context, state = self._program.algorithm, self._context, self.initial.server
+        yield self._one_client, context
+        for position, route in enumerate(self._program.routes):
+            yield self.costs.step(position, route.microbatch)
+        yield partial(self.update, cohort), *self._received, context
+        yield algorithm.global_model, state, context
+        yield algorithm.diagnose, state, context
+        if algorithm.client_model:
+            yield algorithm.client_model, state, replace(self.costs.client, down=None)
+
+
+def _any_client(context: Context) -> Client:
+    return context.client(*[context.round] * 3)  # any traced integers will do

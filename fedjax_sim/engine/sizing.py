@@ -15,10 +15,10 @@ from fedjax_sim.core import jaxprs, trees
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.engine.backend.devices import Devices
 from fedjax_sim.engine.program import Program
-from fedjax_sim.engine.shapes import Rehearsal
+from fedjax_sim.engine.shapes import Shapes
 
 
-class Shape(NamedTuple):
+class Chunking(NamedTuple):
     """How a device's share of a cohort runs."""
 
     chunk_size: int  # clients under one `vmap`
@@ -26,7 +26,7 @@ class Shape(NamedTuple):
     tiny: bool = False  # whether steps are best compiled with no threads or libraries
 
 
-class Backend(NamedTuple):
+class _StepModel(NamedTuple):
     """A rough model of a step's time, in units of the time that one byte of a lane's work takes."""
 
     overhead: float  # of one iteration, whatever its width
@@ -34,8 +34,8 @@ class Backend(NamedTuple):
     memory_share: float  # of the device that a chunk may fill
 
 
-_CPU = Backend(overhead=6e4, largest_lane=1e5, memory_share=0.1)
-_ACCELERATOR = Backend(overhead=5e8, largest_lane=math.inf, memory_share=0.4)
+_CPU = _StepModel(overhead=6e4, largest_lane=1e5, memory_share=0.1)
+_ACCELERATOR = _StepModel(overhead=5e8, largest_lane=math.inf, memory_share=0.4)
 _STREAM_OVERHEAD = 1e6  # in the same units
 _TINY_LANE = 2e4  # bytes, below which a call of a library takes longer than its work
 # From JAX 0.12 on, a CPU runs a loop of tiny steps as one kernel.
@@ -48,17 +48,17 @@ _SERVER_COPIES = 6  # a trial's state before and after, both stacked too, and it
 class Sizing:
     """Sizes for one program on some devices."""
 
-    def __init__(self, program: Program, rehearsal: Rehearsal, devices: Devices) -> None:
-        self._program, self._rehearsal, self._devices = program, rehearsal, devices
-        self._backend = _CPU if devices.platform == "cpu" else _ACCELERATOR
+    def __init__(self, program: Program, shapes: Shapes, devices: Devices) -> None:
+        self._program, self._shapes, self._devices = program, shapes, devices
+        self._model = _CPU if devices.platform == "cpu" else _ACCELERATOR
         self._route = program.routes[program.main]
 
     def check_fits(self, cohort: int) -> None:
         """Refuses a cohort that is too large for what a round holds of all its clients at once."""
         algorithm, allowed = self._program.algorithm, _COHORT_SHARE * self._devices.memory
-        held = {"client states": self._rehearsal.initial.client}
+        held = {"client states": self._shapes.initial.client}
         if algorithm.needs_each:
-            held["updates"] = self._rehearsal.upload.message
+            held["updates"] = self._shapes.upload.message
         for what, one in held.items():
             if (needed := cohort * trees.nbytes(one)) > allowed:
                 raise UsageError(
@@ -70,46 +70,49 @@ class Sizing:
     def widest(self, program: Program) -> int:
         """The most lanes that fit with the largest microbatch of `program`, on the same model."""
         growth = max(route.microbatch for route in program.routes) / self._route.microbatch
-        room = self._backend.memory_share * self._devices.memory
+        room = self._model.memory_share * self._devices.memory
         return max(1, int(room / (self._lane_bytes * max(growth, 1))))
 
-    def narrowed(self, shape: Shape, program: Program) -> Shape:
-        """As much of a shape as fits with the microbatches of `program`."""
+    def narrowed(self, chunking: Chunking, program: Program) -> Chunking:
+        """As much of a chunking as fits with the microbatches of `program`."""
         room = self.widest(program)
-        width = min(shape.chunk_size, room)
-        return Shape(width, min(shape.streams, room // width))
+        width = min(chunking.chunk_size, room)
+        return Chunking(width, min(chunking.streams, room // width))
 
     def trials(self, cohort: int) -> int:
-        """The most trials of a sweep that pay and fit side by side."""
+        """The most trials to vmap at once: as many as fit, if that is faster than taking turns."""
         if not self._vectorizes:
             return 1
-        initial, program = self._rehearsal.initial, self._program
+        initial, program = self._shapes.initial, self._program
         held = _SERVER_COPIES * trees.nbytes(initial.server)
         held += (program.population.num_clients + 2 * cohort) * trees.nbytes(initial.client)
         held += len(program.example_split or ()) * trees.nbytes(initial.example)
         if program.algorithm.needs_each:
-            held += cohort * trees.nbytes(self._rehearsal.upload.message)
+            held += cohort * trees.nbytes(self._shapes.upload.message)
         fit = int(_COHORT_SHARE * self._devices.memory / (1 + held))
         return max(1, min(_MOST_TRIALS, self.widest(program), fit))
 
-    def shape(self, cohort: int, chunk_size: int = 0, trials: int = 1) -> Shape:
-        """The shape in which a typical cohort is estimated to finish soonest.
+    def chunking(self, cohort: int, chunk_size: int = 0, trials: int = 1) -> Chunking:
+        """The chunking in which a typical cohort is estimated to finish soonest.
 
         Wider chunks share the overhead of an iteration. Narrower ones waste less on padded steps.
         Streams divide the work, and each has an overhead of its own.
         """
-        backend, devices, lane = self._backend, self._devices, self._lane_bytes * trials
+        model, devices, lane = self._model, self._devices, self._lane_bytes * trials
         everyone, room = self._route.everyone, max(1, self.widest(self._program) // trials)
         work = everyone.steps * -(-everyone.batch // self._route.microbatch)
         share = math.ceil(cohort / devices.count)
         typical = np.quantile(work, 1 - (np.arange(share) + 0.5) / share)
 
-        tiny = backend is _CPU and lane <= _TINY_LANE
-        overhead = _TINY_OVERHEAD if tiny else backend.overhead
+        tiny = model is _CPU and lane <= _TINY_LANE
+        overhead = _TINY_OVERHEAD if tiny else model.overhead
 
-        def estimate(shape: Shape) -> float:
-            chunks = typical[:: shape.chunk_size] * (overhead + shape.chunk_size * lane)
-            return max(chunks[0], chunks.sum() / shape.streams) + shape.streams * _STREAM_OVERHEAD
+        def estimate(chunking: Chunking) -> float:
+            chunks = typical[:: chunking.chunk_size] * (overhead + chunking.chunk_size * lane)
+            return (
+                max(chunks[0], chunks.sum() / chunking.streams)
+                + chunking.streams * _STREAM_OVERHEAD
+            )
 
         if chunk_size or not self._vectorizes:
             widths = [min(chunk_size or 1, share)]
@@ -117,23 +120,23 @@ class Sizing:
             even = {math.ceil(share / chunks) for chunks in range(1, share + 1)}
             widths = sorted(width for width in even if width <= room)
         most = devices.streams if trials == 1 else 1
-        shapes = (
-            Shape(width, streams, tiny)
+        choices = (
+            Chunking(width, streams, tiny)
             for width in widths
             for streams in range(1, max(1, min(most, room // width)) + 1)
         )
-        return min(shapes, key=estimate)
+        return min(choices, key=estimate)
 
     @cached_property
     def _vectorizes(self) -> bool:
         """Whether steps side by side can be faster than one after another."""
-        convolves = any(one.primitive.name == "conv_general_dilated" for one in self._step)
-        small = self._lane_bytes <= self._backend.largest_lane
-        return small and not (convolves and self._backend is _CPU)
+        convolves = any(one.primitive is jax.lax.conv_general_dilated_p for one in self._step)
+        small = self._lane_bytes <= self._model.largest_lane
+        return small and not (convolves and self._model is _CPU)
 
     @cached_property
     def _step(self) -> list[JaxprEqn]:
-        step, *args = self._rehearsal.costs.training_step(self._route.microbatch)
+        step, *args = self._shapes.costs.step(self._program.main, self._route.microbatch)
         return list(jaxprs.equations(jax.make_jaxpr(step)(*args).jaxpr))
 
     @cached_property

@@ -1,81 +1,127 @@
-"""One round from end to end: its clients, the server's half, and the commit of its results."""
+"""The host's side of a round: it draws the plan before, and does the accounts after."""
 
-from collections.abc import Mapping
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from fedjax_sim.core.algorithm import Uploads
-from fedjax_sim.core.errors import DivergedError
-from fedjax_sim.core.trees import Tree
-from fedjax_sim.engine import server
-from fedjax_sim.engine.backend.devices import Devices
-from fedjax_sim.engine.backend.platforms import backend_for
-from fedjax_sim.engine.clients import Outcome
-from fedjax_sim.engine.metrics import Ledger
-from fedjax_sim.engine.plan.layout import Lane
-from fedjax_sim.engine.program import Clock, Program
+from fedjax_sim.core.algorithm import Algorithm
+from fedjax_sim.core.errors import DivergedError, UsageError, check_choice, describe_kind
+from fedjax_sim.core.plan import Plan
+from fedjax_sim.core.training import Training
+from fedjax_sim.engine.compiled import Engine
+from fedjax_sim.engine.inputs import Inputs, Limits, stack_cohorts
+from fedjax_sim.engine.metrics import Ledger, Metrics
+from fedjax_sim.engine.plan.sampling import Planner
+from fedjax_sim.engine.round import Proposal, commit, read
 from fedjax_sim.engine.runner import Prepared
-from fedjax_sim.engine.state.state import Metrics, State
+from fedjax_sim.engine.scalars import RoundScalars, hparams_at
+from fedjax_sim.engine.state.state import State
 
 
-class Served(NamedTuple):
-    """The result of the server's half."""
+class Stepper:
+    """Feeds an engine the rounds of one seed and one set of hyperparameters."""
 
-    server: Tree
-    metrics: Mapping[str, Any]
-    finite: Any
+    def __init__(
+        self,
+        engine: Engine,
+        algorithm: Algorithm,
+        training: Training,
+        seed: int,
+        planner: Planner,
+        ledger: Ledger,
+    ) -> None:
+        self._engine, self._algorithm, self._training = engine, algorithm, training
+        self._seed, self.planner, self._ledger = seed, planner, ledger
+        self._ahead: dict[int, Prepared] = {}  # the next round's plan, by its round
+
+    def scalars(self, round: Any, training: Training | None = None) -> RoundScalars:
+        """The numbers of a round, which may be traced. `training` takes the place of the run's."""
+        if isinstance(round, jax.core.Tracer):  # schedules are Python functions of an int
+            like = self.scalars(0, training)
+            return jax.pure_callback(
+                lambda known: self.scalars(known, training), like, round, vmap_method="sequential"
+            )
+        with jax.ensure_compile_time_eval():  # an optax schedule, inside a user's `jit`
+            hparams = hparams_at(self._algorithm, training or self._training, int(round))
+        return RoundScalars.of(self._seed, int(round), hparams)
+
+    def step(self, state: State, plan: Plan | None) -> tuple[State, Metrics]:
+        """Runs one round, and prepares the next while the devices are busy."""
+        engine, round = self._engine, int(state.round)
+        engine.count_flops()
+        if plan is not None:
+            prepared = engine.runner.prepare(self.planner.given(plan), self._seed, round)
+        else:
+            prepared = self._ahead.pop(round) if round in self._ahead else self._prepare(round)
+        inputs = Inputs(self.scalars(round), prepared.cohort)
+        proposal = engine.round.propose(engine.runner.fixed(), read(state, inputs.cohort), inputs)
+        if plan is None and self.planner.predictable:
+            self._ahead = {round + 1: self._prepare(round + 1)}
+        return self.finish(state, prepared, proposal)
+
+    def finish(self, state: State, prepared: Prepared, proposal: Proposal) -> tuple[State, Metrics]:
+        """Waits for a round's results and, unless it diverged, commits them."""
+        state = replace(state, round=int(state.round))
+        round, (plan, layout, cohort), update = state.round + 1, prepared, proposal.update
+        metrics = self._ledger.account(round, plan, layout, proposal.measured, update.metrics)
+        if np.asarray(update.diverged):
+            raise DivergedError(
+                f"Training diverged in round {round}: the loss or the model is no longer "
+                "finite. A lower learning rate, or scaled features, may help.",
+                round,
+            )
+        return commit(state, cohort, proposal), metrics
+
+    def inputs(
+        self, rounds: Sequence[int], hparams: Mapping[str, Any], *, differentiable: bool
+    ) -> Inputs:
+        """The inputs of these rounds for `Engine.pure_rounds`, stacked."""
+        runner, _ = self._engine.whole_round(1)
+        scalars = self.overridden(rounds, hparams)
+        plans = [self.planner.draw(self._seed, round) for round in rounds]
+        capacity = runner.arranger.capacity(plans)
+        cohorts = [
+            runner.prepare(plan, self._seed, round, capacity).cohort
+            for plan, round in zip(plans, rounds, strict=True)
+        ]
+        stacked = stack_cohorts(cohorts)
+        if differentiable:
+            steps = tuple(int(batches.steps.max()) for batches in stacked.slots.batch_plans)
+            stacked = replace(stacked, limits=Limits(steps))
+        return Inputs(scalars, stacked)
+
+    def overridden(self, rounds: Sequence[int], hparams: Mapping[str, Any]) -> RoundScalars:
+        """The stacked numbers of these rounds, with some replaced by values that may be traced."""
+        traced = self._engine.program.traced
+        counters, values = jax.tree.map(lambda *each: np.stack(each), *map(self.scalars, rounds))
+        for name, value in hparams.items():
+            check_choice("hyperparameter", name, traced)
+            check_read(self._engine, name)
+            if not _is_real(value) or jnp.shape(value) not in ((), (len(rounds),)):
+                raise UsageError(
+                    f"{name} must be a number, or an array with one for each of the {len(rounds)} "
+                    f"rounds, not {describe_kind(value)} of shape {getattr(value, 'shape', ())}."
+                )
+            factors = np.array([self._training.factors(round).get(name, 1.0) for round in rounds])
+            values = jnp.asarray(values).at[:, traced.index(name)].set(value * factors)
+        return RoundScalars(counters, values)
+
+    def _prepare(self, round: int) -> Prepared:
+        return self._engine.runner.prepare(self.planner.draw(self._seed, round), self._seed, round)
 
 
-class ServerHalf:
-    """The algorithm's update, compiled."""
-
-    def __init__(self, program: Program, devices: Devices) -> None:
-        self._algorithm = program.algorithm
-        self._update: Any = partial(server.update, program)
-        if not devices.debug and devices.platform == "cpu":
-            self._update = backend_for("cpu").accelerate(self._update)
-        self._compiled = devices.compile(self.update, out_shardings=devices.whole)
-
-    def update(
-        self, state: Tree, uploads: Uploads, arrivals: server.Arrivals | None, clock: Clock
-    ) -> Served:
-        new, found = self._update(state, uploads, arrivals, clock)
-        return Served(new, found, server.is_finite(new))
-
-    def is_due(self, prepared: Prepared) -> bool:
-        return bool(prepared.plan.delivered.any()) or self._algorithm.updates_when_empty
-
-    def __call__(self, state: Tree, prepared: Prepared, outcome: Outcome, clock: Clock) -> Served:
-        if not self.is_due(prepared):
-            return Served(state, {}, True)
-        arrivals = None
-        if self._algorithm.needs_each:
-            plan, slots = prepared.plan, prepared.layout.slots
-            chosen: Any = (slots[plan.delivered], plan.clients[plan.delivered])
-            if self._algorithm.pads_each:  # by repeats, up to a length that seldom changes
-                chosen = [np.resize(one, len(prepared.layout.lanes)) for one in chosen]
-            arrivals = server.Arrivals(outcome.slots._replace(state=None), *chosen)
-        return self._compiled(state, outcome.uploads, arrivals, clock)
-
-
-def commit(
-    state: State, prepared: Prepared, outcome: Outcome, served: Served, ledger: Ledger
-) -> tuple[State, Metrics]:
-    """Waits for a round's results and, unless it diverged, writes its clients' state."""
-    plan, layout, stores, round = prepared.plan, prepared.layout, state._stores, state.round + 1
-    metrics = ledger.account(round, plan, layout, outcome.slots.metrics, served.metrics)
-    if ledger.losses_diverged(metrics) or not np.asarray(served.finite):
-        raise DivergedError(
-            f"Training diverged in round {round}: the loss or the model is no longer "
-            "finite. A lower learning rate, or scaled features, may help.",
-            round,
+def check_read(engine: Engine, name: str) -> None:
+    """Refuses to vary a traced number that no hook reads, since nothing would change."""
+    if name not in engine.hparams_read:
+        raise UsageError(
+            f"{engine.program.algorithm.name} never reads context.hparams[{name!r}], so another "
+            f"value of {name} would change nothing."
         )
-    if stores.round is not None:
-        delivered = Lane.read(layout.lanes.T).delivered > 0
-        stores.clients.write(layout.clients, outcome.slots.state, delivered)
-        if stores.examples is not None:
-            stores.examples.write(layout, outcome.examples, plan.delivered)
-        stores.round = round
-    return State(round, served.server, stores), metrics
+
+
+def _is_real(value: Any) -> bool:
+    return isinstance(value, int | float | np.number | np.ndarray | jax.Array)

@@ -1,11 +1,11 @@
-"""Trials that share a compiled program, run side by side on one more `vmap` axis.
+"""The trials of a sweep, as one `vmap` over the round.
 
 Each trial keeps an ordinary State, so evaluating, saving and resuming know nothing of the others.
 """
 
 from collections.abc import Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,170 +14,171 @@ import numpy as np
 from fedjax_sim.core.errors import DivergedError
 from fedjax_sim.core.plan import Plan
 from fedjax_sim.core.trees import Tree
-from fedjax_sim.engine.clients import Outcome, Shared
 from fedjax_sim.engine.evaluation.global_model import Statistics
-from fedjax_sim.engine.program import Clock
+from fedjax_sim.engine.inputs import Cohort, Fixed, Inputs
+from fedjax_sim.engine.metrics import Metrics
+from fedjax_sim.engine.round import Carried, Proposal, Round, read, run_clients
 from fedjax_sim.engine.runner import Prepared
-from fedjax_sim.engine.simulation import Simulation, current_stores
-from fedjax_sim.engine.state.state import Metrics, State
-from fedjax_sim.engine.stepper import Served, commit
+from fedjax_sim.engine.scalars import RoundScalars
+from fedjax_sim.engine.server import Update
+from fedjax_sim.engine.simulation import Simulation
+from fedjax_sim.engine.state.state import State, check_state
+from fedjax_sim.engine.state.stores import Rows
 
+T = TypeVar("T")
 Result = tuple[State, Metrics] | DivergedError | None
-_Ran = tuple[Prepared, Outcome, Served] | None
-
-_FEW = 0.25  # so small a share of the trials is scored faster one by one
 
 
-class _Cohort(NamedTuple):
-    """The inputs that follow from a seed and a plan. Trials that agree in those share them."""
-
-    lanes: Any
-    order: Any
-    streamed: Any
+def most_trials(simulation: Simulation) -> int:
+    """The most trials to vmap at once: as many as fit, if that is faster than one after another."""
+    engine = simulation.engine
+    return 1 if engine.devices.debug else engine.sizing.trials(engine.cohort)
 
 
-def width(simulation: Simulation) -> int:
-    """How many variants of this simulation pay and fit side by side."""
-    if simulation._devices.debug:
-        return 1
-    return simulation._sizing.trials(simulation.clients_per_round)
+class Trials:
+    """Steps variants of one simulation at once, and scores their global models at once.
 
-
-class Together:
-    """Steps variants of one simulation at once."""
-
-    def __init__(self, simulations: Sequence[Simulation]) -> None:
-        self._trials = list(simulations)
-        first = self._trials[0]
-        self._runner, self._compiled = first._side_by_side(len(self._trials), _round)
-        self._alike = len({trial.seed for trial in self._trials}) == 1
-        self._latest: dict[State, Simulation] = {}
-        self._scores: dict[tuple[Any, ...], dict[State, Statistics]] = {}
-        for trial in self._trials:
-            trial._scored_together = self._score
-
-    def step(self, states: Sequence[State | None]) -> list[Result]:
-        """One round of each trial that has a state. They need not stand at the same round."""
-        results: list[Result] = [None] * len(states)
-        live = {i: (self._trials[i], one) for i, one in enumerate(states) if one is not None}
-        for (i, (trial, state)), ran in zip(live.items(), self._run(live), strict=True):
-            try:
-                results[i] = commit(state, *ran, trial._ledger) if ran else trial.step(state)
-            except DivergedError as error:
-                results[i] = error
-        ended = zip(results, self._trials, strict=True)
-        self._latest = {one[0]: trial for one, trial in ended if isinstance(one, tuple)}
-        self._scores = {}
-        return results
-
-    def _score(self, state: State, fields: Any, rows: Any) -> Statistics | None:
-        """The first trial to be evaluated after a step scores all that stand at its round."""
-        peers = [one for one in self._latest if one.round == state.round]
-        if state not in peers or len(peers) <= max(1, _FEW * len(self._trials)):
-            return None
-        key = (state.round, id(fields), None if rows is None else rows.tobytes())
-        if key not in self._scores:
-            full = peers + peers[:1] * (len(self._trials) - len(peers))
-            models = [self._latest[one].model(one) for one in full]
-            clocks = [(t := self._latest[one])._program.clock(t.seed, one.round) for one in full]
-            found = self._trials[0]._global_scorer.several(models, fields, clocks, rows)
-            self._scores[key] = dict(zip(peers, found, strict=False))
-        return self._scores[key][state]
-
-    def _run(self, live: dict[int, tuple[Simulation, State]]) -> list[_Ran]:
-        """What each live trial has to commit, or None where it had better run alone."""
-        if len(self._trials) == 1 or not live:
-            return [None] * len(live)
-        pairs = list(live.values())
-        pairs[0][0]._lower_costs()
-        prepared = self._prepare(pairs)
-        clocks = [trial._program.clock(trial.seed, state.round) for trial, state in pairs]
-        rows = []
-        for (_, state), one in zip(pairs, prepared, strict=True):
-            stores = current_stores(state)
-            examples = stores.examples and stores.examples.read(one.layout)
-            rows.append((state.server, stores.clients.read(one.layout.clients), examples))
-
-        def full(entries: list[Any]) -> list[Any]:
-            """A copy of the first takes the place of an ended trial, so the shapes stay."""
-            return entries + entries[:1] * (len(self._trials) - len(entries))
-
-        streamed = self._runner.streamed
-        cohorts = [
-            _Cohort(one.layout.lanes, one.layout.order, {s: one.data[s] for s in streamed})
-            for one in (prepared[:1] if self._alike else full(prepared))
-        ]
-        resident = {s: one for s, one in prepared[0].data.items() if s not in streamed}
-        stacked = Clock(*map(np.stack, zip(*full(clocks), strict=True)))
-        own, small = self._compiled(full(rows), stacked, cohorts, resident)
-        by_slot, from_server, finite = jax.device_get(small)
-
-        ran: list[_Ran] = []
-        for at, ((trial, state), one) in enumerate(zip(pairs, prepared, strict=True)):
-            outcome, new = own[at]
-            measured = {name: values[at] for name, values in by_slot.items()}
-            outcome = outcome._replace(slots=outcome.slots._replace(metrics=measured))
-            if finite is None or not trial._serve.is_due(one):
-                served = trial._serve(state.server, one, outcome, clocks[at])
-            else:
-                served = Served(new, {k: v[at] for k, v in from_server.items()}, finite[at])
-            ran.append((one, outcome, served))
-        return ran
-
-    def _prepare(self, pairs: list[tuple[Simulation, State]]) -> list[Prepared]:
-        plans = [trial.plan(state.round) for trial, state in pairs]
-        keys = [
-            (trial.seed, state.round, _identity(plan))
-            for (trial, state), plan in zip(pairs, plans, strict=True)
-        ]
-        distinct = dict(zip(keys, plans, strict=True))
-        self._alike &= len(distinct) == 1  # never back, which would compile to and fro
-        while True:
-            made = {key: self._runner.prepare(plan, *key[:2]) for key, plan in distinct.items()}
-            # Tables only grow, so if a later plan made them grow, a second try is uniform.
-            if len({one.layout.shapes for one in made.values()}) == 1:
-                return [
-                    made[key]._replace(plan=plan) for key, plan in zip(keys, plans, strict=True)
-                ]
-
-
-def _identity(plan: Plan) -> bytes:
-    return plan.clients.tobytes() + plan.steps.tobytes() + plan.delivered.tobytes()
-
-
-def _round(
-    run: Any, serve: Any, rows: list[Tree], clocks: Clock, cohorts: list[_Cohort], resident: Any
-) -> tuple[list[tuple[Outcome, Tree]], Tree]:
-    """A round of all trials: each one's large results, and their small ones stacked.
-
-    Args:
-        run: The compiled cohort.
-        serve: The server's half, or None where that takes the uploads one by one.
-        rows: Each trial's server state, clients' state and examples' state.
-        clocks: Stacked.
-        cohorts: One for each trial, or one for all.
-        resident: The splits that are whole on the device.
+    What is compiled for a round, and so how it rounds, depends on these variants and the round's
+    number alone. It does not depend on which trials have ended or where they were resumed.
     """
 
-    def trial(own: Tree, clock: Clock, cohort: _Cohort, ceiling: jax.Array) -> tuple[Tree, Tree]:
-        server, states, examples = own
-        if shared:  # then keys are made once, and the data is gathered and augmented once
-            clock = clock._replace(counters=clocks.counters[0])
-        inputs = Shared(server, clock, resident | cohort.streamed, cohort.order)
-        outcome = run(inputs, cohort.lanes, states, examples, ceiling)
-        measured, slots = outcome.slots.metrics, outcome.slots._replace(metrics={})
-        if serve is None:
-            return (outcome._replace(slots=slots), None), (measured, {}, None)
-        served = serve(server, outcome.uploads, None, clock)
-        kept = outcome._replace(uploads=None, slots=slots._replace(weight=None))
-        return (kept, served.server), (measured, served.metrics, served.finite)
+    def __init__(self, simulations: Sequence[Simulation]) -> None:
+        self._trials, self._engine = list(simulations), simulations[0].engine
+        self._latest: dict[int, State] = {}  # what the last step returned, by trial
+        self._scores: dict[tuple[Any, ...], list[Statistics]] = {}
+        if len(self._trials) > 1:
+            for trial in self._trials:
+                trial.joint_scorer = self._score
 
-    shared = len(cohorts) == 1
-    cohort = cohorts[0] if shared else _stack(cohorts)
-    ceiling = cohort.lanes if shared else cohort.lanes.max(axis=0)
-    side_by_side = jax.vmap(partial(trial, ceiling=ceiling), (0, 0, None if shared else 0))
-    large, small = side_by_side(_stack(rows), clocks, cohort)
-    return [jax.tree.map(lambda a, at=at: a[at], large) for at in range(len(rows))], small
+    def step(self, states: Sequence[State | None]) -> list[Result]:
+        """Runs one round of the trials that are furthest behind. The others' results are None.
+
+        Args:
+            states: For each trial its state, or None if it has ended.
+        """
+        round = min(int(state.round) for state in states if state is not None)
+        due = {at: one for at, one in enumerate(states) if one is not None and one.round == round}
+        proposals = self._propose(due, round) if len(self._trials) > 1 else {}
+        results: list[Result] = [None] * len(states)
+        self._latest, self._scores = {}, {}
+        for at, state in due.items():
+            trial = self._trials[at]
+            try:
+                done = (
+                    trial.stepper.finish(state, *proposals[at]) if proposals else trial.step(state)
+                )
+                results[at], self._latest[at] = done, done[0]
+            except DivergedError as error:
+                results[at] = error
+        return results
+
+    def _propose(self, due: dict[int, State], round: int) -> dict[int, tuple[Prepared, Proposal]]:
+        engine, algorithm = self._engine, self._engine.program.algorithm
+        runner, pure_round = engine.whole_round(len(self._trials))
+        engine.count_flops()
+        for state in due.values():
+            check_state(state)
+        prepared = self._prepare(round)
+        carried = {at: read(state, prepared[at].cohort) for at, state in due.items()}
+        scalars = [trial.stepper.scalars(round) for trial in self._trials]
+        # Trials with one cohort share its keys, and its data is gathered and augmented once.
+        shared = all(one.cohort is prepared[0].cohort for one in prepared)
+        cohorts = [replace(one.cohort, cases=(0,)) for one in prepared[: 1 if shared else None]]
+        # The number of single messages is a shape, and may differ from trial to trial.
+        vmapped = engine.compile_once(_Vmapped(pure_round, not algorithm.needs_each))
+        stacked = RoundScalars(*map(np.stack, zip(*scalars, strict=True)))
+        own, small = vmapped(runner.fixed(), self._filled(carried), stacked, cohorts)
+        small = jax.device_get(small)
+
+        found = {}
+        for at, state in due.items():
+            if algorithm.needs_each:
+                inputs = Inputs(scalars[at], prepared[at].cohort)
+                proposal = engine.round.conclude(state.server, own[at], inputs)
+            else:
+                (server, clients, examples), (measured, metrics, diverged) = own[at], small
+                update = Update(server, {k: v[at] for k, v in metrics.items()}, diverged[at])
+                if prepared[at].cohort.cases == (None,):
+                    update = Update(state.server, {}, False)
+                measured = {name: values[at] for name, values in measured.items()}
+                proposal = Proposal(update, measured, clients, examples)
+            found[at] = prepared[at], proposal
+        return found
+
+    def _prepare(self, round: int) -> list[Prepared]:
+        """Every trial's plan in one capacity. Equal plans of one seed are laid out once."""
+        runner, _ = self._engine.whole_round(len(self._trials))
+        drawn: dict[Any, tuple[Any, ...]] = {}
+        plans: dict[tuple[Any, ...], Plan] = {}
+        for trial in self._trials:
+            if (rule := (trial.seed, trial.stepper.planner.rule)) not in drawn:
+                plan = trial.plan(round)
+                drawn[rule] = (trial.seed, *(column.tobytes() for column in plan))
+                plans[drawn[rule]] = plan
+        capacity = runner.arranger.capacity(plans.values()) if len(plans) > 1 else None
+        made = {key: runner.prepare(plan, key[0], round, capacity) for key, plan in plans.items()}
+        return [made[drawn[trial.seed, trial.stepper.planner.rule]] for trial in self._trials]
+
+    def _score(self, state: State, fields: Any, rows: Any) -> Statistics | None:
+        """A trial's scores after the last step. The first trial to ask has all of them scored."""
+        at = next((at for at, latest in self._latest.items() if latest is state), None)
+        if at is None:
+            return None
+        key = (id(fields), None if rows is None else rows.tobytes())
+        if key not in self._scores:
+            models = {i: self._trials[i].model(one) for i, one in self._latest.items()}
+            scalars = [trial.stepper.scalars(state.round) for trial in self._trials]
+            scorer = self._engine.global_scorer
+            self._scores[key] = scorer.several(self._filled(models), fields, scalars, rows)
+        return self._scores[key][at]
+
+    def _filled(self, by_trial: dict[int, T]) -> list[T]:
+        """An entry for every trial. An idle trial borrows one, so that the shapes stay."""
+        spare = next(iter(by_trial.values()))
+        return [by_trial.get(at, spare) for at in range(len(self._trials))]
+
+
+@dataclass(frozen=True)
+class _Vmapped:
+    """A round of all trials: with its server's phase if `whole`, else only the clients' phase."""
+
+    round: Round
+    whole: bool
+
+    def __call__(
+        self, fixed: Fixed, carried: list[Carried], scalars: RoundScalars, cohorts: list[Cohort]
+    ) -> tuple[list[Tree], Tree]:
+        """Each trial's large results, and all their small ones stacked for one transfer.
+
+        `cohorts` has one for each trial, or one for all.
+        """
+
+        def trial(own: Carried, inputs: Inputs) -> tuple[Tree, Tree]:
+            if not self.whole:
+                return run_clients(self.round.clients_phase, fixed, own, inputs, ceiling), None
+            update, measured, clients, examples = self.round.propose(fixed, own, inputs, ceiling)
+            return (update.server, clients, examples), (measured, update.metrics, update.diverged)
+
+        if len(cohorts) == 1:
+            inputs = Inputs(scalars._replace(counters=scalars.counters[0]), cohorts[0])
+            ceiling, axis = inputs.cohort.lanes, None
+        else:
+            inputs = Inputs(scalars, _stack(cohorts))
+            ceiling, axis = inputs.cohort.lanes.max(axis=0), 0
+        axes: Any = (0, Inputs(RoundScalars(axis, 0), axis))  # type: ignore[arg-type]
+        large, small = jax.vmap(trial, axes)(_stack([_compact(one) for one in carried]), inputs)
+        return [jax.tree.map(lambda a, at=at: a[at], large) for at in range(len(carried))], small
+
+
+def _compact(carried: Carried) -> Carried:
+    """With only the cohort's rows, so that stacking trials does not copy their whole tables."""
+
+    def compact(rows: Any) -> Any:
+        if rows is None or rows.index is None:
+            return rows
+        return Rows(rows.gather(), jnp.arange(len(rows.index)))
+
+    return Carried(carried.server, compact(carried.clients), compact(carried.examples))
 
 
 def _stack(trees: Sequence[Tree]) -> Tree:

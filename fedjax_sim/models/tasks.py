@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from flax import linen, nnx
 
-from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.errors import UsageError, check_kind
 from fedjax_sim.core.task import Examples, Forward, Metric, Model, Task
 from fedjax_sim.models import adapters
 from fedjax_sim.models.masking import padding
@@ -31,7 +31,8 @@ def build_task(
 ) -> Task:
     """A Task from a model or its builder. `sample` is a batch as the model will get it."""
     x = sample.x
-    _check_objective(objective, sample)
+    outputs = jax.ShapeDtypeStruct((len(x), *objective.output_shape), jnp.result_type(float))
+    check_scores(objective.loss, objective.metrics, outputs, sample)
     rebuild: Callable[[nnx.Rngs], Any] | None = None
     if callable(model) and not isinstance(model, _MODELS):
         _check_builder(model)
@@ -88,19 +89,34 @@ def _check_builder(builder: Callable[..., Any]) -> None:
         raise UsageError(f"{needs}. This one cannot be called so: {error}.") from None
 
 
-def _check_objective(objective: Objective, sample: Examples) -> None:
+def check_scores(
+    loss: Callable[..., jax.Array], metrics: Mapping[str, Metric], outputs: Any, sample: Examples
+) -> None:
+    """Refuses a loss or a metric that does not give a row for each of the sample's examples."""
     rows = len(sample.x)
-    outputs = jax.ShapeDtypeStruct((rows, *objective.output_shape), jnp.result_type(float))
-    if (shape := jax.eval_shape(objective.loss, outputs, sample).shape) != (rows,):
+    if (shape := _result_shape("The loss", loss, outputs, sample)) != (rows,):
         raise UsageError(
             f"A loss must give one number for each example. For {rows} it gives the shape {shape}."
         )
-    for name, metric in objective.metrics.items():
-        if (shape := jax.eval_shape(metric.statistic, outputs, sample).shape)[:1] != (rows,):
+    for name, metric in metrics.items():
+        shape = _result_shape(f"The metric {name!r}", metric.statistic, outputs, sample)
+        if shape[:1] != (rows,):
             raise UsageError(
                 f"The statistic of the metric {name!r} must have a row for each example. For "
                 f"{rows} it has the shape {shape}."
             )
+
+
+def _result_shape(
+    what: str, function: Callable[..., Any], outputs: Any, sample: Examples
+) -> tuple[int, ...]:
+    takes = "takes (outputs, examples), where examples.y holds the targets"
+    try:
+        result = jax.eval_shape(function, outputs, sample)
+    except (TypeError, AttributeError) as error:
+        raise UsageError(f"{what} {takes}, and fails on them: {error}") from error
+    check_kind(f"{what} {takes}. Its result", result, jax.ShapeDtypeStruct, "one array")
+    return result.shape
 
 
 def _by_name(returned: Any) -> dict[str, Any]:

@@ -52,6 +52,14 @@ class RunFolder:
         return self.config["settings"]
 
     @property
+    def objects(self) -> list[str]:
+        """The settings that were given as Python objects, of which the folder has only names."""
+        if "objects" in self.config:
+            return self.config["objects"]
+        # Version 1 has no list, and marks such a name only by its angle brackets.
+        return [name for name, value in self.settings.items() if _has_brackets(value)]
+
+    @property
     def status(self) -> str:
         """The status in the summary, or "unfinished" for a run that is going or was killed."""
         return self.summary.get("status", UNFINISHED)
@@ -132,3 +140,9 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UsageError(f"{path} holds no JSON object.")
     return content
+
+
+def _has_brackets(value: Any) -> bool:
+    if isinstance(value, dict):
+        return any(map(_has_brackets, value.values()))
+    return isinstance(value, str) and value.startswith("<") and value.endswith(">")

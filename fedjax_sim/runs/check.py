@@ -18,9 +18,10 @@ from fedjax_sim.core.task import Task, flatten
 from fedjax_sim.core.training import Training
 from fedjax_sim.core.trees import Tree
 from fedjax_sim.data.federated import FederatedData, Split, offsets_of
+from fedjax_sim.engine.metrics import Metrics
 from fedjax_sim.engine.server import check_same_shapes
 from fedjax_sim.engine.simulation import Simulation
-from fedjax_sim.engine.state.state import Metrics, State
+from fedjax_sim.engine.state.state import State
 from fedjax_sim.runs.tasks import make_task
 
 Traffic = int | Callable[[int], int] | None

@@ -11,8 +11,9 @@ from numpy.typing import ArrayLike
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.task import Examples, Metric, Task
 from fedjax_sim.data.federated import FederatedData
+from fedjax_sim.engine.metrics import Metrics
 from fedjax_sim.engine.simulation import Simulation
-from fedjax_sim.engine.state.state import Metrics, State
+from fedjax_sim.engine.state.state import State
 from fedjax_sim.runs.sharpness import sharpness
 
 __all__ = ["class_accuracy", "disparity", "forgetting", "sharpness"]
@@ -92,6 +93,11 @@ class Diagnostics:
             _check_classifies(simulation.task, "Accuracy by class")
         if "disparity" in names:
             _check_classifies(simulation.task, "Disparity")
+            if not simulation.task.metrics.keys() >= set(_GAPS):
+                raise UsageError(
+                    "Disparity needs its metrics in the Simulation's task: "
+                    "make_task(model, data, metrics=diagnostics.disparity(data))."
+                )
 
     def saved(self) -> dict[str, list[float]]:
         """What later evaluations need of the earlier ones, for a checkpoint."""

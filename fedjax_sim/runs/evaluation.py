@@ -9,12 +9,14 @@ from fedjax_sim.core import keys, statistics
 from fedjax_sim.core.errors import UsageError, check_choice
 from fedjax_sim.core.training import Training
 from fedjax_sim.data.federated import offsets_of
+from fedjax_sim.engine.evaluation.by_client import form_of
+from fedjax_sim.engine.metrics import Metrics
 from fedjax_sim.engine.simulation import Simulation
-from fedjax_sim.engine.state.state import Metrics, State
+from fedjax_sim.engine.state.state import State
 from fedjax_sim.records import scores
 from fedjax_sim.records.writer import BY_GROUP, FINETUNED
 from fedjax_sim.runs.diagnostics import SERVER, Diagnostics
-from fedjax_sim.runs.settings.config import RunConfig
+from fedjax_sim.runs.settings.options import RunOptions
 
 
 class Evaluation(NamedTuple):
@@ -25,30 +27,38 @@ class Evaluation(NamedTuple):
 class Scoring:
     """Evaluates states as a run's settings say."""
 
-    def __init__(self, config: RunConfig, simulation: Simulation) -> None:
-        self._config, self._simulation = config, simulation
-        self.diagnostics = Diagnostics(config.diagnostic_names, simulation)
+    def __init__(self, options: RunOptions, simulation: Simulation) -> None:
+        self._options, self._simulation = options, simulation
+        self._finetuning = options.finetuning(simulation.training)
+        self.diagnostics = Diagnostics(options.diagnostic_names, simulation)
         splits = simulation.data.splits
         held_out = [split for split in ("val", "test") if len(splits.get(split, ()))]
         self._samples: dict[str, np.ndarray | None] = dict.fromkeys(held_out or ["train"])
-        if config.eval_clients is not None:
+        if options.eval_clients is not None:
             # Drawn as the data's own choices are, so that runs of any seed score the same clients.
-            generator = keys.generator(config.data.data_seed, 0, "evaluation")
+            generator = keys.generator(options.data_seed, 0, "evaluation")
             order = generator.permutation(simulation.data.num_clients)
             for split in self._samples:
-                self._samples[split] = order[splits[split].sizes[order] > 0][: config.eval_clients]
-        if config.keep_best is not None:
-            self._check_ranks(config.keep_best)
+                self._samples[split] = order[splits[split].sizes[order] > 0][: options.eval_clients]
+        if self._finetuning:
+            if not held_out:
+                raise UsageError("finetune_steps needs a val or test split to score. Set --split.")
+            for split in held_out:  # now, since it refuses clients with nothing to fine-tune on
+                simulation.engine.client_scorer(split, form_of(self._finetuning))
+        if options.keep_best is not None:
+            self._check_ranks(options.keep_best)
 
     def __call__(self, state: State) -> Evaluation:
         simulation, result = self._simulation, Evaluation({}, {})
         for split in self._samples:
             self._score(result, state, split)
-            if finetuning := self._config.finetuning:
-                self._score(result, state, split, finetuning)
+            if self._finetuning:
+                self._score(result, state, split, self._finetuning)
         if simulation.data.server_test is not None:
             found = simulation.evaluate_server(state)
             result.scores.update(found, **self.diagnostics.of_evaluation(SERVER, found, SERVER))
+        for name in simulation.data.test_sets:
+            result.scores.update(simulation.evaluate_server(state, name))
         result.scores.update(self.diagnostics.of_model(state))
         result.scores.update(simulation.diagnose(state))
         return result
@@ -59,7 +69,7 @@ class Scoring:
             return math.isfinite(score)
         metrics = self._simulation.task.metrics
         declared = {name: metric.higher_is_better for name, metric in metrics.items()}
-        higher = scores.higher_is_better(str(self._config.keep_best), declared)
+        higher = scores.higher_is_better(str(self._options.keep_best), declared)
         return score > best if higher else score < best
 
     def _score(
@@ -98,7 +108,7 @@ class Scoring:
                 "keep_best chooses by validation data, and there is none. Give --split three "
                 "fractions."
             )
-        phases = ("val", FINETUNED + "val") if self._config.finetuning else ("val",)
+        phases = ("val", FINETUNED + "val") if self._finetuning else ("val",)
         names = [f"{phase}_{name}" for phase in phases for name in self._simulation.task.metrics]
         if not any(key in statistics.describe(name, np.ones(1), np.ones(1)) for name in names):
             check_choice("validation score for keep_best", key, names)

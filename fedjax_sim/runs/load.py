@@ -9,23 +9,30 @@ import numpy as np
 
 from fedjax_sim.core.errors import UsageError, check_choice
 from fedjax_sim.core.settings import check_count
-from fedjax_sim.core.task import Model
+from fedjax_sim.core.task import Model, Task
+from fedjax_sim.core.training import Training
+from fedjax_sim.data.config import DataConfig
 from fedjax_sim.data.federated import FederatedData
 from fedjax_sim.data.preprocessing import Preprocessing
 from fedjax_sim.engine.simulation import Simulation
 from fedjax_sim.engine.state.state import State
 from fedjax_sim.records import files
 from fedjax_sim.records.reader import RunFolder, read_json
+from fedjax_sim.runs.diagnostics import disparity
 from fedjax_sim.runs.evaluation import Scoring
 from fedjax_sim.runs.folder import resuming
 from fedjax_sim.runs.folder.checkpoints import Checkpoints
 from fedjax_sim.runs.folder.description import constants_of
-from fedjax_sim.runs.predicting import Predictor
-from fedjax_sim.runs.settings.build import make_simulation
-from fedjax_sim.runs.settings.config import RunConfig, all_settings, declared
+from fedjax_sim.runs.model_files import read_model
+from fedjax_sim.runs.new_scores import new_examples, score_model
+from fedjax_sim.runs.predicting import Predictor, stand_in
+from fedjax_sim.runs.settings.build import make_simulation, settings_of
+from fedjax_sim.runs.settings.config import SETTING_NAMES, RunConfig, all_settings, declared
+from fedjax_sim.runs.settings.options import RunOptions
 from fedjax_sim.runs.settings.processes import Hosts
+from fedjax_sim.runs.tasks import make_task
 
-_NAME_CODE = {one.name for one in all_settings() if "module:function" in one.metadata["help"]}
+_NAME_CODE = {one.name for one in all_settings() if one.metadata["imports"]}
 
 
 def load_run(
@@ -33,6 +40,7 @@ def load_run(
     *,
     checkpoint: int | str = "last",
     allow_imports: bool = False,
+    simulation: Simulation | None = None,
     **settings: Any,
 ) -> "LoadedRun":
     """Opens a run folder. Each part is read when it is first asked for, and nothing is written.
@@ -42,12 +50,13 @@ def load_run(
         checkpoint: Whose models to give: "last", "best" (see `keep_best`), or a round.
         allow_imports: Import the `module:function` that the folder names for a model, an
             algorithm or a sampler. That runs the module's code, so trust the folder first.
+        simulation: The Simulation that `train` was given, if it was given one.
         settings: What the folder cannot hold, as `train` was given it: `data` that has moved or
             was a FederatedData, and a `model`, `algorithm` or schedule that was an object.
     """
     for name in settings:
-        check_choice("setting", name, [one.name for one in all_settings()])
-    return LoadedRun(folder, checkpoint, allow_imports, settings)
+        check_choice("setting", name, SETTING_NAMES)
+    return LoadedRun(folder, checkpoint, allow_imports, simulation, settings)
 
 
 class LoadedRun(RunFolder):
@@ -66,10 +75,14 @@ class LoadedRun(RunFolder):
         folder: str | os.PathLike[str],
         checkpoint: int | str,
         allow_imports: bool,
+        simulation: Simulation | None,
         given: Mapping[str, Any],
     ) -> None:
         super().__init__(folder)
-        self._allow_imports, self._given = allow_imports, given
+        self._allow_imports, self._given_simulation = allow_imports, simulation
+        self._given = (settings_of(simulation) if simulation else {}) | dict(given)
+        if isinstance(self._given.get("task"), Task):
+            self._given["model"] = self._given.pop("task")
         self._checkpoints = Checkpoints(self.folder)
         self.round = self._chosen(checkpoint)
 
@@ -84,18 +97,7 @@ class LoadedRun(RunFolder):
     @cached_property
     def simulation(self) -> Simulation:
         """The run's Simulation. It loads the data, and refuses any other than the run's."""
-        data = self._given.get("data")
-        if (
-            data is None
-            and self._config.data.data is None
-            and self._config.data.dataset == "custom"
-        ):
-            raise UsageError(
-                f"The data of {self.folder} was made in Python. Give it to load_run as data=."
-            )
-        simulation = make_simulation(
-            self._config, data if isinstance(data, FederatedData) else None
-        )
+        simulation = self._given_simulation or self._build()
         resuming.check_data(self, simulation.data.fingerprint, "Give that data to load_run.")
         advice = "Give the run's own algorithm and files to load_run."
         resuming.check_constants(self, constants_of(simulation), advice)
@@ -120,9 +122,27 @@ class LoadedRun(RunFolder):
         check_count("client", client, most=len(ids) - 1)
         return self.simulation.model(self.state, client)
 
-    def evaluate(self) -> dict[str, Any]:
-        """Scores the checkpoint as the run did, by the names of the columns of rounds.csv."""
-        return Scoring(self._config, self.simulation)(self.state).scores
+    def evaluate(self, data: Any = None, **reading: Any) -> dict[str, Any]:
+        """Scores the checkpoint as the run did, by the names of the columns of rounds.csv.
+
+        Args:
+            data: New labelled data to score the global model on instead, with keys such as
+                "test_accuracy" and "test_accuracy_p10". A file or a folder is read as the training
+                data was, with the run's fitted preprocessing. It may also be a FederatedData. If
+                the data is split, only its test examples are scored.
+            reading: Settings of `load_data` in which that file differs, such as `label_column`.
+        """
+        if data is None:
+            if reading:
+                raise UsageError(f"{next(iter(reading))} has no effect without new data.")
+            return Scoring(self._config.options, self.simulation)(self.state).scores
+        own = {one.name for one in declared(DataConfig)} - {"data", "test_sets"}
+        settings = {name: value for name, value in self.settings.items() if name in own}
+        new = new_examples(data, self._reference, settings | reading)
+        task = self._task("loss", "metrics")
+        if "disparity" in RunOptions(diagnostics=self.settings.get("diagnostics")).diagnostic_names:
+            task = make_task(task, new, metrics=disparity(new))
+        return score_model(task, self._global_model, new)
 
     def predict(self, rows: Any, client: str | int | None = None) -> np.ndarray:
         """For each raw row, its most likely class by name where classes have names, or its value.
@@ -137,6 +157,17 @@ class LoadedRun(RunFolder):
     def probabilities(self, rows: Any, client: str | int | None = None) -> np.ndarray:
         """For each raw row, the probability of each class, [rows, classes]."""
         return self._predictor.probabilities(self.model(client), rows)
+
+    def _build(self) -> Simulation:
+        data, made_in_python = self._given.get("data"), "data" in self.objects
+        without_source = self.settings.get("dataset") == "custom" and not self.settings.get("data")
+        if data is None and (made_in_python or without_source):
+            raise UsageError(
+                f"The data of {self.folder} was made in Python. Give it to load_run as data=."
+            )
+        # The settings arrange an object only as they did in the run. Any other is the result.
+        arranged = isinstance(data, FederatedData) and not made_in_python
+        return make_simulation(self._config, data if arranged else None)
 
     def _chosen(self, checkpoint: int | str) -> int | None:
         saved = self._checkpoints.rounds()
@@ -159,36 +190,48 @@ class LoadedRun(RunFolder):
             raise UsageError(f"{self.folder} has saved no model yet.")
         final = self.round == self.summary.get("rounds")
         folder = self.folder if final else self._checkpoints.path(self.round)
-        return self._predictor.read_model(folder / files.PARAMS)
+        return read_model(folder / files.PARAMS, self._predictor.task)
+
+    @cached_property
+    def _reference(self) -> FederatedData:
+        """Stands in for the training data where only its shapes and its coding matter."""
+        if "examples" not in self.config:
+            raise UsageError(f"{self.folder / files.CONFIG} does not describe the run's examples.")
+        return stand_in(self.config["examples"], self.preprocessing)
 
     @cached_property
     def _predictor(self) -> Predictor:
-        if "examples" not in self.config:
-            raise UsageError(f"{self.folder / files.CONFIG} does not describe the run's examples.")
-        kind, examples = self.config["resolved"]["task"], self.config["examples"]
-        return Predictor(self._setting("model"), kind, examples, self.preprocessing)
+        return Predictor(self._task(), self._reference)
+
+    def _task(self, *scores: str) -> Task:
+        """The run's task without its data. `scores` names its settings "loss" and "metrics"."""
+        given = {name: self._setting(name) for name in scores}
+        return make_task(
+            self._setting("model"), self._reference, self.config["resolved"]["task"], **given
+        )
 
     @cached_property
     def _config(self) -> RunConfig:
-        here = {one.name for one in declared(Hosts)}  # a notebook is one process
-        names = {*self.settings, *self._given} - here
-        settings = {name: self._setting(name) for name in names}
+        # A notebook is one process, and checkpoints need only the folder's copy of `init_from`.
+        left_out = {"init_from", "data", *(one.name for one in declared(Hosts))}
+        if "training" in self._given:
+            left_out.update(one.name for one in declared(Training))
         resolved = self.config["resolved"]
+        settings = {name: self._setting(name) for name in self.settings.keys() - left_out}
         settings |= {"chunk_size": resolved["chunk_size"], "task": resolved["task"], "debug": False}
-        if "data" not in self._given:  # the setting itself may be relative to another folder
-            settings["data"] = resolved.get("data", settings.get("data"))
-        elif isinstance(settings["data"], FederatedData):
-            del settings["data"]
-        return RunConfig.from_settings(settings)
+        # The recorded paths may be relative to another folder.
+        settings["data"] = resolved.get("data", self.settings.get("data"))
+        settings["test_sets"] = resolved.get("test_set_paths") or None
+        return RunConfig.from_settings(settings | self._given)
 
     def _setting(self, name: str) -> Any:
         if name in self._given:
             return self._given[name]
         value = self.settings.get(name)
-        if _is_object(value):
+        if name in self.objects:
             raise UsageError(
                 f"The {name} of {self.folder} was made in Python ({value}), and a folder holds no "
-                f"code. Give it to load_run as {name}=."
+                f"code. Give it to load_run as {name}=, or give the run's simulation=."
             )
         if name in _NAME_CODE and ":" in str(value) and not self._allow_imports:
             raise UsageError(
@@ -196,10 +239,3 @@ class LoadedRun(RunFolder):
                 f"it to load_run as {name}=, or allow_imports=True if you trust the folder."
             )
         return value
-
-
-def _is_object(value: Any) -> bool:
-    """Whether a recorded setting stands for something that JSON could not hold."""
-    if isinstance(value, dict):
-        return any(map(_is_object, value.values()))
-    return isinstance(value, str) and value.startswith("<") and value.endswith(">")

@@ -1,8 +1,6 @@
 """A saved model's predictions on raw rows, without the data that it was trained on."""
 
-import zipfile
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -10,23 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.core.task import Examples, Model, Params
+from fedjax_sim.core.task import Examples, Model, Task
 from fedjax_sim.data.federated import FederatedData, Scaling, Split
 from fedjax_sim.data.preprocessing import Preprocessing
 from fedjax_sim.engine.columns import decode
-from fedjax_sim.runs.tasks import make_task
 
 _ROWS = 256  # that go through the model at once
 
 
 class Predictor:
-    """A run's task, built again from what config.json says of its `examples`."""
+    """Applies a task's model to raw rows. `reference` is coded as its training data was."""
 
-    def __init__(
-        self, model: Any, kind: str, examples: Mapping[str, Any], fitted: Preprocessing
-    ) -> None:
-        self._fitted, self._shape = fitted, tuple(examples["shapes"]["x"])
-        self._task = task = make_task(model, _stand_in(examples, fitted), kind)
+    def __init__(self, task: Task, reference: FederatedData) -> None:
+        self.task, self._fitted = task, reference.preprocessing
+        self._shape = reference.splits["train"].fields["x"].shape[1:]
 
         @jax.jit
         def outputs(model: Model, x: jax.Array, count: jax.Array) -> jax.Array:
@@ -36,36 +31,8 @@ class Predictor:
 
         self._run = outputs
 
-    def read_model(self, path: Path) -> Model:
-        """The model in a params.npz."""
-        try:
-            with np.load(path, allow_pickle=False) as file:
-                saved = dict(file)
-        except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-            raise UsageError(f"Cannot read {path}: {error}.") from error
-        template = jax.eval_shape(self._task.init, jax.random.key(0))
-        needed, held = (
-            {name: list(leaf.shape) for name, leaf in arrays.items()}
-            for arrays in (template.params | template.buffers, saved)
-        )
-        for name in needed | held:
-            if needed.get(name) != held.get(name):
-                raise UsageError(
-                    f"{path} is of another model: its {name} is {held.get(name, 'absent')}, and "
-                    f"this model's is {needed.get(name, 'absent')}."
-                )
-
-        def filled(arrays: Params) -> Params:
-            # NumPy stores a type that it does not know, such as bfloat16, as bare bytes.
-            return {
-                name: saved[name].view(like.dtype) if saved[name].dtype.kind == "V" else saved[name]
-                for name, like in arrays.items()
-            }
-
-        return Model(filled(template.params), filled(template.buffers))
-
     def predict(self, model: Model, rows: Any) -> np.ndarray:
-        outputs, kind, fitted = self._outputs(model, rows), self._task.kind, self._fitted
+        outputs, kind, fitted = self._outputs(model, rows), self.task.kind, self._fitted
         if kind == "regression":
             return outputs
         classes = (outputs >= 0).astype(int) if kind == "binary" else outputs.argmax(axis=-1)
@@ -73,10 +40,10 @@ class Predictor:
         return classes if names is None else np.array(names)[classes]
 
     def probabilities(self, model: Model, rows: Any) -> np.ndarray:
-        if self._task.kind == "regression":
+        if self.task.kind == "regression":
             raise UsageError("A regression has no classes. Use predict.")
         logits = self._outputs(model, rows)
-        if self._task.kind == "binary":
+        if self.task.kind == "binary":
             logits = np.stack([np.zeros_like(logits), logits], axis=-1)
         return np.asarray(jax.nn.softmax(logits))
 
@@ -101,8 +68,8 @@ class Predictor:
         return np.concatenate(pieces)[: len(x)]
 
 
-def _stand_in(examples: Mapping[str, Any], fitted: Preprocessing) -> FederatedData:
-    """One example, from which `make_task` takes all that it took from the real data."""
+def stand_in(examples: Mapping[str, Any], fitted: Preprocessing) -> FederatedData:
+    """Data of one example, with the shapes and the coding that config.json gives as `examples`."""
     fields = {
         name: np.zeros((1, *shape), examples["dtypes"][name])
         for name, shape in examples["shapes"].items()
@@ -115,6 +82,7 @@ def _stand_in(examples: Mapping[str, Any], fitted: Preprocessing) -> FederatedDa
         client_ids=np.array(["0"]),
         splits={"train": Split(fields, np.array([0, 1]))},
         num_classes=examples["num_classes"],
+        label_names=fitted.label_names,
         scaling=Scaling(np.array(fitted.scale), np.array(fitted.shift)) if scaled else None,
         preprocessing=fitted,
     )

@@ -7,12 +7,12 @@ from jax import lax
 
 import fedjax_sim as fs
 from fedjax_sim.engine.program import Program
-from fedjax_sim.engine.shapes import Rehearsal
+from fedjax_sim.engine.shapes import Shapes
 from tests import support
 
 
 def costs_of(algorithm, data, task):
-    return Rehearsal(Program(algorithm, task, fs.Training(), data.splits, None)).costs
+    return Shapes(Program(algorithm, task, fs.Training(), data.splits, None)).costs
 
 
 @cache

@@ -14,7 +14,7 @@ from fedjax_sim.algos.fedalign import lipschitz
 from fedjax_sim.algos.fedntd import distillation
 from fedjax_sim.algos.moon import contrast
 from fedjax_sim.engine.program import Program
-from fedjax_sim.engine.shapes import Rehearsal
+from fedjax_sim.engine.shapes import Shapes
 from tests.algos.formulas import (
     encoder_task,
     moon_gradient,
@@ -252,7 +252,7 @@ def test_flops_follow_the_method_on_leafs_cnn():
     task = fs.make_task("leaf_cnn", data)
 
     def flops(algorithm):
-        costs = Rehearsal(Program(algorithm, task, fs.Training(), data.splits, None)).costs
+        costs = Shapes(Program(algorithm, task, fs.Training(), data.splits, None)).costs
         return costs.flops([np.array([5])], [np.array([50])])[0]
 
     base = flops(fs.fedavg())

@@ -96,7 +96,7 @@ def test_top_k_keeps_the_largest_entries():
     ],
 )
 def test_bytes_are_those_of_the_encoded_message(algorithm, kernel):
-    assert simulate(algorithm)._rehearsal.costs.bytes_up == kernel + 12
+    assert simulate(algorithm).engine.shapes.costs.bytes_up == kernel + 12
 
 
 def test_error_feedback_follows_a_numpy_loop_and_is_kept_only_when_delivered():

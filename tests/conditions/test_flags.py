@@ -12,7 +12,7 @@ import pytest
 
 import fedjax_sim as fs
 from fedjax_sim.cli.main import execute
-from fedjax_sim.engine.trials import Together
+from fedjax_sim.engine.trials import Trials
 from fedjax_sim.runs.settings.build import make_simulation, make_variant
 from fedjax_sim.runs.settings.config import RunConfig
 from tests.conditions.test_fleet import HEADER
@@ -45,7 +45,9 @@ def test_each_flag_reaches_its_stage():
     )
     sim = make_simulation(config, federation())
     assert sim.algorithm.hparams == {"fault_fraction": 0, "fault_scale": 3, "robust_trim": 0.1}
-    assert sim._rehearsal.costs.bytes_up == 4 + 8 + 12  # 9 entries of 3 bits, their range, biases
+    assert (
+        sim.engine.shapes.costs.bytes_up == 4 + 8 + 12
+    )  # 9 entries of 3 bits, their range, biases
     assert sim.plan(0).clients.tolist() == [5, 6]
     hardware = sim.hardware
     assert (hardware.deadline, hardware.partial, hardware.dropout[0]) == (9, True, 0.5)
@@ -100,7 +102,7 @@ def test_variants_side_by_side_equal_runs_of_their_own():
     base = make_simulation(from_settings(**shared, dp_clip=1.0, dp_noise=1.0), federation())
     other = from_settings(**shared, dp_clip=0.2, dp_noise=0.5, fault_fraction=0.5, seed=1)
     trials = [base, make_variant(other, base)]
-    together, states = Together(trials), [trial.init() for trial in trials]
+    together, states = Trials(trials), [trial.init() for trial in trials]
     for _ in range(3):
         states, metrics = zip(*together.step(states), strict=True)
     alone = make_simulation(other, federation())

@@ -5,7 +5,6 @@ from functools import partial
 from itertools import combinations, permutations
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 
@@ -13,7 +12,7 @@ import fedjax_sim as fs
 from fedjax_sim.algos.catalog import ALGORITHMS
 from fedjax_sim.engine.plan.sampling import Planner
 from fedjax_sim.engine.program import Program
-from fedjax_sim.engine.shapes import Rehearsal
+from fedjax_sim.engine.shapes import Shapes
 from tests.algos.loops import vector
 from tests.algos.test_conformance import CASES, linear
 from tests.support import assert_close, federation, simulate
@@ -47,16 +46,14 @@ def documented_refusals():
 
 
 def trace(algorithm, task, data, fleet=None, sampler=None):
-    """Both halves of a round and its plan, with nothing compiled."""
+    """Both phases of a round and its plan, with nothing compiled."""
     program = Program(algorithm, task, fs.Training(batch_size=4), data.splits, data.scaling)
-    rehearsal = Rehearsal(program)
-    costs, uploads = rehearsal.costs, rehearsal._uploads
+    shapes = Shapes(program)
     hardware = fleet and fleet.equip(data)
-    Planner(program, None, sampler or algorithm.sampler, costs, hardware).draw(0, 0)
-    jax.eval_shape(*costs.training_step(1 if algorithm.name.startswith("mocha") else 4))
-    jax.eval_shape(
-        partial(rehearsal._apply, 3), rehearsal.initial.server, uploads, rehearsal.upload
+    Planner(program, algorithm, None, sampler or algorithm.sampler, shapes.costs, hardware).draw(
+        0, 0
     )
+    shapes.hparams_read(3)  # which traces every hook
 
 
 @pytest.mark.slow
@@ -118,7 +115,7 @@ def test_a_stage_changes_nothing_when_neutral_and_the_result_when_active(name):
     def results(*stacks, **options):
         """Stacks that differ only in traced numbers share a compilation."""
         sim = simulate(method + stacks[0], data, clients_per_round=5, **options)
-        return [result(sim._variant(method + one, sim.training, 0)) for one in stacks]
+        return [result(sim.variant(method + one, sim.training, 0)) for one in stacks]
 
     def with_privacy(fraction=0.0, clip=1e9, noise=0.0):
         stack = fs.faults("labels", fraction=fraction) + fs.compression(rotate=True, keep=1)
@@ -129,9 +126,9 @@ def test_a_stage_changes_nothing_when_neutral_and_the_result_when_active(name):
         return stack + fs.robust("trimmed_mean", trim=trim)
 
     def planned(**options):
-        sim = base._variant(method, base.training, 0)
+        sim = base.variant(method, base.training, 0)
         other = simulate(method, data, **{"clients_per_round": 5} | options)
-        sim._planner = other._planner
+        sim.stepper.planner = other.stepper.planner
         return result(sim)
 
     plain = result(base)
@@ -149,7 +146,7 @@ def test_a_stage_changes_nothing_when_neutral_and_the_result_when_active(name):
         sim = simulate(sound, data, clients_per_round=5)
         mean = result(base, few)
         assert_close(result(sim, few), mean, 1e-3)
-        attacked = result(sim._variant(faulty, sim.training, 0), few)
+        attacked = result(sim.variant(faulty, sim.training, 0), few)
         assert np.linalg.norm(attacked - mean) > 0.01 * np.linalg.norm(mean)
         more.append(result(sim))
     more += [planned(fleet=fs.Fleet(dropout=0.5)), planned(sampler="poisson", clients_per_round=3)]

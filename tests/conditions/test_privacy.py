@@ -34,7 +34,7 @@ def compiled():
 
 def variant(**settings):
     """Another clip or noise on one compilation."""
-    return compiled()._variant(private(**settings), compiled().training, 0)
+    return compiled().variant(private(**settings), compiled().training, 0)
 
 
 def accountant(rate, noise, rounds):

@@ -92,7 +92,7 @@ def test_a_median_takes_whole_numbers_too():
 
 def test_simulating_a_fault_costs_the_clients_nothing():
     def flops(algorithm):
-        return simulate(algorithm)._rehearsal.costs.flops([np.array([2])], [np.array([7])])
+        return simulate(algorithm).engine.shapes.costs.flops([np.array([2])], [np.array([7])])
 
     assert flops(fs.faults("noise", scale=1)) == flops(fs.faults("labels")) == flops(fs.fedavg())
 

@@ -6,7 +6,7 @@ import sys
 import jax
 import pytest
 
-from fedjax_sim.engine.backend import compile_cache
+from fedjax_sim.engine.backend import jax_settings
 
 PROGRAM = """
 import jax, fedjax_sim as fs
@@ -44,5 +44,5 @@ def test_a_folder_that_others_can_write_to_is_not_used(tmp_path, monkeypatch, re
     request.addfinalizer(lambda: jax.config.update("jax_compilation_cache_dir", before))
     jax.config.update("jax_compilation_cache_dir", None)
     with pytest.warns(UserWarning, match="others can write"):
-        compile_cache.enable.__wrapped__()
+        jax_settings.enable_compile_cache.__wrapped__()
     assert jax.config.jax_compilation_cache_dir is None

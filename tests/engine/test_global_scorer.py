@@ -30,13 +30,16 @@ def on_the_host(outputs, examples):
 
 @pytest.mark.parametrize("devices", [1, 2])
 @pytest.mark.parametrize(
-    ("activation", "staged"), [(jax.nn.relu, True), (lambda a: jnp.where(a >= 0, 1.0, -1.0), False)]
+    ("activation", "in_blocks"),
+    [(jax.nn.relu, True), (lambda a: jnp.where(a >= 0, 1.0, -1.0), False)],
 )
-def test_a_cnn_is_staged_only_if_its_scores_stay_the_same(activation, staged, devices, monkeypatch):
+def test_a_cnn_is_blockwise_only_if_its_scores_stay_the_same(
+    activation, in_blocks, devices, monkeypatch
+):
     monkeypatch.setattr(blockwise, "LARGE_MATRIX", 512)
     monkeypatch.setattr(spectral, "_WORTHWHILE", np.inf)
     monkeypatch.setattr(global_model, "_SLICE_INPUTS", {"cpu": 1})
-    monkeypatch.setattr(global_model, "_PIECES", 2)
+    monkeypatch.setattr(global_model, "_BLOCKS", 2)
     rng = np.random.default_rng(0)
     x = np.zeros((101, 8, 8, 2), "float32")  # a blank background gives exact zeros
     x[:, :2, :2] = rng.normal(size=(101, 2, 2, 2))
@@ -49,7 +52,7 @@ def test_a_cnn_is_staged_only_if_its_scores_stay_the_same(activation, staged, de
     )
     expected, found = (sim.evaluate(sim.init(), "train").by_example for sim in (plain, fast))
     support.assert_close(found, expected)
-    assert (fast._global_scorer._slicing.unit > 1) == staged
+    assert (fast.engine.global_scorer.slicing.unit > 1) == in_blocks
 
 
 @pytest.mark.parametrize(("share", "expected"), [(0.1, 4), (1e-9, 1)])
@@ -58,4 +61,4 @@ def test_only_as_many_streams_score_as_fit_in_memory(share, expected, monkeypatc
     monkeypatch.setattr(global_model, "_MEMORY_SHARE", share)
     sim = support.simulate(fs.fedavg())
     sim.evaluate(sim.init())
-    assert sim._global_scorer._slicing.streams == expected
+    assert sim.engine.global_scorer.slicing.streams == expected

@@ -1,3 +1,4 @@
+import chex
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
@@ -9,13 +10,34 @@ from fedjax_sim.engine.program import Program
 from tests import support
 
 
-def arranged(sizes, training, chunk_size, devices):
+def program_of(sizes, training):
     split = Split({"x": np.zeros(sum(sizes))}, np.cumsum([0, *sizes]))
     task = support.logreg(support.federation())
-    program = Program(fs.fedavg(), task, training, {"train": split}, None)
-    clients = np.arange(len(sizes))
-    plan = fs.Plan(clients, program.routes[0].walk(clients).steps, clients >= 0)
-    return Arranger(program, chunk_size, devices).arrange(plan, 0, 0)
+    return Program(fs.fedavg(), task, training, {"train": split}, None)
+
+
+def plan_of(program, count):
+    clients = np.arange(count)
+    return fs.Plan(clients, program.routes[0].plan_batches(clients).steps, clients >= 0)
+
+
+def arranged(sizes, training, chunk_size, devices):
+    program = program_of(sizes, training)
+    arranger = Arranger(program, len(sizes), chunk_size, devices)
+    return arranger.arrange(plan_of(program, len(sizes)), 0, 0)
+
+
+@given(st.lists(st.integers(0, 30), min_size=2, max_size=5), st.integers(1, 4), st.integers(1, 3))
+def test_a_layout_depends_on_its_plan_and_on_no_earlier_one(cohorts, chunk_size, devices):
+    program = program_of(range(1, 31), fs.Training(batch_size=2))
+    used, fresh = (Arranger(program, 5, chunk_size, devices) for _ in range(2))
+    plans = [plan_of(program, count) for count in cohorts]
+    *_, last = (used.arrange(plan, 0, 0) for plan in plans)
+    chex.assert_trees_all_equal(last, fresh.arrange(plans[-1], 0, 0))
+    # More room adds empty chunks, and moves no client to another chunk or device.
+    roomy = used.arrange(plans[-1], 0, 0, used.capacity(plans))
+    places = [np.divmod(one.slots, len(one.lanes) // devices) for one in (last, roomy)]
+    np.testing.assert_array_equal(*places)
 
 
 @given(
@@ -31,7 +53,7 @@ def test_each_client_has_one_slot_and_each_example_once_an_epoch(
     training = fs.Training(batch_size=batch_size, local_epochs=epochs)
     layout = arranged(sizes, training, chunk_size, devices)
     lanes = Lane.read(layout.lanes.T)
-    (walk,) = lanes.walks
+    (walk,) = lanes.batch_plans
     assert sorted(layout.slots) == np.flatnonzero(lanes.occupied).tolist()
     assert not walk.steps[lanes.occupied == 0].any()
     for client, (slot, size) in enumerate(zip(layout.slots, sizes, strict=True)):
@@ -46,10 +68,13 @@ def test_each_client_has_one_slot_and_each_example_once_an_epoch(
 
 def test_one_large_client_pads_its_own_chunk_only():
     layout = arranged([10] * 50 + [50_000] + [10] * 49, fs.Training(batch_size=10), 4, 1)
-    steps = Lane.read(layout.lanes.T).walks[0].steps
+    steps = Lane.read(layout.lanes.T).batch_plans[0].steps
     assert steps.reshape(-1, 4).max(axis=1).sum() == 5000 + 24
 
 
 def test_the_device_of_a_large_client_gets_the_smallest_others():
     layout = arranged([100, 30, 30, 30, 1, 1], fs.Training(batch_size=1), 1, 2)
-    assert Lane.read(layout.lanes.T).walks[0].steps.reshape(2, -1).sum(axis=1).tolist() == [102, 90]
+    assert Lane.read(layout.lanes.T).batch_plans[0].steps.reshape(2, -1).sum(axis=1).tolist() == [
+        102,
+        90,
+    ]

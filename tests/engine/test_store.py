@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import fedjax_sim as fs
+from fedjax_sim.engine.backend.devices import Devices
 from fedjax_sim.engine.state import stores
 from fedjax_sim.engine.state.disk_store import DiskStore, delete_other_rows
 
@@ -29,22 +30,26 @@ def stored(folder):
     return {path.name for path in folder.glob("*/*")}
 
 
-@pytest.mark.parametrize("kind", [stores.DeviceStore, stores.HostStore, DiskStore])
+@pytest.mark.parametrize("kind", [stores.Table, stores.HostStore, DiskStore])
 def test_a_store_behaves_as_a_dictionary_of_rows(kind):
-    rng, expected, chosen = np.random.default_rng(0), {}, kind(INITIAL, 2000)
+    rng, expected = np.random.default_rng(0), {}
+    chosen = stores.make_store(INITIAL, 2000, Devices(None, debug=False))
+    if kind is not stores.Table:
+        chosen = stores.Offloaded(kind(INITIAL, 2000))
     population = np.array([0, 1, 5, 999, 1000, 1500, 1999])
     for _ in range(8):
         # The last slot is empty. It names a client too, and is not kept.
         clients = np.append(rng.choice(population[:-1], 3, replace=False), 0)
         rows, keep = rows_of(rng.integers(100, size=4)), np.append(rng.random(3) < 0.7, False)
-        chosen.write(clients, rows, keep)
+        earlier, chosen = chosen, chosen.write(clients, rows, keep)
+        assert earlier.used_up and not chosen.used_up
         expected |= {clients[i]: {k: v[i] for k, v in rows.items()} for i in np.flatnonzero(keep)}
-        for name, found in chosen.read(population).items():
+        for name, found in chosen.select(population).gather().items():
             wanted = [expected.get(client, INITIAL)[name] for client in population]
             assert found.dtype == INITIAL[name].dtype
             assert np.array_equal(found, np.stack(wanted))
     if kind is not DiskStore:
-        clients, rows = chosen.written()
+        clients, rows = chosen.saved()
         assert dict(zip(clients, rows["n"], strict=True)) == {
             c: r["n"] for c, r in expected.items()
         }
@@ -52,9 +57,10 @@ def test_a_store_behaves_as_a_dictionary_of_rows(kind):
 
 def test_the_store_follows_from_sizes_and_total_memory(monkeypatch):
     monkeypatch.setattr("os.sysconf", lambda name: 1000)  # a megabyte
-    devices = SimpleNamespace(memory=100_000)
-    chosen = [type(stores.make_store(INITIAL, count, devices)) for count in (100, 1000, 10_000)]
-    assert chosen == [stores.DeviceStore, stores.HostStore, DiskStore]
+    devices = SimpleNamespace(memory=100_000, whole=None)
+    chosen = [stores.make_client_store(INITIAL, n, devices, None) for n in (100, 1000, 10_000)]
+    kinds = [type(getattr(one, "store", one)) for one in chosen]
+    assert kinds == [stores.Table, stores.HostStore, DiskStore]
 
 
 def test_pinned_rows_outlast_later_writes_and_serve_a_replica(tmp_path):

@@ -31,7 +31,7 @@ def test_streams_change_results_by_rounding_only_and_a_rerun_not_at_all(case, mo
 
     options = {"chunk_size": 1, "clients_per_round": 7, "fleet": fs.Fleet(dropout=0.3)}
     one, several = (on_streams(monkeypatch, n, CASES[case](), **options) for n in (1, 3))
-    assert (one._shape.streams, several._shape.streams) == (1, 3)
+    assert (one.engine.chunking.streams, several.engine.chunking.streams) == (1, 3)
     assert_close(outcome(several), outcome(one))
     assert_close(outcome(several), outcome(several), 0)
 
@@ -58,6 +58,6 @@ def test_scores_keep_their_order_over_streams_and_slices(monkeypatch):
 
 def test_only_work_that_outweighs_a_launch_is_divided(monkeypatch):
     monkeypatch.setattr(streams, "available", lambda: 8)
-    assert simulate(fs.fedavg())._shape.streams == 1
+    assert simulate(fs.fedavg()).engine.chunking.streams == 1
     long = simulate(fs.fedavg(), training=fs.Training(local_steps=10**5), chunk_size=1)
-    assert long._shape.streams == long.clients_per_round == 4
+    assert long.engine.chunking.streams == long.clients_per_round == 4

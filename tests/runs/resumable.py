@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.engine.state import stores
-from fedjax_sim.runs.settings.build import make_simulation
+from fedjax_sim.runs.run import Run
+from fedjax_sim.runs.settings.build import make_simulation, with_algorithm_defaults
 from fedjax_sim.runs.settings.config import RunConfig
-from fedjax_sim.runs.train import Run
 from tests import support
 
 SETTINGS = {
@@ -37,10 +37,11 @@ def simulation():
     return make_simulation(RunConfig.from_settings(SETTINGS), support.federation())
 
 
-def job(out, rounds, **settings):
+def job(out, rounds, variant=None, **settings):
     """A Run of the shared simulation, so `settings` must be such as leave that as it is."""
     config = RunConfig.from_settings(SETTINGS | settings | {"out": out, "rounds": rounds})
-    return Run(config, simulation=simulation())
+    config = with_algorithm_defaults(config)
+    return Run(variant or simulation(), config.options, config.settings())
 
 
 def abandon(run, rounds):
@@ -49,7 +50,7 @@ def abandon(run, rounds):
         with run:
             while run.round < rounds:
                 run.record(*run.simulation.step(run.state), 0.0)
-            run._saver.writer.flush()
+            run.flush()
             raise Interruption
     except Interruption:
         pass

@@ -147,21 +147,21 @@ def test_a_dropped_client_whose_state_is_written_is_named(monkeypatch):
     def write_always(write):
         return lambda self, clients, rows, keep: write(self, clients, rows, np.ones_like(keep))
 
-    for kind in (stores.DeviceStore, stores.HostStore):
+    for kind in (stores.Table, stores.Offloaded):
         monkeypatch.setattr(kind, "write", write_always(kind.write))
     with pytest.raises(fs.UsageError, match="was dropped in round 1 and visits changed"):
         check(SOUND)
 
 
 def test_a_result_that_follows_the_chunk_size_is_named(monkeypatch):
-    run = clients.CompiledCohort.__call__
+    run = clients.ClientsPhase.__call__
 
     def skewed(self, *args):
         outcome = run(self, *args)
         uploads = outcome.uploads._replace(sum=outcome.uploads.sum * self.chunk_size)
         return outcome._replace(uploads=uploads)
 
-    monkeypatch.setattr(clients.CompiledCohort, "__call__", skewed)
+    monkeypatch.setattr(clients.ClientsPhase, "__call__", skewed)
     with pytest.raises(fs.UsageError, match="depends on the chunk size: server state/total"):
         check(SOUND)
 

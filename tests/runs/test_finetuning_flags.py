@@ -52,8 +52,8 @@ def test_fine_tuning_takes_the_runs_settings_unless_told_otherwise():
     run = {"client_lr": 0.3, "batch_size": 7, "local_epochs": 2, "client_momentum": 0.5}
     config = RunConfig.from_settings(run | {"lr_decay": 0.9, "finetune_steps": 4})
     wanted = fs.Training(client_lr=0.3, batch_size=7, local_steps=4, client_momentum=0.5)
-    assert config.finetuning == wanted
-    assert RunConfig.from_settings(run | {"finetune_steps": 0}).finetuning is None
+    assert config.options.finetuning(config.training) == wanted
+    assert RunConfig.from_settings(run | {"finetune_steps": 0}).options.finetuning(wanted) is None
 
 
 @pytest.mark.parametrize(

@@ -184,7 +184,7 @@ def test_other_tasks_predict_what_the_run_scored(task, tmp_path):
     model = bigrams if task == "next_token" else "logreg"
     summary = fs.train(data=data, task=task, model=model, rounds=1, report=False, out=tmp_path)
     if task == "next_token":
-        with pytest.raises(fs.UsageError, match="made in Python"):
+        with pytest.raises(fs.UsageError, match=r"made in Python"):
             fs.load_run(tmp_path).predict(x)
     run = fs.load_run(tmp_path, model=model)
     if task == "regression":

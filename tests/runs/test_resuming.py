@@ -13,8 +13,9 @@ import pytest
 import fedjax_sim as fs
 from fedjax_sim.records.reader import RunFolder
 from fedjax_sim.runs.folder import disk_space, resuming, saving
+from fedjax_sim.runs.settings.build import with_algorithm_defaults
 from fedjax_sim.runs.settings.config import RunConfig
-from fedjax_sim.runs.train import Run
+from fedjax_sim.runs.train import make_run
 from tests import support
 from tests.runs import resumable
 from tests.runs.resumable import Interruption, abandon, checkpoints, contents, job, results
@@ -150,7 +151,8 @@ def test_settings_are_compared_by_meaning_across_releases(whole):
     def check(recorded, **asked):
         earlier = RunFolder(whole)
         earlier.config["settings"] = recorded(dict(earlier.settings))
-        resuming.check_settings(earlier, RunConfig.from_settings(resumable.SETTINGS | asked))
+        config = with_algorithm_defaults(RunConfig.from_settings(resumable.SETTINGS | asked))
+        resuming.check_settings(earlier, config.settings())
 
     def older(settings):
         return {name: value for name, value in settings.items() if name != "finetune_steps"}
@@ -187,9 +189,8 @@ def test_divergence_is_raised_again_and_another_schedule_is_refused(tmp_path):
         training = replace(
             resumable.simulation().training, client_lr=lambda r: (early, 3e38)[r > 1]
         )
-        config = replace(job(tmp_path / "unused", ROUNDS).config, training=training, out=tmp_path)
         base = resumable.simulation()
-        return Run(config, simulation=base._variant(base.algorithm, training, 0)).execute()
+        return job(tmp_path, ROUNDS, base.variant(base.algorithm, training, 0)).execute()
 
     with pytest.raises(fs.DivergedError, match="round 3"):
         run(0.1)
@@ -287,21 +288,19 @@ def test_the_need_for_disk_is_said_and_a_run_that_cannot_fit_is_refused(
 
 def test_the_recorded_chunk_size_is_reused(tmp_path):
     settings = {"dataset": "custom", "clients_per_round": 40, "rounds": 0, "report": False}
-    config = RunConfig.from_settings(settings | {"out": tmp_path})
-    data = support.federation(sizes=(4,) * 40)
-    assert Run(config, data).simulation.chunk_size != 3
-    Run(replace(config, chunk_size=3), data).execute()
-    assert Run(replace(config, rounds=5), data).simulation.chunk_size == 3
+    settings |= {"out": tmp_path, "data": support.federation(sizes=(4,) * 40)}
+    assert make_run(RunConfig.from_settings(settings)).simulation.chunk_size != 3
+    fs.train(**settings, chunk_size=3)
+    assert make_run(RunConfig.from_settings(settings | {"rounds": 5})).simulation.chunk_size == 3
 
 
 def test_a_fixed_sample_of_clients_is_scored_whatever_the_seed(tmp_path):
     base, scored = resumable.simulation(), []
     for seed in (0, 1):
-        config = job(tmp_path / str(seed), 4, eval_clients=3, seed=seed).config
-        variant = base._variant(base.algorithm, base.training, seed)
-        summary = Run(config, simulation=variant).execute()
+        variant = base.variant(base.algorithm, base.training, seed)
+        summary = job(tmp_path / str(seed), 4, variant, eval_clients=3, seed=seed).execute()
         for round in (2, 4):
-            rows = RunFolder(config.out).clients(phase="test", rounds=[round]).to_pydict()
+            rows = RunFolder(tmp_path / str(seed)).clients(phase="test", rounds=[round]).to_pydict()
             scored.append(rows["client"])
         mean = np.average(rows["accuracy"], weights=rows["num_examples"])
         assert summary["test_accuracy"] == pytest.approx(mean)
@@ -326,7 +325,7 @@ def test_tensorboard_has_each_round_once_after_a_resume(tmp_path):
 
 
 def test_a_finished_run_writes_its_own_report(tmp_path, monkeypatch):
-    monkeypatch.setattr("fedjax_sim.runs.train.write_report", saving.write_report)
+    monkeypatch.setattr("fedjax_sim.runs.run.write_report", saving.write_report)
     job(tmp_path, 2, report=True).execute()
     assert "Test accuracy" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
@@ -337,7 +336,7 @@ def test_a_report_that_fails_loses_nothing_and_is_written_when_asked_again(
     def fail(self, path):
         raise RuntimeError("no fonts")
 
-    monkeypatch.setattr("fedjax_sim.runs.train.write_report", saving.write_report)
+    monkeypatch.setattr("fedjax_sim.runs.run.write_report", saving.write_report)
     monkeypatch.setattr(fs.Report, "write", fail)
     summary = job(tmp_path, 2, report=True).execute()
     assert "no fonts" in caplog.text

@@ -11,7 +11,6 @@ import pytest
 
 import fedjax_sim as fs
 from fedjax_sim.cli.main import execute
-from fedjax_sim.engine import trials
 from fedjax_sim.runs.sweep import groups
 from fedjax_sim.runs.sweep.design import Design
 from tests import support
@@ -49,7 +48,7 @@ def assert_equals_solo(trial, out, hparams=(), **settings):
 @pytest.mark.slow
 def test_trials_equal_their_solo_runs_and_a_diverged_one_harms_none(tmp_path, monkeypatch):
     """With a stateful algorithm on four devices, in three batches, the last with idle lanes."""
-    monkeypatch.setattr(trials, "width", lambda simulation: 7)
+    monkeypatch.setattr(groups, "most_trials", lambda simulation: 7)
     algorithm = {"algorithm": "scaffold+fedprox", "eval_clients": 5}
     grid = {"client_lr": [1e30, 0.05, 0.2, 0.1], "mu": [0.1, 2.0], "seed": [0, 1]}
     found = sweep(tmp_path / "sweep", grid=grid, **algorithm)
@@ -72,9 +71,9 @@ def pulled(*, given=0.1, enclosed=0.1):
     return fs.compose(fs.Part(name="pulled", hparams=hparams, correction=pull))
 
 
-def families_of(grid):
-    design = Design(Path("nowhere"), {}, grid, None, None, None)
-    return groups.Workshop(support.federation()).sort(design.trials)
+def groups_of(grid):
+    design = Design(Path("nowhere"), {"data": support.federation()}, grid, None, None, None)
+    return groups.group_trials(design.trials, groups.Simulations())
 
 
 @pytest.mark.parametrize(
@@ -85,35 +84,36 @@ def families_of(grid):
         ("algorithm=fedsam;fedsam.rho=0.1,0.2;eta=none,0.1,0.2", [2, 4]),
         ("algorithm=scaffold;option=1,2;client_lr=1,2", [2, 2]),
         ("dp_clip=1,2;dp_noise=1,2", [4]),
+        ("algorithm=local;rates=0.1;lr_decay=1,0.5;seed=0,1", [4]),
+        ("lr_schedule=none,cosine,step:2;warmup_rounds=none,2", [6]),
         # These build a number in, or branch on it, although they also take it as an argument.
-        ("algorithm=local;rates=0.1;lr_decay=1,0.5;seed=0,1", [2, 2]),
         ("algorithm=fednova;client_momentum=0,0.5,0.9", [1, 2]),
         (f"algorithm={__name__}:pulled;enclosed=1,2;given=1,2", [2, 2]),
     ],
 )
 def test_trials_share_a_program_if_they_differ_only_in_its_arguments(grid, sizes):
-    assert [len(family.members) for family in families_of(grid)] == sizes
+    assert [len(group.members) for group in groups_of(grid)] == sizes
 
 
 def test_a_value_that_train_refuses_is_refused_after_one_that_it_takes():
     with pytest.raises(fs.UsageError, match=r"client_momentum=1.*fednova's normalization"):
-        families_of("algorithm=fednova;client_momentum=0.5,1")
+        groups_of("algorithm=fednova;client_momentum=0.5,1")
 
 
 def test_programs_share_their_data_and_keep_the_data_sets_task(monkeypatch):
     loads = []
 
     def load(config):
-        loads.append(config.partition)
+        loads.append(config.data.partition)
         return support.federation(classes=2)
 
-    monkeypatch.setattr(groups, "load", load)
+    monkeypatch.setattr(groups, "load_data_of", load)
     grid = "batch_size=2,4;partition=iid,dirichlet:0.1"
     design = Design(Path("nowhere"), {"dataset": "adult"}, grid, None, None, None)
-    workshop = groups.Workshop(None)
-    families = workshop.sort(design.trials)
-    assert (len(families), loads) == (4, ["iid", "dirichlet:0.1"])
-    assert workshop.base(families[-1]).task.kind == "binary"
+    simulations = groups.Simulations()
+    found = groups.group_trials(design.trials, simulations)
+    assert (len(found), loads) == (4, ["iid", "dirichlet:0.1"])
+    assert simulations.of(found[-1]).task.kind == "binary"
 
 
 def test_a_program_is_freed_before_the_next_is_built(tmp_path, monkeypatch):
@@ -122,7 +122,7 @@ def test_a_program_is_freed_before_the_next_is_built(tmp_path, monkeypatch):
     def watched(*args):
         alive.append(sum(ref() is not None for ref in built))
         simulation = make(*args)
-        built.append(weakref.ref(simulation._devices))  # which all its variants share
+        built.append(weakref.ref(simulation.engine.devices))  # which all its variants share
         return simulation
 
     monkeypatch.setattr(groups, "make_simulation", watched)
@@ -130,9 +130,11 @@ def test_a_program_is_freed_before_the_next_is_built(tmp_path, monkeypatch):
     assert alive == [0, 1, 0]  # both are built to be checked, and the second again to be run
 
 
-def test_a_grid_cannot_arrange_data_that_is_given_as_an_object(tmp_path):
-    with pytest.raises(fs.UsageError, match="partition cannot change"):
-        sweep(tmp_path, across="partition=iid,shards:1")
+def test_a_grid_arranges_data_that_is_given_as_an_object(tmp_path):
+    x = support.federation().splits["train"].fields["x"]
+    data = fs.FederatedData.from_arrays(x, x[:, 0] > 0)
+    found = sweep(tmp_path, data=data, across="num_clients=4,5", partition="iid", rounds=0)
+    assert [trial.summary["num_clients"] for trial in found.trials] == [4, 5]
 
 
 def test_a_stopped_sweep_resumes_and_grows_and_refuses_another(tmp_path):
@@ -184,7 +186,7 @@ def test_a_stopped_sweep_resumes_and_grows_and_refuses_another(tmp_path):
 
 def test_a_comparison_chooses_on_validation_data_and_reruns_the_winner(tmp_path, monkeypatch):
     """The test labels are wrong, so the rate that learns most has the worst test score."""
-    monkeypatch.setattr(trials, "width", lambda simulation: 1)
+    monkeypatch.setattr(groups, "most_trials", lambda simulation: 1)
     data, started, built, make = support.federation(), [], [], groups.make_simulation
     monkeypatch.setattr(groups, "make_simulation", lambda *a: built.append(a) or make(*a))
     test = data.splits["test"]

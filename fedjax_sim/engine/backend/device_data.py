@@ -15,7 +15,7 @@ _CPU_SHARE, _ACCELERATOR_SHARE = 0.04, 0.25
 _MAPPED_SHARE = 0.5  # for files read in place; beyond it they come from disk, and must come ahead
 
 
-class Supply:
+class DeviceData:
     """The data of a simulation, as its compiled rounds take it."""
 
     def __init__(self, splits: Mapping[str, Split], devices: Devices) -> None:
@@ -34,8 +34,10 @@ class Supply:
         return numbered and sum(one.nbytes for one in fields) <= share * self._devices.memory
 
     def whole(self, split: str) -> columns.Columns:
+        """All of a split on the devices. It is put there once."""
         if split not in self._placed:
-            self._placed[split] = columns.place(self._splits[split].fields, self._devices.whole)
+            with jax.ensure_compile_time_eval():  # or a user's `jit` would leave tracers here
+                self._placed[split] = columns.place(self._splits[split].fields, self._devices.whole)
         return self._placed[split]
 
     def of_clients(self, split: str, clients: np.ndarray, capacity: int) -> columns.Columns:

@@ -9,9 +9,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
-from fedjax_sim.engine.backend import compile_cache, hosts
+from fedjax_sim.engine.backend.jax_settings import configure_jax
 from fedjax_sim.engine.backend.platforms import backend_for
-from fedjax_sim.engine.clients import AXIS
+
+AXIS = "clients"  # the mesh's one axis
 
 
 def host_memory() -> int:
@@ -27,7 +28,6 @@ class Devices:
     """
 
     def __init__(self, devices: Sequence[Any] | None, *, debug: bool) -> None:
-        compile_cache.enable()
         chosen = list(jax.devices() if devices is None else devices)
         self._own = [device for device in chosen if device.process_index == jax.process_index()]
         if debug:
@@ -36,8 +36,10 @@ class Devices:
         self.mesh = Mesh(np.array(chosen), (AXIS,))
         self.count = len(chosen)
         self.platform: str = chosen[0].platform
-        alone = self.platform == "cpu" and self.count == 1 and not debug
-        self.streams = backend_for(self.platform).count_streams() if alone else 1
+        self.backend = backend_for(self.platform)
+        alone = self.count == 1 and not debug
+        self.streams = self.backend.count_streams() if alone else 1  # calls that run at one time
+        self.spans_processes = len(self._own) < self.count
         self.compile_seconds = 0.0
         self.whole: Any = NamedSharding(Mesh(np.array(self._own), (AXIS,)), PartitionSpec())
         if len(self._own) == 1:
@@ -51,9 +53,22 @@ class Devices:
         return self._own[0].memory_stats()["bytes_limit"]
 
     def compile(
-        self, function: Callable[..., Any], *, tiny: bool = False, **options: Any
+        self,
+        function: Callable[..., Any],
+        *,
+        tiny: bool = False,
+        nestable: bool = False,
+        **options: Any,
     ) -> Callable[..., Any]:
-        """`jax.jit` that keeps count of its compile time. In debugging mode, no jit at all."""
+        """`jax.jit` that keeps count of its compile time. In debugging mode, no jit at all.
+
+        Args:
+            function: What to compile.
+            tiny: Its loops have steps that are too small for threads or libraries.
+            nestable: Users may call it inside their own `jit` or `scan`. JAX allows compiler
+                options only on the outermost function, so it gets none.
+            options: More arguments of `jax.jit`.
+        """
         traces = 0
 
         def traced(*args: Any) -> Any:
@@ -66,10 +81,12 @@ class Devices:
         if self.debug:
             return traced
         traced.__name__ = getattr(function, "__name__", type(function).__name__)
-        chosen = backend_for(self.platform).compiler_options(tiny=tiny)
+        chosen = None if nestable else self.backend.compiler_options(tiny=tiny)
         jitted = jax.jit(traced, compiler_options=chosen, **options)
 
         def call(*args: Any) -> Any:
+            if not traces:
+                configure_jax()
             before, started = traces, time.perf_counter()
             result = jitted(*args)  # returns once dispatched, so running time is not in it
             if traces > before:
@@ -80,7 +97,7 @@ class Devices:
 
     def compile_across(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         """`compile` for a function that uses the mesh. Every process must call its result alike."""
-        if not hosts.several() or len(self._own) == self.count:
+        if not self.spans_processes:
             return self.compile(function, **options)
         everywhere = NamedSharding(self.mesh, PartitionSpec())
         compiled = self.compile(function, out_shardings=everywhere, **options)

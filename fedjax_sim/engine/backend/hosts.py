@@ -11,13 +11,8 @@ from fedjax_sim.core.errors import UsageError
 
 
 def several() -> bool:
-    """Whether there are other processes. If so, it makes all compile identical programs."""
-    if jax.process_count() == 1:
-        return False
-    # A program records the Python stack that traced it, which may differ from process to process.
-    # On a CPU, JAX 0.12 then takes it for another program, and both wait for ever.
-    jax.config.update("jax_traceback_in_locations_limit", 0)
-    return True
+    """Whether there are other processes."""
+    return jax.process_count() > 1
 
 
 def is_writer() -> bool:

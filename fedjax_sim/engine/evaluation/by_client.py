@@ -15,16 +15,20 @@ from fedjax_sim.core.algorithm import Algorithm, Client, Pass, Upload
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.plan import Plan
 from fedjax_sim.core.task import Examples, Model, Task
-from fedjax_sim.core.training import Batches, Training
+from fedjax_sim.core.training import TRACED, Batches, Training
 from fedjax_sim.core.trees import Tree
 from fedjax_sim.data.federated import Split, offsets_of
 from fedjax_sim.data.finetuning import FINETUNE
 from fedjax_sim.engine.batches import LARGEST_MICROBATCH
 from fedjax_sim.engine.evaluation.global_model import Statistics, score
-from fedjax_sim.engine.program import Clock, Program
+from fedjax_sim.engine.inputs import Inputs
+from fedjax_sim.engine.metrics import Metrics
+from fedjax_sim.engine.program import Program
+from fedjax_sim.engine.round import Carried, example_state, run_clients
 from fedjax_sim.engine.runner import Runner
-from fedjax_sim.engine.state.state import Metrics
-from fedjax_sim.engine.state.stores import ClientStore, ExampleStore
+from fedjax_sim.engine.scalars import RoundScalars
+from fedjax_sim.engine.state.state import State
+from fedjax_sim.engine.state.stores import Rows
 
 _GROUP_BYTES = 2**28  # of client state read at once
 _GROUP_CLIENTS = 2**12
@@ -48,31 +52,37 @@ class ClientScorer:
         self._split = program.splits[split]
         self._group = int(np.clip(_GROUP_BYTES // max(state_bytes, 1), 1, _GROUP_CLIENTS))
 
-    def __call__(
-        self, server: Tree, store: ClientStore, clock: Clock, chosen: np.ndarray
-    ) -> Statistics:
-        """The statistics of the chosen clients' rows."""
-        program = self.program
+    def __call__(self, state: State, scalars: RoundScalars, chosen: np.ndarray) -> Statistics:
+        """The statistics of the chosen clients' examples, client after client."""
+        program, runner = self.program, self._runner
 
         def one_example(server: Tree) -> Tree:
-            context = program.context(clock)
+            context = program.context(scalars)
             model = program.algorithm.global_model(server, context)
-            return jax.tree.map(lambda a: a[0], score(program.task, model, context.sample))
+            return score(program.task, model, context.sample)
 
-        shapes = jax.eval_shape(one_example, server)
-        blank = jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), shapes)
-        scores = ExampleStore(blank, self._split)
-        # The largest first, so that the first group sets the tables' sizes once and for all.
-        everyone = chosen[np.argsort(-self._split.sizes[chosen], kind="stable")]
-        for first in range(0, len(everyone), self._group):
-            clients = everyone[first : first + self._group]
-            steps = program.routes[program.main].walk(clients).steps
-            plan = Plan(clients, steps, np.ones(len(clients), bool))
-            prepared = self._runner.prepare(plan, *clock.counters.tolist())
-            outcome = self._runner.run(prepared, clock, server, store, scores)
-            scores.write(prepared.layout, outcome.examples, plan.delivered)
-        rows = self._split.rows(chosen)
-        return jax.tree.map(lambda leaf: leaf[rows], scores.table)
+        shapes = jax.eval_shape(one_example, state.server)
+        blank = {name: np.zeros(one.shape, one.dtype) for name, one in shapes.items()}
+        wanted = self._split.rows(chosen)
+        found = {k: np.empty((len(wanted), *v.shape[1:]), v.dtype) for k, v in blank.items()}
+        # By size, so that the clients of a chunk take like numbers of steps.
+        everyone, plans = chosen[np.argsort(-self._split.sizes[chosen], kind="stable")], []
+        for clients in np.split(everyone, range(self._group, len(everyone), self._group)):
+            steps = program.routes[program.main].plan_batches(clients).steps
+            plans.append(Plan(clients, steps, np.ones(len(clients), bool)))
+        capacity = runner.arranger.capacity(plans, len(plans[0].clients))
+        seed, round = scalars.counters.tolist()
+        for plan in plans:
+            cohort = runner.prepare(plan, seed, round, capacity).cohort
+            rows = cohort.example_rows
+            assert rows is not None
+            unscored = Rows(blank, np.zeros(capacity.examples, np.int32))
+            carried = Carried(state.server, state.clients.select(cohort.slots.index), unscored)
+            outcome = run_clients(runner, runner.fixed(), carried, Inputs(scalars, cohort))
+            places = np.searchsorted(wanted, rows.index[rows.keep])
+            for name, scores in example_state(outcome, cohort).items():
+                found[name][places] = np.asarray(scores)[rows.keep]
+        return found
 
 
 def _scoring(program: Program, split: str, finetune: bool) -> Algorithm:
@@ -117,9 +127,9 @@ def _scoring(program: Program, split: str, finetune: bool) -> Algorithm:
     )
 
 
-def without_numbers(training: Training) -> Training:
-    """The numbers are arguments, so one scorer serves all their values."""
-    numbers: dict[str, Any] = dict.fromkeys(training.hparams(0), 1)
+def form_of(training: Training) -> Training:
+    """Fine-tuning settings without their traced numbers, so that one scorer serves all values."""
+    numbers: dict[str, Any] = dict.fromkeys(training.hparams(0).keys() & TRACED, 1)
     if training.client_momentum == 0:  # which, unlike 1, goes with any optimizer
         numbers["client_momentum"] = 0
     return replace(training, **numbers)

@@ -6,14 +6,15 @@ A slot is a place for one client. Slots run by device or stream, then by chunk, 
 import heapq
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fedjax_sim.core import keys
 from fedjax_sim.core.plan import Plan
-from fedjax_sim.engine.batches import Walk
+from fedjax_sim.engine.batches import BatchPlan
 from fedjax_sim.engine.columns import aligned
 from fedjax_sim.engine.program import Program
 
@@ -28,137 +29,192 @@ class Lane(NamedTuple):
     delivered: Any
     index: Any
     size: Any
-    walks: tuple[Walk, ...]  # one for each pass
+    batch_plans: tuple[BatchPlan, ...]  # one for each pass
 
     @classmethod
     def read(cls, row: Any) -> "Lane":
         """From a row of the table, or from its transpose for many slots at once."""
-        head, width = len(cls._fields) - 1, len(Walk._fields)
+        head, width = len(cls._fields) - 1, len(BatchPlan._fields)
         starts = range(head, len(row), width)
-        walks = tuple(Walk._make(row[at + i] for i in range(width)) for at in starts)
-        return cls(row[0], row[1], row[2], row[3], walks)
+        batch_plans = tuple(BatchPlan._make(row[at + i] for i in range(width)) for at in starts)
+        return cls(row[0], row[1], row[2], row[3], batch_plans)
+
+
+class Capacity(NamedTuple):
+    """The lengths of a round's tables. Rounds that agree in these share a compilation."""
+
+    chunks: int  # on each device or stream
+    order: int  # entries in the table of shuffled epochs
+    examples: int  # rows in the cohort's table of example state
+    data: tuple[int, ...]  # for each streamed split, rows in the cohort's table of examples
+
+
+class ExampleRows(NamedTuple):
+    """Where each row of the cohort's table of example state comes from and goes, [capacity]."""
+
+    index: Any  # its row in the split
+    share: Any  # the device or stream that runs its client
+    keep: Any  # false for padding, and for a client whose update does not arrive
 
 
 class Layout(NamedTuple):
+    """A plan as tables of fixed shapes."""
+
     lanes: np.ndarray  # int32 [slots, columns]: Lane's fields, in one array for one transfer
     order: np.ndarray  # int32 [capacity]: every client's shuffled epochs, end to end
     slots: np.ndarray  # [cohort]: the slot of each client of the plan
-    walks: tuple[Walk, ...]  # for each pass, in the plan's order
-    example_capacity: int  # rows in the cohort's table of example state
-    data_capacity: dict[str, int]  # for each streamed split, rows in the cohort's table of examples
-
-    @property
-    def clients(self) -> np.ndarray:
-        """The client in each slot. An empty slot names some client too, and changes nothing."""
-        return Lane.read(self.lanes.T).index
-
-    @property
-    def shapes(self) -> tuple[int, ...]:
-        """Layouts that agree in these share a compilation."""
-        return len(self.lanes), len(self.order), self.example_capacity, *self.data_capacity.values()
+    batch_plans: tuple[BatchPlan, ...]  # for each pass, in the plan's order
+    example_rows: ExampleRows | None
+    capacity: Capacity
 
 
 class Arranger:
-    """Makes layouts. Their shapes only grow, and seldom, so that rounds share a compilation."""
+    """Makes layouts. A layout is a function of its plan, so a resumed run rounds as it would have.
+
+    Each table has a length that suits the usual cohort, doubled as often as a plan needs.
+
+    Args:
+        program: Gives each client's batches.
+        cohort: The usual number of clients in a plan.
+        chunk_size: The lanes of a chunk.
+        shares: The devices or streams among which chunks are dealt.
+        streamed: The splits of which a round gets only its cohort's examples.
+    """
 
     def __init__(
-        self, program: Program, chunk_size: int, num_devices: int, streamed: Iterable[str] = ()
+        self,
+        program: Program,
+        cohort: int,
+        chunk_size: int,
+        shares: int,
+        streamed: Sequence[str] = (),
     ) -> None:
-        self.program = program
-        self.chunk_size = chunk_size
-        self.num_devices = num_devices
-        self._chunks = 0  # on each device
-        self._order = 0
-        self._examples = 0
-        self._data = dict.fromkeys(streamed, 0)
+        self._program, self._cohort, self._streamed = program, cohort, streamed
+        self._chunk_size, self._shares = chunk_size, shares
+        self._usual = cache(self._usual_capacity)
 
-    def arrange(self, plan: Plan, seed: int, round: int) -> Layout:
-        program, clients = self.program, plan.clients
-        walks = [route.walk(clients) for route in program.routes]
-        walks[program.main] = walks[program.main]._replace(steps=plan.steps)
-        order = self._shuffle(walks, clients, seed, round)
-        self._stream(walks, clients)
-        if (split := program.example_split) is not None:
-            sizes = split.sizes[clients]
-            walks = [walk._replace(state=np.cumsum(sizes) - sizes) for walk in walks]
-            if sizes.sum() >= self._examples:
-                self._examples = _capacity(int(sizes.sum()), split.sizes, len(clients))
+    def capacity(self, plans: Iterable[Plan], cohort: int | None = None) -> Capacity:
+        """One capacity with room for all these plans. `cohort` overrides the usual one."""
+        needs = [self._needs(plan.clients, self._batch_plans(plan)) for plan in plans]
+        return self._room_for(np.max(needs, axis=0).tolist(), cohort or self._cohort)
 
-        work = sum(
-            walk.steps * -(-walk.batch // route.microbatch)
-            for walk, route in zip(walks, program.routes, strict=True)
-        )
-        slots = self._deal(np.asarray(work))
+    def arrange(
+        self, plan: Plan, seed: int, round: int, capacity: Capacity | None = None
+    ) -> Layout:
+        """The layout of a plan. Its clients are grouped and dealt alike in any `capacity`."""
+        program, clients, batch_plans = self._program, plan.clients, self._batch_plans(plan)
+        capacity = capacity or self._room_for(self._needs(clients, batch_plans), self._cohort)
+        order = self._shuffle(batch_plans, clients, seed, round, capacity.order)
+        work = np.zeros(len(clients), np.int64)
+        for position, route in enumerate(program.routes):
+            batches = batch_plans[position]
+            work += batches.steps * -(-batches.batch // route.microbatch)
+            if route.pass_.split in self._streamed:  # whose table holds only the cohort's examples
+                batches = batches._replace(first=_starts(route.split.sizes[clients]))
+            if route.pass_.per_example:
+                batches = batches._replace(state=_starts(route.split.sizes[clients]))
+            batch_plans[position] = batches
+        slots = self._deal(work, capacity.chunks)
+
         lane: tuple[Any, ...] = (1, plan.delivered, clients, program.splits["train"].sizes[clients])
-        table = np.zeros((len(lane) + len(walks) * len(Walk._fields), self._slots), np.int32)
         # An empty slot takes no steps, and has sizes of 1 so that nothing divides by zero.
-        empty = (0, 0, 0, 1, *Walk(first=0, size=1, drawn=1, batch=1, steps=0) * len(walks))
-        table[:] = np.array(empty)[:, None]
-        for row, values in zip(table, itertools.chain(lane, *walks), strict=True):
-            row[slots] = values
-        lanes = np.ascontiguousarray(table.T)
-        return Layout(lanes, order, slots, tuple(walks), self._examples, dict(self._data))
+        idle = BatchPlan(first=0, size=1, drawn=1, batch=1, steps=0)
+        empty = np.array((0, 0, 0, 1, *idle * len(batch_plans)), np.int32)
+        lanes = np.tile(empty, (self._shares * capacity.chunks * self._chunk_size, 1))
+        for column, values in zip(lanes.T, itertools.chain(lane, *batch_plans), strict=True):
+            column[slots] = values
+        rows = self._example_rows(plan, slots, capacity)
+        return Layout(lanes, order, slots, tuple(batch_plans), rows, capacity)
 
-    @property
-    def _slots(self) -> int:
-        return self.num_devices * self._chunks * self.chunk_size
+    def _batch_plans(self, plan: Plan) -> list[BatchPlan]:
+        found = [route.plan_batches(plan.clients) for route in self._program.routes]
+        found[self._program.main] = found[self._program.main]._replace(steps=plan.steps)
+        return found
 
-    def _deal(self, work: np.ndarray) -> np.ndarray:
-        """Groups clients of like work in chunks, and gives each to the least busy device."""
-        needed = max(1, math.ceil(len(work) / (self.chunk_size * self.num_devices)))
-        if needed > self._chunks:
-            self._chunks = max(needed, 2 * self._chunks)
+    def _needs(self, clients: np.ndarray, batch_plans: list[BatchPlan]) -> list[int]:
+        """The least length of each table, in Capacity's order. Tables of rows keep one spare."""
+        program, split = self._program, self._program.example_split
+        passes = zip(program.routes, batch_plans, strict=True)
+        order = sum((one.epochs * one.size).sum() for route, one in passes if route.shuffled)
+        examples = 0 if split is None else split.sizes[clients].sum()
+        data = [program.splits[name].sizes[clients].sum() for name in self._streamed]
+        return [self._chunks(len(clients)), *(1 + int(n) for n in (order, examples, *data))]
+
+    def _chunks(self, cohort: int) -> int:
+        return max(1, math.ceil(cohort / (self._chunk_size * self._shares)))
+
+    def _room_for(self, needs: list[int], cohort: int) -> Capacity:
+        chunks, order, examples, *data = (
+            usual << ((needed - 1) // usual).bit_length()
+            for usual, needed in zip(self._usual(cohort), needs, strict=True)
+        )
+        return Capacity(chunks, order, examples, tuple(data))
+
+    def _usual_capacity(self, cohort: int) -> list[int]:
+        program, split = self._program, self._program.example_split
+        order = np.zeros(program.population.num_clients, np.int64)
+        for route in program.routes:
+            if route.shuffled:
+                order[route.split.sizes > 0] += route.everyone.epochs * route.everyone.size
+        return [
+            self._chunks(cohort),
+            _rows(order, cohort, 4, _SMALL_TABLE),
+            1 if split is None else _rows(split.sizes, cohort, 4, _SMALL_TABLE),
+            # These go to the device in every round, so they have less room to spare.
+            *(_rows(program.splits[name].sizes, cohort, 2, _SMALL_DATA) for name in self._streamed),
+        ]
+
+    def _deal(self, work: np.ndarray, room: int) -> np.ndarray:
+        """Each client's slot. Clients of like work form a chunk, for the least busy share."""
+        width, turns = self._chunk_size, self._chunks(len(work))
         order = np.argsort(-work, kind="stable")
-        places, free = [], [(0, 0, device) for device in range(self.num_devices)]
-        for longest in work[order[:: self.chunk_size]].tolist():
-            load, turn, device = heapq.heappop(free)
-            places.append(device * self._chunks + turn)
-            if turn + 1 < self._chunks:
-                heapq.heappush(free, (load + longest, turn + 1, device))
+        places, free = [], [(0, 0, share) for share in range(self._shares)]
+        for longest in work[order[::width]].tolist():
+            load, turn, share = heapq.heappop(free)
+            places.append(share * room + turn)
+            if turn + 1 < turns:
+                heapq.heappush(free, (load + longest, turn + 1, share))
         slots = np.empty(len(work), np.int64)
-        firsts = np.array(places, np.int64)[:, None] * self.chunk_size
-        slots[order] = (firsts + np.arange(self.chunk_size)).ravel()[: len(work)]
+        firsts = np.array(places, np.int64)[:, None] * width
+        slots[order] = (firsts + np.arange(width)).ravel()[: len(work)]
         return slots
 
-    def _stream(self, walks: list[Walk], clients: np.ndarray) -> None:
-        """Points the walks over streamed splits at a table of the cohort's examples alone."""
-        for position, route in enumerate(self.program.routes):
-            if (name := route.one.split) in self._data:
-                sizes = route.split.sizes[clients]
-                walks[position] = walks[position]._replace(first=np.cumsum(sizes) - sizes)
-                if (needed := int(sizes.sum())) >= self._data[name]:
-                    # All of it goes to the device in every round, so it has less room to spare.
-                    roomy = _capacity(needed, route.split.sizes, len(clients))
-                    self._data[name] = min(roomy, max(2 * needed, _SMALL_DATA))
-
-    def _shuffle(self, walks: list[Walk], clients: np.ndarray, seed: int, round: int) -> np.ndarray:
-        """The order table. Notes in `walks` where each client's part of it begins."""
-        routes, pieces, used = self.program.routes, [], 0
-        for position, (route, walk) in enumerate(zip(routes, walks, strict=True)):
+    def _shuffle(
+        self, batch_plans: list[BatchPlan], clients: np.ndarray, seed: int, round: int, room: int
+    ) -> np.ndarray:
+        """The order table. Notes in `batch_plans` where each client's part of it begins."""
+        order, used = aligned((room,), np.int32), 0
+        for position, route in enumerate(self._program.routes):
             if route.shuffled:
-                epochs, lengths = walk.epochs, walk.epochs * walk.size
-                walks[position] = walk._replace(order=used + np.cumsum(lengths) - lengths)
-                used += int(lengths.sum())
+                batches = batch_plans[position]
+                epochs, sizes = batches.epochs, batches.size
+                batch_plans[position] = batches._replace(order=used + _starts(epochs * sizes))
                 owner = np.repeat(np.arange(len(clients)), epochs)
-                epoch = np.arange(len(owner)) - (np.cumsum(epochs) - epochs)[owner]
-                name = route.one.name
-                pieces.append(
-                    keys.shuffles(seed, round, name, clients[owner], epoch, walk.size[owner])
-                )
-        if used >= self._order:
-            needs = np.zeros(self.program.population.num_clients, np.int64)
-            for route in routes:
-                if route.shuffled:
-                    needs[route.split.sizes > 0] += route.everyone.epochs * route.everyone.size
-            self._order = _capacity(used, needs, len(clients))
-        order = aligned((self._order,), np.int32)
+                epoch = np.arange(len(owner)) - _starts(epochs)[owner]
+                name = route.pass_.name
+                shuffled = keys.shuffles(seed, round, name, clients[owner], epoch, sizes[owner])
+                order[used : used + len(shuffled)] = shuffled
+                used += len(shuffled)
         order[used:] = 0
-        if pieces:
-            order[:used] = np.concatenate(pieces)
         return order
 
+    def _example_rows(
+        self, plan: Plan, slots: np.ndarray, capacity: Capacity
+    ) -> ExampleRows | None:
+        if (split := self._program.example_split) is None:
+            return None
+        sizes, shares = split.sizes[plan.clients], slots // (capacity.chunks * self._chunk_size)
+        found = (split.rows(plan.clients), shares.repeat(sizes), plan.delivered.repeat(sizes))
+        return ExampleRows(*(np.pad(one, (0, capacity.examples - len(one))) for one in found))
 
-def _capacity(needed: int, needs: np.ndarray, cohort: int) -> int:
-    """Room for more than `needed` entries: the worst cohort's, unless that is far larger."""
+
+def _starts(lengths: np.ndarray) -> np.ndarray:
+    """Where each of some pieces begins when they lie end to end."""
+    return np.cumsum(lengths) - lengths
+
+
+def _rows(needs: np.ndarray, cohort: int, margin: int, small: int) -> int:
+    """Rows for the neediest cohort, unless that is over `small` and `margin` times the mean's."""
     worst = int(np.sort(needs)[::-1][: 2 * cohort].sum())
-    return 1 + max(needed, min(worst, max(4 * needed, _SMALL_TABLE)))
+    mean = math.ceil(cohort * needs.sum() / max(1, np.count_nonzero(needs)))
+    return 1 + min(worst, max(margin * mean, small))

@@ -9,7 +9,7 @@ from fedjax_sim.accounting.costs import ClientCosts
 from fedjax_sim.accounting.fleet import Hardware
 from fedjax_sim.core import keys
 from fedjax_sim.core.algorithm import Algorithm
-from fedjax_sim.core.errors import UsageError, check_choice
+from fedjax_sim.core.errors import UsageError, check_choice, check_kind
 from fedjax_sim.core.plan import SAMPLERS, Plan, Sampler, poisson
 from fedjax_sim.core.settings import check_count
 from fedjax_sim.engine.plan.stragglers import Stragglers
@@ -22,18 +22,26 @@ _VOID = (
 
 
 class Planner:
-    """Cohorts are drawn from the clients that have training examples."""
+    """Draws cohorts from the clients that have training examples.
+
+    Attributes:
+        count: The size of a cohort, or its mean.
+        predictable: Whether a plan follows from the seed and the round alone. A user's sampler may
+            look at earlier rounds' results, so it is never asked ahead of time.
+        rule: Planners of one program that agree in this draw the same plans from the same seed.
+    """
 
     def __init__(
         self,
         program: Program,
+        algorithm: Algorithm,
         count: int | None,
         sampler: Sampler | str,
         costs: ClientCosts,
         hardware: Hardware | None,
     ) -> None:
         check_count("clients_per_round", count, least=1)
-        self._algorithm = algorithm = program.algorithm
+        self._algorithm = algorithm
         self._route, self._sizes = program.routes[program.main], program.splits["train"].sizes
         self._eligible = np.flatnonzero(self._sizes)
         self._eligible_sizes = self._sizes[self._eligible]
@@ -41,8 +49,8 @@ class Planner:
         self._mean: Any = _mean_cohort(algorithm, count, len(self._eligible))
         self.count = max(1, round(self._mean))
         self._stragglers = hardware and Stragglers(program, costs, hardware)
-        # A user's sampler may look at earlier rounds' results, so it is never asked ahead of time.
         self.predictable = self._sampler in SAMPLERS.values()
+        self.rule = (self._sampler if self.predictable else self, self._mean, algorithm.revise_plan)
 
     def draw(self, seed: int, round: int) -> Plan:
         generator = keys.generator(seed, round, "cohort")
@@ -53,7 +61,7 @@ class Planner:
                 f"{self._algorithm.name} needs every client, and the sampler left some."
             )
         clients = self._eligible[np.sort(positions)]
-        plan = Plan(clients, self._route.walk(clients).steps, np.ones(len(clients), bool))
+        plan = Plan(clients, self._route.plan_batches(clients).steps, np.ones(len(clients), bool))
         if revise := self._algorithm.revise_plan:
             plan = self._checked(revise(plan, generator))
         if self._stragglers:
@@ -61,7 +69,8 @@ class Planner:
         return plan
 
     def given(self, plan: Plan) -> Plan:
-        """A plan that the user passed to a step."""
+        """Checks a plan that the user made."""
+        check_kind("plan", plan, Plan, "a Plan, as from sim.plan(round)")
         if self._algorithm.guarantee:
             raise UsageError(_VOID.format("A plan of your own", self._algorithm.name))
         return self._checked(plan)

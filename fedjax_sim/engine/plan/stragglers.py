@@ -39,11 +39,14 @@ class Stragglers:
         delivered = plan.delivered & (generator.random(len(clients)) >= hardware.dropout[clients])
         if (deadline := hardware.deadline) is None:
             return plan._replace(delivered=delivered)
-        walks, main = [route.walk(clients) for route in self._program.routes], self._program.main
+        batch_plans, main = (
+            [route.plan_batches(clients) for route in self._program.routes],
+            self._program.main,
+        )
 
         def in_time(steps: np.ndarray, bytes_up: int) -> np.ndarray:
-            walks[main] = walks[main]._replace(steps=steps)
-            flops = costs.flops([w.steps for w in walks], [w.examples for w in walks])
+            batch_plans[main] = batch_plans[main]._replace(steps=steps)
+            flops = costs.flops([w.steps for w in batch_plans], [w.examples for w in batch_plans])
             return hardware.seconds(clients, flops, costs.bytes_down, bytes_up) <= deadline
 
         steps, punctual = plan.steps, in_time(plan.steps, costs.bytes_up)

@@ -32,7 +32,7 @@ class DiskStore:
     def __init__(self, initial: Tree, num_clients: int, folder: Path | None = None) -> None:
         self._initial, self._structure = jax.tree.flatten(jax.device_get(initial))
         self._versions = np.zeros(num_clients, np.int64)  # the writes of each client so far
-        self._given = folder
+        self._given, self.count = folder, num_clients
         self._pinned_folder: Path | None = None  # holds the rows of the last `pin` or `adopt`
         self._unpinned: set[int] = set()  # the clients that have been written since then
 

@@ -16,10 +16,9 @@ from fedjax_sim.core import trees
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.task import flatten
 from fedjax_sim.core.trees import Tree
-from fedjax_sim.engine.simulation import Simulation
 from fedjax_sim.engine.state.disk_store import DiskStore
 from fedjax_sim.engine.state.state import State
-from fedjax_sim.engine.state.stores import DeviceStore, HostStore, on_host
+from fedjax_sim.engine.state.stores import Offloaded, Store, all_rows, on_disk, on_host, one_row
 from fedjax_sim.records import files
 
 _ARRAYS = "state"
@@ -29,14 +28,12 @@ _METADATA_BYTES = 2**16
 
 def save(state: State, folder: Path) -> None:
     """Writes a state into an empty folder."""
-    clients, examples = state._stores.clients, state._stores.examples
-    parts = {"server": state.server, "examples": examples and examples.table}
-    if isinstance(clients, DiskStore):
-        np.save(folder / _ROWS, clients.pin(), allow_pickle=False)
+    parts = {"server": state.server, "examples": all_rows(state.examples)}
+    if disk := on_disk(state.clients):
+        np.save(folder / _ROWS, disk.pin(), allow_pickle=False)
         files.sync(folder / _ROWS)
     else:
-        assert isinstance(clients, DeviceStore | HostStore)
-        parts["client_index"], parts["clients"] = clients.written()
+        parts["client_index"], parts["clients"] = state.clients.saved()
     # Orbax refuses empty arrays, and a tree without any.
     arrays = {name: on_host(leaf) for name, leaf in flatten(parts).items() if leaf.size}
     # Where TensorStore meets a full disk itself, its other tasks may go on to print tracebacks.
@@ -52,11 +49,12 @@ def save(state: State, folder: Path) -> None:
         raise OSError(str(error)) from error
 
 
-def restore(simulation: Simulation, folder: Path, rows: Path, *, writes: bool) -> State:
-    """The state that `save` wrote, on this simulation's devices.
+def restore(fresh: State, folder: Path, rows: Path, *, writes: bool) -> State:
+    """The state that `save` wrote, on the devices of `fresh`.
 
     Args:
-        simulation: Gives the state its structure. No class or code is read from the folder.
+        fresh: An initial state, which gives the structure and is used up. No class or code is read
+            from the folder.
         folder: What `save` was given.
         rows: The folder of a disk store's rows.
         writes: Whether later rows go there too, and not to a temporary folder.
@@ -67,28 +65,21 @@ def restore(simulation: Simulation, folder: Path, rows: Path, *, writes: bool) -
     except Exception as error:  # Orbax wraps some causes in a plain Exception
         cause = str(error).partition("\n")[0].partition(" [")[0]
         raise UsageError(f"Cannot read {folder / _ARRAYS}: {cause}") from error
-    new_rows = rows if writes else None
-    fresh, round = simulation.init(new_rows), int(saved.pop("round"))
-    stores = fresh._stores
-    server = _filled("server", fresh.server, saved)
+    round, server = int(saved.pop("round")), _filled("server", fresh.server, saved)
     server = jax.tree.map(lambda new, old: jax.device_put(new, old.sharding), server, fresh.server)
-    if stores.examples is not None:
-        stores.examples.table = jax.tree.map(
-            np.array, _filled("examples", stores.examples.table, saved)
-        )
+    clients, examples = fresh.clients, fresh.examples
+    if examples.count:
+        examples = _written(examples, "examples", np.arange(examples.count), saved)
     if (pinned := pinned_rows(folder)) is not None:
         # The rows stay on disk, even where this machine would have had room for them.
-        initial = simulation.client_state(fresh, 0)
-        stores.clients = DiskStore(initial, simulation.data.num_clients, new_rows)
-        stores.clients.adopt(rows, pinned)
+        disk = DiskStore(one_row(clients, 0), clients.count, rows if writes else None)
+        disk.adopt(rows, pinned)
+        clients = Offloaded(disk)
     elif (index := saved.pop("client_index", None)) is not None:
-        found = _filled("clients", simulation.client_state(fresh, 0), saved, len(index))
-        stores.clients.write(index, found, np.ones(len(index), bool))
+        clients = _written(clients, "clients", index, saved)
     if saved:
         raise UsageError(f"The checkpoint has {next(iter(saved))}, and this run's state does not.")
-    if stores.round is not None:
-        stores.round = round
-    return State(round, server, stores)
+    return State(round, server, clients, examples)
 
 
 def pinned_rows(folder: Path) -> np.ndarray | None:
@@ -99,6 +90,11 @@ def pinned_rows(folder: Path) -> np.ndarray | None:
         return np.load(folder / _ROWS, allow_pickle=False)
     except (OSError, ValueError, EOFError) as error:
         raise UsageError(f"Cannot read {folder / _ROWS}: {error}.") from error
+
+
+def _written(fresh: Store, part: str, index: np.ndarray, saved: dict[str, np.ndarray]) -> Store:
+    rows = _filled(part, one_row(fresh, 0), saved, len(index))
+    return fresh.write(index, rows, np.ones(len(index), bool))
 
 
 def _filled(part: str, template: Tree, saved: dict[str, np.ndarray], *rows: int) -> Tree:

@@ -1,53 +1,41 @@
-"""What a simulation's user holds: its state between rounds, and its results."""
+"""State: a simulation between two rounds."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
+import jax
 
+from fedjax_sim.core.errors import UsageError, check_kind
 from fedjax_sim.core.trees import Tree
-from fedjax_sim.engine.state.stores import ClientStore, ExampleStore
+from fedjax_sim.engine.state.stores import Store
 
 
-@dataclass
-class Stores:
-    """The clients' state. It can be far too large to copy, so rounds change it in place."""
-
-    clients: ClientStore
-    examples: ExampleStore | None
-    round: int | None  # the round it is up to date with; None if the algorithm keeps nothing
-
-
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class State:
-    """A simulation between two rounds.
+    """A simulation between two rounds. It is a pytree, so JAX's transformations can carry it.
 
-    If the algorithm keeps state on its clients, a step uses this state up, and only the one that
-    it returns can be used afterwards.
+    If the algorithm keeps state on its clients, `Simulation.step` changes that in place, and only
+    the State that it returns can be used afterwards. `Simulation.round` changes nothing.
+
+    Attributes:
+        round: The rounds completed: an int from `step`, and an array from `round`.
+        server: The algorithm's server state.
+        clients: Its state on all clients. `Simulation.client_state` reads one client's.
+        examples: Its state for each example. `Simulation.example_state` reads it.
     """
 
-    round: int  # the rounds completed
-    server: Tree  # the algorithm's server state
-    _stores: Stores
+    round: Any
+    server: Tree
+    clients: Store
+    examples: Store
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Metrics(Mapping[str, Any]):
-    """The figures of a round or an evaluation by name, with a table of them by client."""
-
-    _overall: dict[str, Any]
-    by_client: dict[str, np.ndarray]  # columns; "client" holds indices into `data.client_ids`
-    by_example: dict[str, np.ndarray] = field(default_factory=dict)  # an evaluation's statistics
-
-    def __getitem__(self, name: str) -> Any:
-        return self._overall[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._overall)
-
-    def __len__(self) -> int:
-        return len(self._overall)
-
-    def __repr__(self) -> str:
-        return f"Metrics({self._overall})"
+def check_state(state: State, *, stores: bool = True) -> None:
+    """Refuses anything but a State, and with `stores` one whose clients' state a step used up."""
+    check_kind("state", state, State, "a State, as from sim.init() or the first result of sim.step")
+    if stores and (state.clients.used_up or state.examples.used_up):
+        raise UsageError(
+            f"This state of round {state.round} was used up by a step, which changed its clients' "
+            "state in place. Go on from the state that the step returned."
+        )

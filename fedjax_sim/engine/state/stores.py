@@ -1,7 +1,8 @@
-"""Where clients' state waits between rounds. A round sees only its cohort's rows."""
+"""Where the state of clients, or of examples, waits between rounds."""
 
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +10,7 @@ import numpy as np
 
 from fedjax_sim.core import trees
 from fedjax_sim.core.trees import Tree
-from fedjax_sim.data.federated import Split
 from fedjax_sim.engine.backend.devices import Devices, host_memory
-from fedjax_sim.engine.plan.layout import Layout
 from fedjax_sim.engine.state.disk_store import DiskStore
 
 # The shares of total memory that the whole population's state may take. Saving or restoring a
@@ -20,67 +19,138 @@ _DEVICE_SHARE = 0.05
 _HOST_SHARE = 0.1
 
 
-class ClientStore(Protocol):
-    """One row of state for each client. A row never written is the initial state."""
+class Rows(NamedTuple):
+    """Some rows of a table, not yet copied out of it. A round copies them a chunk at a time."""
 
-    def read(self, clients: np.ndarray) -> Tree:
-        """The rows of these clients, as fresh arrays [len(clients), ...]."""
+    table: Tree  # leaves [any number of rows, ...]
+    index: Any  # int [rows]; None if the table has no arrays
 
-    def write(self, clients: np.ndarray, rows: Tree, keep: np.ndarray) -> None:
-        """Stores `rows[i]` as the state of `clients[i]` wherever `keep[i]`."""
+    def gather(self) -> Tree:
+        """The rows as arrays of their own, [rows, ...]."""
+        return jax.tree.map(lambda leaf: leaf[self.index], self.table)
 
 
-def make_store(
-    initial: Tree, num_clients: int, devices: Devices, folder: Path | None = None
-) -> ClientStore:
-    """A store on the device if everyone's state fits there easily, else the host, else on disk.
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Table:
+    """A row for each client or example, on the device. It is a pytree, so `scan` can carry it."""
 
-    A store on disk keeps its rows in `folder`, or else in a temporary one.
+    rows: Tree  # leaves [count, ...]
+    written: Any  # bool [count]: the rows that a checkpoint must hold; None without any arrays
+
+    @property
+    def count(self) -> int:
+        """The number of rows, or 0 if they hold no arrays."""
+        return 0 if self.written is None else len(self.written)
+
+    @property
+    def used_up(self) -> bool:
+        """Whether a `write` has taken over this table's memory."""
+        arrays = (one for one in jax.tree.leaves(self) if not isinstance(one, jax.core.Tracer))
+        return any(isinstance(one, jax.Array) and one.is_deleted() for one in arrays)
+
+    def select(self, index: Any) -> Rows:
+        """The rows with these numbers."""
+        return Rows(self.rows, None if self.written is None else index)
+
+    def write(self, index: Any, rows: Tree, keep: Any) -> "Table":
+        """The table with `rows[i]` at `index[i]` wherever `keep[i]`.
+
+        Outside a JAX transformation it reuses this table's memory, and so uses this table up.
+        """
+        return self if self.written is None else _write(self, index, rows, keep)
+
+    def saved(self) -> tuple[np.ndarray, Tree]:
+        """The numbers of the rows that have been written, and those rows on the host."""
+        index = np.zeros(0, np.int64) if self.written is None else np.flatnonzero(self.written)
+        # Picked on the host: on the device, each new number of rows would compile anew.
+        return index, jax.tree.map(lambda leaf: on_host(leaf)[index], self.rows)
+
+
+@jax.jit(donate_argnums=0)
+def _write(table: Table, index: jax.Array, rows: Tree, keep: jax.Array) -> Table:
+    index = jnp.where(keep, index, len(table.written))
+    return jax.tree.map(
+        lambda leaf, new: leaf.at[index].set(new, mode="drop"), table, Table(rows, True)
+    )
+
+
+@jax.tree_util.register_static
+@dataclass(eq=False)
+class Offloaded:
+    """Rows that are too many for the device, with the methods of a Table.
+
+    They are gathered before a round and changed in place after it, so no JAX transformation can
+    carry them.
     """
-    everyone = trees.nbytes(initial) * num_clients
-    if 0 < everyone <= _DEVICE_SHARE * devices.memory:
-        return DeviceStore(initial, num_clients)
-    if everyone <= _HOST_SHARE * host_memory():
-        return HostStore(initial, num_clients)
-    return DiskStore(initial, num_clients, folder)
+
+    store: "HostStore | DiskStore"
+    used_up: bool = False
+
+    @property
+    def count(self) -> int:
+        return self.store.count
+
+    def select(self, index: np.ndarray) -> Rows:
+        return Rows(self.store.read(index), np.arange(len(index), dtype=np.int32))
+
+    def write(self, index: np.ndarray, rows: Tree, keep: np.ndarray) -> "Offloaded":
+        self.used_up = True
+        self.store.write(index, rows, keep)
+        return Offloaded(self.store)
+
+    def saved(self) -> tuple[np.ndarray, Tree]:
+        assert isinstance(self.store, HostStore)  # a checkpoint refers to a disk store's own files
+        return self.store.written()
+
+
+Store = Table | Offloaded
+
+
+def make_store(initial: Tree, count: int, devices: Devices) -> Store:
+    """`count` rows that start as `initial`: on the device if they fit easily, else on the host."""
+    if not jax.tree.leaves(initial):
+        return Table(initial, None)
+    if not fits_device(initial, count, devices):
+        return Offloaded(HostStore(initial, count))
+    rows = jax.tree.map(lambda leaf: jnp.repeat(leaf[None], count, 0), initial)
+    return jax.device_put(Table(rows, np.zeros(count, bool)), devices.whole)
+
+
+def make_client_store(initial: Tree, count: int, devices: Devices, folder: Path | None) -> Store:
+    """As `make_store`, but in `folder`, or a temporary one, if the host has too little room too."""
+    fits_host = trees.nbytes(initial) * count <= _HOST_SHARE * host_memory()
+    if fits_host or fits_device(initial, count, devices):
+        return make_store(initial, count, devices)
+    return Offloaded(DiskStore(initial, count, folder))
+
+
+def fits_device(initial: Tree, count: int, devices: Devices) -> bool:
+    """Whether so many rows like `initial`, whose leaves may be abstract, get a Table."""
+    return trees.nbytes(initial) * count <= _DEVICE_SHARE * devices.memory
+
+
+def one_row(store: Store, index: int) -> Tree:
+    """The state of one client or example."""
+    return jax.tree.map(lambda rows: rows[0], store.select(np.array([index])).gather())
+
+
+def all_rows(store: Store) -> Tree:
+    """A copy of every row on the host, [count, ...]."""
+    table, index = store.select(np.arange(store.count))
+    return jax.tree.map(lambda leaf: on_host(leaf)[index], table)
+
+
+def on_disk(store: Store) -> DiskStore | None:
+    """The files behind a store, if it has any."""
+    inner = store.store if isinstance(store, Offloaded) else None
+    return inner if isinstance(inner, DiskStore) else None
 
 
 def on_host(leaf: Any) -> np.ndarray:
     """An array in NumPy. A random key gives its bits."""
     is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
     return np.asarray(jax.random.key_data(leaf) if is_key else leaf)
-
-
-class DeviceStore:
-    """A table of all clients on the device, updated in place."""
-
-    def __init__(self, initial: Tree, num_clients: int) -> None:
-        self._table = jax.tree.map(lambda leaf: jnp.repeat(leaf[None], num_clients, 0), initial)
-        self._written = np.zeros(num_clients, bool)
-
-    def read(self, clients: np.ndarray) -> Tree:
-        return _read_rows(self._table, clients)
-
-    def write(self, clients: np.ndarray, rows: Tree, keep: np.ndarray) -> None:
-        nowhere = len(self._written)
-        self._table = _write_rows(self._table, np.where(keep, clients, nowhere), rows)
-        self._written[clients[keep]] = True
-
-    def written(self) -> tuple[np.ndarray, Tree]:
-        """The clients that have been written, and their rows on the host."""
-        clients = np.flatnonzero(self._written)
-        # Picked on the host: on the device, each new number of rows would compile anew.
-        return clients, jax.tree.map(lambda leaf: on_host(leaf)[clients], self._table)
-
-
-@jax.jit
-def _read_rows(table: Tree, clients: jax.Array) -> Tree:
-    return jax.tree.map(lambda leaf: leaf[clients], table)
-
-
-@jax.jit(donate_argnums=0)
-def _write_rows(table: Tree, clients: jax.Array, rows: Tree) -> Tree:
-    return jax.tree.map(lambda leaf, new: leaf.at[clients].set(new, mode="drop"), table, rows)
 
 
 class HostStore:
@@ -95,15 +165,13 @@ class HostStore:
         self._tables = [np.empty((1 + num_clients, *leaf.shape), leaf.dtype) for leaf in leaves]
         for table, leaf in zip(self._tables, leaves, strict=True):
             table[0] = leaf
-        self._places = np.zeros(num_clients if leaves else 0, np.int64)
-        self._used = 1
+        self._places = np.zeros(num_clients, np.int64)
+        self._used, self.count = 1, num_clients
 
     def read(self, clients: np.ndarray) -> Tree:
         return jax.tree.unflatten(self._structure, [t[self._places[clients]] for t in self._tables])
 
     def write(self, clients: np.ndarray, rows: Tree, keep: np.ndarray) -> None:
-        if not self._tables:
-            return
         kept = clients[keep]
         new = kept[self._places[kept] == 0]
         self._places[new] = self._used + np.arange(len(new))
@@ -117,35 +185,3 @@ class HostStore:
         clients = np.flatnonzero(self._places)
         rows = [table[1 : self._used] for table in self._tables]
         return clients[np.argsort(self._places[clients])], jax.tree.unflatten(self._structure, rows)
-
-
-class ExampleStore:
-    """State for each example of a split: flat, on the data's own offsets."""
-
-    def __init__(self, initial: Tree, split: Split) -> None:
-        self.table = jax.tree.map(lambda a: np.repeat(np.asarray(a)[None], len(split), 0), initial)
-        self._split = split
-
-    def read(self, layout: Layout) -> Tree:
-        """The cohort's examples, client after client, padded to the layout's capacity."""
-        rows = np.zeros(layout.example_capacity, np.int64)
-        own, _ = self._rows(layout)
-        rows[: len(own)] = own
-        return jax.tree.map(lambda leaf: leaf[rows], self.table)
-
-    def write(self, layout: Layout, by_device: Tree, delivered: np.ndarray) -> None:
-        """Takes each delivered client's rows from the device that ran it."""
-        rows, owner = self._rows(layout)
-        kept = np.flatnonzero(delivered[owner])
-
-        def store(leaf: np.ndarray, tables: Any) -> None:
-            device = layout.slots[owner[kept]] // (len(layout.lanes) // len(tables))
-            leaf[rows[kept]] = np.asarray(tables)[device, kept]
-
-        jax.tree.map(store, self.table, by_device)
-
-    def _rows(self, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
-        """For each of the cohort's examples: its row in the split, and its client's position."""
-        clients = layout.clients[layout.slots]
-        owner = np.repeat(np.arange(len(clients)), self._split.sizes[clients])
-        return self._split.rows(clients), owner

@@ -8,13 +8,16 @@ from pathlib import Path
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.engine.simulation import Simulation
 from fedjax_sim.engine.state import serialization
-from fedjax_sim.engine.state.disk_store import DiskStore, delete_other_rows
+from fedjax_sim.engine.state.disk_store import delete_other_rows
 from fedjax_sim.engine.state.state import State
+from fedjax_sim.engine.state.stores import on_disk
 from fedjax_sim.records import files
+from fedjax_sim.records.reader import RunFolder
 from fedjax_sim.records.writer import write_arrays
-from fedjax_sim.runs.folder.description import arrays_of
 from fedjax_sim.runs.folder.progress import Progress
+from fedjax_sim.runs.model_files import arrays_of, read_model
 
+INITIAL_PARAMS = "initial_params.npz"  # in a run with `init_from`
 _PROGRESS = "progress.json"
 
 
@@ -38,8 +41,12 @@ class Checkpoints:
 
     def restore(self, round: int, simulation: Simulation, *, writes: bool = False) -> State:
         """The state after a round. Unless it `writes`, its later steps leave the folder alone."""
+        initial = None
+        if RunFolder(self._run).config.get("resolved", {}).get("init_from"):
+            initial = read_model(self._run / INITIAL_PARAMS, simulation.task)
+        fresh = simulation.init(initial, folder=self.rows if writes else None)
         with self._blaming(round):
-            return serialization.restore(simulation, self.path(round), self.rows, writes=writes)
+            return serialization.restore(fresh, self.path(round), self.rows, writes=writes)
 
     def save(self, simulation: Simulation, state: State, progress: Progress) -> None:
         with files.writing(self._run), self._draft() as draft:
@@ -60,7 +67,7 @@ class Checkpoints:
                         self.path(round).rename(draft)
             if self.rows.exists():
                 needed = [serialization.pinned_rows(self.path(round)) for round in self.rounds()]
-                if isinstance(store := state._stores.clients, DiskStore):
+                if store := on_disk(state.clients):
                     needed.append(store.pin())
                 delete_other_rows(self.rows, [rows for rows in needed if rows is not None])
 

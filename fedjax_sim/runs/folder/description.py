@@ -2,33 +2,40 @@
 
 import os
 import platform
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 from importlib.metadata import version
 from typing import Any
 
-import jax
 import numpy as np
 
 import fedjax_sim
 from fedjax_sim.core.task import Model
-from fedjax_sim.core.training import at_round
+from fedjax_sim.data.config import parse_test_sets
 from fedjax_sim.data.federated import FederatedData
 from fedjax_sim.data.preprocessing import Preprocessing
+from fedjax_sim.engine.scalars import hparams_at
 from fedjax_sim.engine.simulation import Simulation
-from fedjax_sim.runs.settings.config import RunConfig
+from fedjax_sim.runs.model_files import fingerprint
+from fedjax_sim.runs.settings.recording import holds_object
 from fedjax_sim.runs.tasks import vocab_size
 
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy", "orbax-checkpoint")
 
 
-def describe(config: RunConfig, simulation: Simulation, chunk_size: int) -> dict[str, Any]:
-    """The content of config.json. `chunk_size` is the one asked for or recorded earlier, or 0."""
-    hparams, data, source = simulation.algorithm.hparams, simulation.data, config.data.data
+def describe(
+    settings: Mapping[str, Any], simulation: Simulation, initial: Model | None
+) -> dict[str, Any]:
+    """The content of config.json. `initial` is the model that `init_from` gave."""
+    hparams, data, source = simulation.algorithm.hparams, simulation.data, settings["data"]
+    test_files = parse_test_sets(settings["test_sets"])
+    training, hardware = simulation.training, simulation.hardware
     metrics, fields = simulation.task.metrics, data.splits["train"].fields
     guarantee = simulation.algorithm.guarantee
     return {
-        "settings": config.settings(),
+        "settings": dict(settings),
+        "objects": [name for name, value in settings.items() if holds_object(value)],
         "resolved": {
             "task": simulation.task.kind,
             "algorithm": simulation.algorithm.name,
@@ -36,11 +43,16 @@ def describe(config: RunConfig, simulation: Simulation, chunk_size: int) -> dict
             "constants": constants_of(simulation),
             "batches": {name: _plain(value) for name, value in vars(simulation.batches).items()},
             "clients_per_round": simulation.clients_per_round,
-            "fleet": simulation.hardware and simulation.hardware.fingerprint,
-            "chunk_size": chunk_size or simulation.chunk_size,
+            "schedules": {"client": training.lr_schedule, "server": training.server_lr_schedule},
+            "init_from": initial and fingerprint(initial),
+            "fleet": hardware and hardware.fingerprint,
+            "deadline": hardware and {"seconds": hardware.deadline, "partial": hardware.partial},
+            "chunk_size": simulation.chunk_size,
             "guarantee": guarantee and {k: _plain(v) for k, v in vars(guarantee).items()},
             "higher_is_better": {name: one.higher_is_better for name, one in metrics.items()},
-            "data": source and os.path.abspath(os.path.expanduser(source)),
+            "data": None if holds_object(source) else source and _absolute(source),
+            "test_sets": list(data.test_sets),
+            "test_set_paths": {name: _absolute(path) for name, path in test_files.items()},
         },
         # Enough to build the model again where the data is not at hand.
         "examples": {
@@ -51,7 +63,7 @@ def describe(config: RunConfig, simulation: Simulation, chunk_size: int) -> dict
         },
         "data_fingerprint": data.fingerprint,
         "versions": _versions(),
-        "devices": [device.device_kind for device in jax.devices()],
+        "devices": [device.device_kind for device in simulation.engine.devices.mesh.devices.flat],
     }
 
 
@@ -61,8 +73,7 @@ def constants_of(simulation: Simulation) -> dict[str, Any]:
 
 def hparams_after(rounds: int, simulation: Simulation) -> dict[str, float]:
     """The numbers of the last of so many rounds. They tell one schedule from another."""
-    round, own = max(rounds - 1, 0), simulation.algorithm.hparams
-    return simulation.training.hparams(round) | {k: at_round(v, round) for k, v in own.items()}
+    return hparams_at(simulation.algorithm, simulation.training, max(rounds - 1, 0))
 
 
 def preprocessing_of(data: FederatedData) -> Preprocessing:
@@ -74,14 +85,14 @@ def preprocessing_of(data: FederatedData) -> Preprocessing:
     return replace(data.preprocessing, label_names=data.label_names, scale=scale, shift=shift)
 
 
-def arrays_of(model: Model) -> dict[str, np.ndarray]:
-    return jax.device_get(model.params | model.buffers)
-
-
 @cache
 def _versions() -> dict[str, str]:
     own = {"fedjax_sim": fedjax_sim.__version__, "python": platform.python_version()}
     return own | {package: version(package) for package in _PACKAGES}
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
 
 
 def _plain(number: Any) -> Any:

@@ -9,25 +9,24 @@ import numpy as np
 from fedjax_sim.core import trees
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.engine.simulation import Simulation
-from fedjax_sim.engine.state.disk_store import DiskStore
+from fedjax_sim.engine.state import stores
 from fedjax_sim.engine.state.state import State
 from fedjax_sim.records import files
-from fedjax_sim.runs.settings.config import RunConfig
+from fedjax_sim.runs.settings.options import RunOptions
 
 _WORTH_SAYING = 1e9  # bytes
 
 _log = logging.getLogger(__name__)
 
 
-def check_space(config: RunConfig, simulation: Simulation, state: State, folder: Path) -> None:
+def check_space(options: RunOptions, simulation: Simulation, state: State, folder: Path) -> None:
     """Says what a run that goes on from `state` may need, and refuses one that cannot fit."""
-    stores = state._stores
-    on_disk = isinstance(stores.clients, DiskStore)
-    row = 0 if stores.round is None else trees.nbytes(simulation.client_state(state, 0))
+    initial, on_disk = simulation.engine.shapes.initial, stores.on_disk(state.clients) is not None
+    row = trees.nbytes(initial.client)
     # The server's state, the examples', and the global model once more as params.npz.
-    fixed = 2 * trees.nbytes(state.server) + trees.nbytes(stores.examples and stores.examples.table)
-    copies = config.keep_checkpoints + (config.keep_best is not None) + 1  # one is being written
-    population, visits = simulation.data.num_clients, config.rounds * simulation.clients_per_round
+    fixed = 2 * trees.nbytes(state.server) + state.examples.count * trees.nbytes(initial.example)
+    copies = options.keep_checkpoints + (options.keep_best is not None) + 1  # one is being written
+    population, visits = simulation.data.num_clients, options.rounds * simulation.clients_per_round
     rows = min(visits, copies * population) if on_disk else copies * min(visits, population)
     most = rows * row + (copies + 1) * fixed
     if most < _WORTH_SAYING and not on_disk:
@@ -35,7 +34,7 @@ def check_space(config: RunConfig, simulation: Simulation, state: State, folder:
     free = shutil.disk_usage(next(filter(Path.exists, (folder, *folder.absolute().parents)))).free
     if on_disk and most > free:
         room = free + sum(p.stat().st_size for p in (folder / files.CLIENT_STATE).glob("*/*"))
-        if (round := _first_round_without_room(simulation, state, config.rounds, room // row)) > 0:
+        if (round := _first_round_without_room(simulation, state, options.rounds, room // row)) > 0:
             raise UsageError(
                 f"The clients' state, {_size(row)} for each, would fill the disk of {folder} by "
                 f"round {round}. The run may need {_size(most)}, and {_size(free)} are free. "

@@ -11,16 +11,25 @@ from fedjax_sim.engine.backend import hosts
 from fedjax_sim.engine.simulation import Simulation
 from fedjax_sim.records import files
 from fedjax_sim.records.reader import RunFolder
-from fedjax_sim.runs.folder.checkpoints import Checkpoints
+from fedjax_sim.runs.folder.checkpoints import INITIAL_PARAMS, Checkpoints
 from fedjax_sim.runs.folder.description import hparams_after
 from fedjax_sim.runs.folder.progress import Progress
-from fedjax_sim.runs.settings.algorithms import parse_hparams
-from fedjax_sim.runs.settings.config import MAY_CHANGE, RunConfig, all_settings
+from fedjax_sim.runs.hparams import parse_hparams
+from fedjax_sim.runs.settings.config import MAY_CHANGE, all_settings
 
 # These are compared by what they resolve to, so that stating a default changes nothing.
 _RESOLVED = ("task", "clients_per_round")
 # What else is resolved and must stay. It can change while the settings read the same.
-_DERIVED = ("algorithm", "hparams", "constants", "batches", "fleet", "guarantee")
+_DERIVED = (
+    "algorithm",
+    "hparams",
+    "constants",
+    "batches",
+    "schedules",
+    "fleet",
+    "deadline",
+    "guarantee",
+)
 # The settings in which the processes of one run may differ.
 _OF_A_PROCESS = MAY_CHANGE - {"rounds", "debug"}
 _ADVICE = "Give the same, or choose another out."
@@ -40,9 +49,9 @@ def find_run(folder: Path) -> RunFolder | None:
     return None
 
 
-def check_settings(earlier: RunFolder, config: RunConfig) -> None:
+def check_settings(earlier: RunFolder, settings: Mapping[str, Any]) -> None:
     """Refuses settings that would give other results than the folder's. It needs no data."""
-    now = config.settings()
+    now = dict(settings)
     # What the folder does not know came with a later release, and was then as its default is.
     before = {one.name: one.default for one in all_settings()} | dict(earlier.settings)
     for side in (before, now):
@@ -71,6 +80,12 @@ def check_simulation(earlier: RunFolder, description: Mapping[str, Any]) -> None
     """Refuses other data, and other values behind settings that are objects or defaults."""
     check_data(earlier, description["data_fingerprint"])
     then, resolved = earlier.config.get("resolved", {}), description["resolved"]
+    if then.get("init_from") != resolved["init_from"]:
+        own = f"its {INITIAL_PARAMS} as" if then.get("init_from") else "no"
+        raise UsageError(
+            f"{earlier.folder} holds a run that started from another model. To go on with it, give "
+            f"{own} init_from. Otherwise choose another out."
+        )
     names = [name for name in (*_RESOLVED, *_DERIVED) if name in then]
     advice, rounds = _ADVICE, earlier.settings.get("rounds")
     if rounds != description["settings"]["rounds"]:  # as the noise for a privacy budget does
@@ -83,7 +98,10 @@ def check_processes(description: Mapping[str, Any]) -> None:
     """Refuses to be one of several processes that would mix unlike runs. All must call it."""
     shared = {
         **{name: v for name, v in description["settings"].items() if name not in _OF_A_PROCESS},
-        **{name: description["resolved"][name] for name in ("chunk_size", "fleet", "constants")},
+        **{
+            name: description["resolved"][name]
+            for name in ("chunk_size", "fleet", "constants", "init_from")
+        },
         "the data's fingerprint": description["data_fingerprint"][:12],
     }
     own = {name: json.dumps(value) for name, value in shared.items()}

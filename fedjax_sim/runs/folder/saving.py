@@ -12,14 +12,16 @@ import filelock
 import jax
 
 from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.task import Model
 from fedjax_sim.engine.simulation import Simulation
 from fedjax_sim.engine.state.state import State
 from fedjax_sim.records import files
-from fedjax_sim.records.writer import RunWriter
-from fedjax_sim.runs.folder.checkpoints import Checkpoints
-from fedjax_sim.runs.folder.description import arrays_of, preprocessing_of
+from fedjax_sim.records.writer import RunWriter, write_arrays
+from fedjax_sim.runs.folder.checkpoints import INITIAL_PARAMS, Checkpoints
+from fedjax_sim.runs.folder.description import preprocessing_of
 from fedjax_sim.runs.folder.progress import Progress
-from fedjax_sim.runs.settings.config import RunConfig
+from fedjax_sim.runs.model_files import arrays_of
+from fedjax_sim.runs.settings.options import RunOptions
 
 # Unless checkpoint_every is set, a checkpoint is due after so many seconds, or after so many times
 # the duration of the last one, whichever is longer.
@@ -31,9 +33,9 @@ _RUNS = Path("runs")
 _log = logging.getLogger(__name__)
 
 
-def new_folder(config: RunConfig) -> str:
+def new_folder(dataset: str) -> str:
     """Makes a folder for a run that has no `out`. Runs that start together get one each."""
-    stem = f"{config.data.dataset.replace(':', '-')}-{time.strftime('%Y%m%d-%H%M%S')}"
+    stem = f"{dataset.replace(':', '-')}-{time.strftime('%Y%m%d-%H%M%S')}"
     names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
     with files.writing(_RUNS):
         _RUNS.mkdir(exist_ok=True)
@@ -70,12 +72,12 @@ class Saver:
     def __init__(
         self,
         folder: Path,
-        config: RunConfig,
+        options: RunOptions,
         simulation: Simulation,
         description: Mapping[str, Any],
         resumes: bool,
     ) -> None:
-        self._config, self._simulation = config, simulation
+        self._options, self._simulation = options, simulation
         self._checkpoints, data = Checkpoints(folder), simulation.data
         self._saved = self._checkpoints.rounds()[-1] if resumes else -1
         self._due = time.monotonic() + _SECONDS
@@ -86,12 +88,17 @@ class Saver:
             data.groups,
             simulation.task.metrics,
             last_kept=self._saved,
-            tensorboard=config.tensorboard,
+            tensorboard=options.tensorboard,
         )
         self.writer.write_preprocessing(preprocessing_of(data).to_dict())
 
+    def keep_initial(self, model: Model) -> None:
+        """Saves the model that the run started from, which clients hold until they first train."""
+        with files.writing(self.writer.folder):
+            write_arrays(self.writer.folder / INITIAL_PARAMS, arrays_of(model))
+
     def is_due(self, round: int) -> bool:
-        every = self._config.checkpoint_every
+        every = self._options.checkpoint_every
         if every is None:
             return time.monotonic() >= self._due
         return every > 0 and round % every == 0
@@ -108,7 +115,7 @@ class Saver:
         self._due = now + max(_SECONDS, _TIMES * (now - started))
 
     def prune(self, state: State, progress: Progress) -> None:
-        self._checkpoints.prune(self._config.keep_checkpoints, progress.best_round, state)
+        self._checkpoints.prune(self._options.keep_checkpoints, progress.best_round, state)
 
     def finish(self, state: State, progress: Progress, summary: dict[str, Any]) -> None:
         """Saves the state and the models that the server holds, and last of all the summary."""

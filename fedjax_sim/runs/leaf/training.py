@@ -1,9 +1,9 @@
 """The run of LEAF's main.py: its cohorts, its evaluations, its lines and its files."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
-import jax
 import numpy as np
 
 from fedjax_sim.algos.fedavg import fedavg
@@ -11,10 +11,14 @@ from fedjax_sim.algos.minibatch_sgd import minibatch_sgd
 from fedjax_sim.core.errors import DivergedError, UsageError
 from fedjax_sim.core.plan import Plan
 from fedjax_sim.data.federated import FederatedData
+from fedjax_sim.engine.metrics import Metrics
 from fedjax_sim.engine.simulation import Simulation
 from fedjax_sim.engine.state.state import State
+from fedjax_sim.engine.trials import Result
 from fedjax_sim.records.leaf_metrics import LeafFiles
 from fedjax_sim.runs.leaf.config import LeafConfig
+from fedjax_sim.runs.loop import run_rounds
+from fedjax_sim.runs.model_files import arrays_of
 from fedjax_sim.runs.tasks import make_task
 
 
@@ -51,38 +55,64 @@ def train(config: LeafConfig, data: FederatedData, say: Callable[[str], None]) -
     if files.earlier:
         say(f"An earlier run's files are now {', '.join(map(str, files.earlier))}")
 
-    def evaluate(state: State) -> None:
-        for split in ("train", held_out):
-            scores = simulation.evaluate(state, split)
-            files.add_scores(state.round, split, scores.by_client)
-            for key in (f"{split}_accuracy", f"{split}_loss"):
-                low, middle, high = (scores[f"{key}_p{level}"] for level in (10, 50, 90))
-                # The last colon is missing in LEAF too, and its users' scripts read these lines.
-                say(
-                    f"{key}: {scores[key]:g}, 10th percentile: {low:g}, "
-                    f"50th percentile: {middle:g}, 90th percentile {high:g}"
-                )
-
     rounds, eval_every = config.schedule
-    say(f"Clients in Total: {data.num_clients}")
-    say("--- Random Initialization ---")
-    state = simulation.init()
-    evaluate(state)
-    while state.round < rounds:
-        say(f"--- Round {state.round + 1} of {rounds}: Training {count} Clients ---")
-        cohort = _cohort(candidates, count, config.seed, state.round)
+
+    def step(states: list[State | None]) -> list[Result]:
+        round = run.state.round
+        say(f"--- Round {round + 1} of {rounds}: Training {count} Clients ---")
+        cohort = _cohort(candidates, count, config.seed, round)
         try:
-            state, costs = simulation.step(state, Plan(cohort, steps[cohort], np.ones(count, bool)))
+            return [simulation.step(run.state, Plan(cohort, steps[cohort], np.ones(count, bool)))]
         except DivergedError as error:
             kept = f"The rounds before it are in {files.stat} and {files.sys}."
             raise DivergedError(f"{error} {kept}", error.round) from None
-        files.add_costs(state.round, costs.by_client)
-        if state.round % eval_every == 0 or state.round == rounds:
-            evaluate(state)
-    model = jax.device_get(simulation.model(state))
-    files.write_model(model.params | model.buffers)
-    say(f"Model saved in path: {files.checkpoint}")
-    say(f"Metrics saved in: {files.stat} and {files.sys}")
+
+    say(f"Clients in Total: {data.num_clients}")
+    say("--- Random Initialization ---")
+    run = _LeafRun(simulation, simulation.init(), files, rounds, eval_every, held_out, say)
+    run.evaluate()
+    run_rounds([run], step)
+
+
+@dataclass
+class _LeafRun:
+    """Records rounds for the run loop as LEAF does."""
+
+    simulation: Simulation
+    state: State
+    files: LeafFiles
+    rounds: int
+    eval_every: int
+    held_out: str
+    say: Callable[[str], None]
+
+    @property
+    def done(self) -> bool:
+        return self.state.round >= self.rounds
+
+    def record(self, state: State, metrics: Metrics, seconds: float) -> Metrics:
+        self.state = state
+        self.files.add_costs(state.round, metrics.by_client)
+        if state.round % self.eval_every == 0 or self.done:
+            self.evaluate()
+        return metrics
+
+    def finish(self, status: str) -> None:
+        self.files.write_model(arrays_of(self.simulation.model(self.state)))
+        self.say(f"Model saved in path: {self.files.checkpoint}")
+        self.say(f"Metrics saved in: {self.files.stat} and {self.files.sys}")
+
+    def evaluate(self) -> None:
+        for split in ("train", self.held_out):
+            scores = self.simulation.evaluate(self.state, split)
+            self.files.add_scores(self.state.round, split, scores.by_client)
+            for key in (f"{split}_accuracy", f"{split}_loss"):
+                low, middle, high = (scores[f"{key}_p{level}"] for level in (10, 50, 90))
+                # The last colon is missing in LEAF too, and its users' scripts read these lines.
+                self.say(
+                    f"{key}: {scores[key]:g}, 10th percentile: {low:g}, "
+                    f"50th percentile: {middle:g}, 90th percentile {high:g}"
+                )
 
 
 def _cohort(candidates: np.ndarray, count: int, seed: int, round: int) -> np.ndarray:

@@ -3,41 +3,38 @@
 import inspect
 import keyword
 import operator
-import re
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from functools import partial, reduce
 from typing import Any
 
 from fedjax_sim.algos.catalog import ALGORITHMS
 from fedjax_sim.algos.fedper import fedper
 from fedjax_sim.core.algorithm import Algorithm
-from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.errors import UsageError, check_kind
 from fedjax_sim.data.federated import FederatedData
+from fedjax_sim.runs.hparams import UnknownHyperparameterError, parse_hparams
 from fedjax_sim.runs.names import resolve
 from fedjax_sim.runs.tramark import triggers
 
-_WORDS = {"true": True, "false": False, "none": None}
-
 
 def make_algorithm(
-    chosen: str | Algorithm,
+    chosen: str | Algorithm | Callable[..., Algorithm],
     hparams: str | Mapping[str, Any] | None,
     personal: str | None,
     data: Callable[[], FederatedData] | None = None,
     rounds: int = 0,
 ) -> Algorithm:
-    """Names joined by "+" are combined, and each takes the hyperparameters that it knows.
+    """The algorithm from its name, its factory, or an object whose hyperparameters may change.
 
-    A hyperparameter that several of them know is given as "moon.mu". With `data`, which is called
-    only then, and `rounds`, "tramark" makes its own triggers.
+    Names joined by "+" are combined, and each takes the hyperparameters that it knows. One that
+    several of them know is given as "moon.mu". With `data`, which is called only then, and
+    `rounds`, "tramark" makes its own triggers.
     """
-    given = parse_hparams(hparams) if isinstance(hparams, str) else dict(hparams or {})
-    if isinstance(chosen, Algorithm):
-        if given:
-            raise UsageError("hparams goes with an algorithm's name, not with a built Algorithm.")
-        return chosen if personal is None else chosen + fedper(personal=personal)
-    names = [name.strip() for name in chosen.split("+")]
+    given = parse_hparams(hparams)
+    if not isinstance(chosen, str):
+        method = _from_object(chosen, given)
+        return method if personal is None else method + fedper(personal=personal)
+    names = _names(chosen)
     if personal is not None:
         if given.keys() & {"personal", "fedper.personal"}:
             raise UsageError("personal is given twice: as a setting, and in hparams.")
@@ -51,11 +48,29 @@ def make_algorithm(
         factories[label] = resolve("algorithm", name, ALGORITHMS)
         if not callable(factories[label]):
             raise UsageError(f"{name} must be a function that returns an Algorithm.")
-    if "tramark" in names and data is not None:
+    if needs_data(chosen) and data is not None:
         factories["tramark"] = partial(triggers.tramark, data(), rounds)
     shares = _share_out(given, factories)
     built = (_build(name, factory, shares[name]) for name, factory in factories.items())
     return reduce(operator.add, built)
+
+
+def needs_data(chosen: Any) -> bool:
+    """Whether `make_algorithm` needs the run's data to build this algorithm."""
+    return isinstance(chosen, str) and "tramark" in _names(chosen)
+
+
+def _names(chosen: str) -> list[str]:
+    return [name.strip() for name in chosen.split("+")]
+
+
+def _from_object(chosen: Any, given: Mapping[str, Any]) -> Algorithm:
+    if isinstance(chosen, Algorithm):
+        return chosen.with_hparams(**given) if given else chosen
+    wanted = "a name, an Algorithm, or a function that returns one. compose makes one from a Part"
+    check_kind("algorithm", chosen, Callable, wanted)
+    name = getattr(chosen, "__name__", "The algorithm's factory")
+    return _build(name, chosen, _share_out(given, {name: chosen})[name])
 
 
 def _share_out(
@@ -75,7 +90,8 @@ def _share_out(
         if not owners:
             known = ", ".join(dict.fromkeys(own.removesuffix("_") for _, own in offered))
             offer = f"It has: {known}" if known else "It has none"
-            raise UsageError(f"{'+'.join(factories)} has no hyperparameter {key!r}. {offer}.")
+            message = f"{'+'.join(factories)} has no hyperparameter {key!r}. {offer}."
+            raise UnknownHyperparameterError(message, key)
         if len(owners) > 1:
             spelled = " or ".join(f"{owner}.{name}" for owner in owners)
             raise UsageError(f"More than one method has a {name}. In hparams, write {spelled}.")
@@ -94,24 +110,3 @@ def _build(name: str, factory: Callable[..., Any], arguments: Mapping[str, Any])
     if not isinstance(built, Algorithm):
         raise UsageError(f"{name} must return an Algorithm, not {type(built).__name__}.")
     return built
-
-
-def parse_hparams(text: str) -> dict[str, Any]:
-    """Reads "mu=0.1,rates=0.1,1" as {"mu": 0.1, "rates": (0.1, 1)}."""
-    found: dict[str, Any] = {}
-    for entry in re.split(r",(?=\s*[\w.]+\s*=)", text) if text.strip() else ():
-        name, _, value = (piece.strip() for piece in entry.partition("="))
-        if not (all(word.isidentifier() for word in name.split(".")) and value):
-            raise UsageError(f"hparams should read like mu=0.1,rho=0.05, and has {entry!r}.")
-        if name in found:
-            raise UsageError(f"hparams gives {name} twice.")
-        values = tuple(_value(piece.strip()) for piece in value.split(","))
-        found[name] = values if len(values) > 1 else values[0]
-    return found
-
-
-def _value(text: str) -> Any:
-    for number in (int, float):
-        with suppress(ValueError):
-            return number(text)
-    return _WORDS.get(text.lower(), text)

@@ -1,65 +1,131 @@
-"""From a run's settings to its Simulation."""
+"""From a run's settings to its Simulation, and back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 
 from fedjax_sim.core.algorithm import Algorithm
-from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.errors import UsageError, check_kind
+from fedjax_sim.core.schedules import with_length
+from fedjax_sim.core.task import Task
+from fedjax_sim.core.training import Training
 from fedjax_sim.data.catalog import training_defaults
 from fedjax_sim.data.federated import FederatedData
 from fedjax_sim.data.finetuning import FINETUNE, set_aside
 from fedjax_sim.data.loading import load
 from fedjax_sim.engine.simulation import Simulation
+from fedjax_sim.engine.stepper import check_read
 from fedjax_sim.runs.diagnostics import disparity
 from fedjax_sim.runs.settings import stages
-from fedjax_sim.runs.settings.algorithms import make_algorithm
+from fedjax_sim.runs.settings.algorithms import make_algorithm, needs_data
 from fedjax_sim.runs.settings.config import RunConfig
+from fedjax_sim.runs.settings.processes import connect
 from fedjax_sim.runs.tasks import make_task
 
 
+def load_data_of(config: RunConfig) -> FederatedData:
+    """The data that the settings describe, or the user's own as they arrange it."""
+    return load(config.data, config.own_data)
+
+
 def make_simulation(config: RunConfig, data: FederatedData | None = None) -> Simulation:
-    """Loads the data, unless it is given, and checks all settings. It compiles no round."""
-    given = data
+    """Checks all settings, and compiles no round. `data` is `load_data_of(config)`, if at hand."""
     # Most algorithms need no data, and a mistake in one should not wait for a download.
-    loaded = cache(lambda: load(config.data) if given is None else given)
+    loaded = cache(lambda: load_data_of(config) if data is None else data)
     algorithm = _algorithm(config, loaded)
     fleet, sampler = stages.make_fleet(config), stages.make_sampler(config)
-    defaults = training_defaults(config.data.dataset)
-    kind = config.data.task or (defaults["task"] if data is None else None)
-    data = loaded()
-    if config.finetuning:
-        data = _for_finetuning(config, data)
-    metrics = disparity(data) if "disparity" in config.diagnostic_names else None
+    data = _for_finetuning(config, loaded()) if config.options.finetune_steps else loaded()
     cohort = config.clients_per_round
     sets_own = algorithm.full_participation or algorithm.everyone_by_default or algorithm.guarantee
     if cohort is None and not sets_own:
-        cohort = min(defaults["clients_per_round"], _trainers(data))
-    return Simulation(
-        make_task(config.model, data, kind, metrics=metrics),
+        cohort = min(training_defaults(config.data.dataset)["clients_per_round"], _trainers(data))
+    simulation = Simulation(
+        _task(config, data),
         data,
         _private(algorithm, config, data, cohort),
-        config.training,
+        _training(config),
         clients_per_round=cohort,
         seed=config.seed,
         sampler=sampler,
         fleet=fleet,
         chunk_size=config.chunk_size,
+        devices=config.devices,
         debug=config.debug,
     )
+    _check_tuned(config, simulation)
+    return simulation
 
 
 def make_variant(config: RunConfig, base: Simulation) -> Simulation:
     """The Simulation of settings that differ from `base`'s only in the seed and traced numbers."""
     algorithm = _algorithm(config, lambda: base.data)
     algorithm = _private(algorithm, config, base.data, base.clients_per_round)
-    return base._variant(algorithm, config.training, config.seed)
+    variant = base.variant(algorithm, _training(config), config.seed)
+    _check_tuned(config, variant)
+    return variant
+
+
+def with_algorithm_defaults(config: RunConfig) -> RunConfig:
+    """The settings with the algorithm's own defaults written out, as a run folder records them."""
+    connect(config.hosts)  # a user's factory may compute
+    defaults: Mapping[str, Any] = {}
+    if not needs_data(config.algorithm):
+        defaults = make_algorithm(config.algorithm, config.hparams, config.personal).defaults
+    return replace(config, training=config.training.with_defaults(defaults))
+
+
+def settings_of(simulation: Simulation) -> dict[str, Any]:
+    """Settings that describe a Simulation, and from which an equal one can be built."""
+    check_kind("simulation", simulation, Simulation, "a Simulation; settings are given by name")
+    data, devices = simulation.data, simulation.engine.devices
+    return {
+        "data": data if data.has_clients else replace(data, has_clients=True),  # as it was run
+        "model": simulation.task,
+        "algorithm": simulation.algorithm,
+        "training": simulation.training,
+        "clients_per_round": simulation.clients_per_round,
+        "seed": simulation.seed,
+        "sampler": simulation.sampler,
+        "fleet": simulation.fleet,
+        "chunk_size": simulation.engine.asked_chunk_size,
+        "devices": list(devices.mesh.devices.flat),
+        "debug": devices.debug,
+    }
+
+
+def _task(config: RunConfig, data: FederatedData) -> Task:
+    kind = config.data.task
+    if config.own_data is None and not isinstance(config.model, Task):
+        kind = kind or training_defaults(config.data.dataset)["task"]
+    gaps = disparity(data) if "disparity" in config.options.diagnostic_names else None
+    task = make_task(config.model, data, kind, loss=config.loss, metrics=config.metrics)
+    return make_task(task, data, metrics=gaps)
+
+
+def _training(config: RunConfig) -> Training:
+    training, rounds = config.training, config.options.rounds
+    return replace(
+        training,
+        lr_schedule=with_length(training.lr_schedule, rounds),
+        server_lr_schedule=with_length(training.server_lr_schedule, rounds),
+    )
 
 
 def _algorithm(config: RunConfig, data: Callable[[], FederatedData]) -> Algorithm:
-    method = make_algorithm(config.algorithm, config.hparams, config.personal, data, config.rounds)
+    rounds = config.options.rounds
+    method = make_algorithm(config.algorithm, config.hparams, config.personal, data, rounds)
     return stages.with_stages(method, config)
+
+
+def _check_tuned(config: RunConfig, simulation: Simulation) -> None:
+    """An object keeps its hooks, so new hyperparameters reach them only through their context."""
+    if isinstance(given := config.algorithm, Algorithm):
+        for name, value in given.hparams.items():
+            if simulation.algorithm.hparams.get(name, value) is not value:
+                check_read(simulation.engine, name)
 
 
 def _private(
@@ -75,8 +141,6 @@ def _trainers(data: FederatedData) -> int:
 
 
 def _for_finetuning(config: RunConfig, data: FederatedData) -> FederatedData:
-    if not any(len(data.splits.get(split, ())) for split in ("val", "test")):
-        raise UsageError("finetune_steps needs a val or test split to score. Set --split.")
     divided = set_aside(data, config.finetune_fraction or 0.5, config.data.data_seed)
     if config.finetune_fraction is not None and divided is data:
         why = "has set them aside already" if FINETUNE in data.splits else "has no such clients"

@@ -41,7 +41,7 @@ class Conditions:
     robust_trim: float | None = setting(
         None, "The share of a cohort that trimmed_mean and krum take to be faulty (0.2)."
     )
-    fleet: str | os.PathLike[str] | None = setting(
+    fleet: str | os.PathLike[str] | Any = setting(
         None, "Simulate devices: equal, uniform:WIDTH, lognormal:SIGMA, or a table's file."
     )
     flops_per_second: float | None = setting(None, "The median device's speed (1e9).")
@@ -53,7 +53,9 @@ class Conditions:
         None, "drop (default) clients that would miss the deadline, or take their partial work."
     )
     sampler: str | Callable[..., Any] | None = setting(
-        None, "Draws cohorts: uniform, size, poisson or module:function (default: the method's)."
+        None,
+        "Draws cohorts: uniform, size, poisson or module:function (default: the method's).",
+        imports=True,
     )
 
     def __post_init__(self) -> None:

@@ -1,34 +1,45 @@
-"""Every setting of a run. Each is a flag of `fedjax-sim train`. Needs no JAX."""
+"""The flat settings of `train`, sorted into the objects that they describe. Needs no JAX."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import Field, dataclass, field, fields, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import Field, dataclass, field, fields
 from typing import Any
 
-from fedjax_sim.core.errors import UsageError, check_choice
-from fedjax_sim.core.settings import INCIDENTAL, check_count, check_number, setting
-from fedjax_sim.core.training import Training, at_round
+from fedjax_sim.core.errors import UsageError, check_choice, check_kind
+from fedjax_sim.core.settings import INCIDENTAL, check_count, check_number, check_type, setting
+from fedjax_sim.core.training import Training
 from fedjax_sim.data.catalog import training_defaults
-from fedjax_sim.data.config import DataConfig, parse_names
+from fedjax_sim.data.config import DataConfig
 from fedjax_sim.runs.settings.conditions import Conditions
+from fedjax_sim.runs.settings.options import RunOptions
 from fedjax_sim.runs.settings.processes import Hosts
-
-DIAGNOSTICS = ("class_accuracy", "forgetting", "sharpness", "disparity")
-# These move every weight by about server_lr in a round, and a step of 1 wrecks a network.
-_SERVER_LRS = dict.fromkeys(("fedadagrad", "fedadam", "fedyogi"), 0.01)
+from fedjax_sim.runs.settings.recording import Labelled, recorded, unlabelled
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig:
-    """A run's settings. From Python, `model` and `algorithm` may be objects as well as names."""
+    """All settings of a run: those that build its Simulation, and its `options`.
+
+    Attributes:
+        own_data: A FederatedData that the user gave as `data`.
+        devices: The JAX devices to run on, or None for all.
+        labels: What is recorded for settings whose objects a grid has labelled.
+    """
 
     data: DataConfig
     training: Training
     conditions: Conditions = field(default_factory=Conditions)
+    options: RunOptions = field(default_factory=RunOptions)
     hosts: Hosts = field(default_factory=Hosts)
-    model: str | Any = setting(None, "A reference model's name, or module:function.")
+    model: str | Any = setting(None, "A reference model's name, or module:function.", imports=True)
+    loss: str | Callable[..., Any] | None = setting(
+        None, "module:function of (outputs, examples), in place of the task's loss.", imports=True
+    )
+    metrics: str | Mapping[str, Any] | None = setting(
+        None, "module:name of a dict of further Metrics by name.", imports=True
+    )
     algorithm: str | Any = setting(
-        "fedavg", "An algorithm's name, several joined by +, or module:function."
+        "fedavg", "An algorithm's name, several joined by +, or module:function.", imports=True
     )
     hparams: str | Mapping[str, Any] | None = setting(
         None, "The algorithm's own settings, as mu=0.1,option=1."
@@ -36,109 +47,76 @@ class RunConfig:
     personal: str | None = setting(
         None, "A regular expression for the parameters that stay on each client."
     )
-    rounds: int = setting(100, "Rounds to train; 0 evaluates and saves the initial model.")
     clients_per_round: int | None = setting(None, "The size of a cohort.")
     seed: int = setting(0, "Draws the initial model, the cohorts and the batches.")
-    eval_every: int = setting(10, "Rounds between evaluations; 0 evaluates only at the end.")
-    eval_clients: int | None = setting(
-        None, "Evaluate on a fixed sample of this many clients (default: on all)."
-    )
-    diagnostics: str | Sequence[str] | None = setting(
-        None, f"More to measure at each evaluation, with commas: {', '.join(DIAGNOSTICS)}."
-    )
-    finetune_steps: int = setting(
-        0, "Also score each client after this many steps on its own examples; 0 is off."
-    )
-    finetune_lr: float | None = setting(None, "The rate of those steps (default: client_lr).")
-    finetune_batch_size: int | None = setting(None, "Their batch size (default: batch_size).")
     finetune_fraction: float | None = setting(
         None, "The share of a held-out client's examples that it fine-tunes on (0.5)."
     )
     chunk_size: int = setting(0, "Clients that run side by side on a device; 0 is automatic.")
     debug: bool = setting(False, "Run one client at a time, unjitted, for print and debuggers.")
-    out: str | os.PathLike[str] | None = setting(
-        None, "The run folder (default: a new one under runs/). The same command resumes it."
-    )
-    checkpoint_every: int | None = setting(
-        None, "Rounds between checkpoints; 0 saves only at the end (default: about one a minute)."
-    )
-    keep_checkpoints: int = setting(2, "How many of the latest checkpoints are kept.")
-    keep_best: str | None = setting(
-        None, "Also keep the checkpoint with the best validation score, such as val_accuracy."
-    )
-    report: bool = setting(True, "Write report.html when the run has finished.")
-    tensorboard: bool = setting(False, "Log every round for TensorBoard too.")
+    own_data: Any = None
+    devices: Sequence[Any] | None = None
+    labels: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for name in ("rounds", "seed", "eval_every", "chunk_size", "finetune_steps"):
-            check_count(name, getattr(self, name))
+        check_count("seed", self.seed)
+        check_count("chunk_size", self.chunk_size)
         check_count("clients_per_round", self.clients_per_round, least=1)
-        check_count("checkpoint_every", self.checkpoint_every)
-        check_count("keep_checkpoints", self.keep_checkpoints, least=1)
-        check_count("eval_clients", self.eval_clients, least=1)
-        check_count("finetune_batch_size", self.finetune_batch_size)
-        check_number("finetune_lr", self.finetune_lr, positive=True)
         check_number("finetune_fraction", self.finetune_fraction, most=1, positive=True)
-        for name in ("finetune_lr", "finetune_batch_size", "finetune_fraction"):
-            if getattr(self, name) is not None and not self.finetune_steps:
-                raise UsageError(f"{name} has no effect without finetune_steps.")
-        for name in self.diagnostic_names:
-            if name in ("conflicts", "divergence"):  # they see the updates, so they join the round
-                raise UsageError(f"{name} is added to the algorithm: --algorithm=fedavg+{name}.")
-            check_choice("diagnostic", name, DIAGNOSTICS)
-
-    @property
-    def diagnostic_names(self) -> list[str]:
-        chosen = self.diagnostics
-        return parse_names(chosen) if isinstance(chosen, str) else list(chosen or ())
-
-    @property
-    def finetuning(self) -> Training | None:
-        """How clients fine-tune in evaluation: as they train, but alike in every round."""
-        if not self.finetune_steps:
-            return None
-        training, size = self.training, self.finetune_batch_size
-        return replace(
-            training,
-            client_lr=self.finetune_lr or at_round(training.client_lr, 0),
-            batch_size=training.batch_size if size is None else size,
-            local_steps=self.finetune_steps,
-            local_epochs=None,
-            lr_decay=None,
-        )
+        if self.finetune_fraction is not None and not self.options.finetune_steps:
+            raise UsageError("finetune_fraction has no effect without finetune_steps.")
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any]) -> "RunConfig":
         """From flat settings by their flags' names. The data set's defaults fill in the rest."""
         for name in settings:
-            check_choice("setting", name, [one.name for one in all_settings()])
-        defaults = dict(training_defaults(settings.get("dataset", DataConfig.dataset)))
+            check_choice("setting", name, SETTING_NAMES)
+        labels = {
+            name: recorded(value)
+            for name, value in settings.items()
+            if isinstance(value, Labelled) or name == "hparams"
+        }
+        given = {name: unlabelled(value) for name, value in settings.items() if value is not None}
+        own_data, training = _take_data(given), given.pop("training", None)
+        _take_task(given, labels)
+        for group in (cls, RunOptions, Training, Conditions, Hosts):  # DataConfig checks its own
+            for one in declared(group):
+                check_type(one, given.get(one.name))
+        dataset = given.get("dataset", DataConfig.dataset)
+        check_kind("dataset", dataset, str, "a data set's name; a FederatedData is given as data")
+        defaults = dict(training_defaults(dataset))
         # These two depend on the data too, and are settled once it is loaded.
         del defaults["clients_per_round"], defaults["task"]
-        chosen = settings.get("algorithm")
-        for method in str(getattr(chosen, "name", chosen)).split("+"):
-            if method.strip() in _SERVER_LRS:
-                defaults["server_lr"] = _SERVER_LRS[method.strip()]
-        given = defaults | {name: value for name, value in settings.items() if value is not None}
+        if training is not None:
+            check_kind("training", training, Training, "a Training, as in Training(client_lr=0.1)")
+            defaults |= vars(training)
+        given = defaults | given
 
         def of(group: type) -> dict[str, Any]:
             return {one.name: given[one.name] for one in declared(group) if one.name in given}
 
+        data = DataConfig(**of(DataConfig))
         return cls(
-            data=DataConfig(**of(DataConfig)),
+            data=data,
             training=Training(**of(Training)),
             conditions=Conditions(**of(Conditions)),
+            options=RunOptions(**of(RunOptions), data_seed=data.data_seed),
             hosts=Hosts(**of(Hosts)),
+            own_data=own_data,
+            devices=given.get("devices"),
+            labels=labels,
             **of(cls),
         )
 
+    def values(self) -> dict[str, Any]:
+        """The flat settings, with their defaults."""
+        groups = (self.data, self, self.options, self.training, self.conditions, self.hosts)
+        return {one.name: getattr(g, one.name) for g in groups for one in declared(type(g))}
+
     def settings(self) -> dict[str, Any]:
-        """The flat settings, with each object that JSON cannot hold replaced by its name."""
-        return {
-            one.name: recorded(getattr(group, one.name))
-            for group in (self.data, self, self.training, self.conditions, self.hosts)
-            for one in declared(type(group))
-        }
+        """The flat settings as a run folder records them."""
+        values = self.values() | ({} if self.own_data is None else {"data": self.own_data})
+        return {name: self.labels.get(name, recorded(value)) for name, value in values.items()}
 
 
 def declared(group: type) -> list[Field[Any]]:
@@ -147,26 +125,39 @@ def declared(group: type) -> list[Field[Any]]:
 
 
 def all_settings() -> list[Field[Any]]:
-    groups = (DataConfig, RunConfig, Training, Conditions, Hosts)
+    """Every setting that is a flag of `train`."""
+    groups = (DataConfig, RunConfig, RunOptions, Training, Conditions, Hosts)
     return [one for group in groups for one in declared(group)]
 
 
-# The settings in which a resumed run may differ. The two paths only say where the data is, which
-# its fingerprint stands for.
-MAY_CHANGE = INCIDENTAL | {"rounds", "data", "vocabulary"}
+# The keywords of `train`: the flags, and two that only Python can give.
+SETTING_NAMES = (*(one.name for one in all_settings()), "training", "devices")
+# The settings in which a resumed run may differ. The paths only say where the data and the initial
+# model are, and their fingerprints stand for those.
+MAY_CHANGE = INCIDENTAL | {"rounds", "devices", "data", "vocabulary", "test_sets", "init_from"}
 
 
-def recorded(value: Any) -> Any:
-    """A setting's value as config.json holds it. An object is its name in angle brackets."""
-    if isinstance(value, Mapping):
-        return {name: recorded(inner) for name, inner in value.items()}
-    if isinstance(value, tuple | list) and not hasattr(value, "_fields"):
-        return [recorded(inner) for inner in value]
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if getattr(value, "shape", None) == ():
-        return value.item()
-    name = getattr(value, "__qualname__", None) or getattr(value, "name", None)
-    return f"<{name or type(value).__qualname__}>"
+def _take_data(given: dict[str, Any]) -> Any:
+    """Takes `data` out of the settings if it is a FederatedData, and not a path."""
+    if isinstance(given.get("data"), str | os.PathLike | None):
+        return None
+    from fedjax_sim.data.federated import FederatedData  # late, so that help does not wait
+
+    data = given.pop("data")
+    check_kind("data", data, FederatedData, "a path, or a FederatedData as from from_arrays")
+    given.setdefault("dataset", "custom")
+    return data
+
+
+def _take_task(given: dict[str, Any], labels: dict[str, Any]) -> None:
+    """A Task may be given as `task` or as `model`. It is kept and recorded as the model."""
+    if isinstance(given.get("task"), str | None):
+        return
+    from fedjax_sim.core.task import Task  # late, since it starts JAX
+
+    check_kind("task", given["task"], Task, "a kind such as 'binary', or a Task from make_task")
+    if "model" in given:
+        raise UsageError("The Task has a model already. Give task or model, not both.")
+    given["model"] = given.pop("task")
+    if "task" in labels:
+        labels["model"] = labels.pop("task")

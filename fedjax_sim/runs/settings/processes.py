@@ -38,8 +38,16 @@ def connect(hosts: Hosts) -> None:
     """Joins the other processes, if there are any. It must come before JAX's first computation."""
     import jax
 
-    if not (hosts.distributed or hosts.coordinator) or jax.distributed.is_initialized():
-        return
+    from fedjax_sim.engine.backend.jax_settings import configure_jax
+
+    if (hosts.distributed or hosts.coordinator) and not jax.distributed.is_initialized():
+        _join(hosts)
+    configure_jax()
+
+
+def _join(hosts: Hosts) -> None:
+    import jax
+
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     named: dict[str, Any] = {}
     if hosts.coordinator:

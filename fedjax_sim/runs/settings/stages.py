@@ -1,5 +1,7 @@
 """Turns a run's `Conditions` into stages on its algorithm, a fleet and a sampler."""
 
+from dataclasses import replace
+
 from fedjax_sim.accounting.fleet import Speeds
 from fedjax_sim.accounting.privacy import calibrate_noise
 from fedjax_sim.algos.stages.compression import compression
@@ -33,7 +35,7 @@ def with_privacy(algorithm: Algorithm, config: RunConfig, rate: float) -> Algori
         return algorithm
     clip = options.pop("clip")
     if "epsilon" in options:
-        options["noise"] = calibrate_noise(**options, rate=rate, rounds=config.rounds)
+        options["noise"] = calibrate_noise(**options, rate=rate, rounds=config.options.rounds)
         del options["epsilon"]
     return algorithm + privacy(clip=clip, rate=rate, **options)
 
@@ -43,10 +45,13 @@ def make_fleet(config: RunConfig) -> Fleet | None:
     options = {
         name: getattr(conditions, name) for name in (*Speeds._fields, "deadline", "stragglers")
     }
-    options |= {"devices": conditions.fleet, "dropout": conditions.client_dropout}
-    if all(value is None for value in options.values()):
+    options["dropout"] = conditions.client_dropout
+    given = {name: value for name, value in options.items() if value is not None}
+    if isinstance(conditions.fleet, Fleet):
+        return replace(conditions.fleet, **given)
+    if conditions.fleet is None and not given:
         return None
-    return Fleet(**options, seed=config.data.data_seed)
+    return Fleet(conditions.fleet, **given, seed=config.data.data_seed)
 
 
 def make_sampler(config: RunConfig) -> Sampler | None:

@@ -9,16 +9,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.errors import UsageError, check_choice, check_kind
 from fedjax_sim.core.settings import check_count, setting
+from fedjax_sim.core.training import Training
 from fedjax_sim.records.sweeps import FINAL, SEEDS, TRIALS, TUNE, Trial, spell
-from fedjax_sim.runs.settings.config import MAY_CHANGE, RunConfig, all_settings, recorded
+from fedjax_sim.runs.hparams import UnknownHyperparameterError, parse_hparams
+from fedjax_sim.runs.settings.config import MAY_CHANGE, SETTING_NAMES, RunConfig, all_settings
+from fedjax_sim.runs.settings.recording import recorded
 from fedjax_sim.runs.sweep import grids
-from fedjax_sim.runs.sweep.grids import FLAG_TYPES, Axes, Grid
+from fedjax_sim.runs.sweep.grids import Axes, Grid
 
 T = TypeVar("T")
 
-_DEFAULTS = {one.name: one.default for one in all_settings()}
+_DEFAULTS = {one.name: one.default for one in all_settings()} | vars(Training().with_defaults({}))
 # A folder's name ends in a digest of all settings but the seed, and then the seed.
 _ENDING = re.compile(r"(?P<digest>[0-9a-f]{10})_seed-\d+\Z")
 _LONGEST_LABEL = 80
@@ -95,8 +98,8 @@ class Design:
     ) -> None:
         self.folder = folder
         self.settings = {name: value for name, value in settings.items() if value is not None}
-        if unknown := [name for name in settings if name not in FLAG_TYPES]:
-            RunConfig.from_settings(dict.fromkeys(unknown))  # refuses it, as `train` does
+        for name in settings:
+            check_choice("setting", name, SETTING_NAMES)
         self._across = grids.read_grid(across, "across")
         self._seeds = None if seeds is None else _read_seeds(seeds)
         shared, own = grids.read_grid(grid), grids.read_arms(arms)
@@ -171,6 +174,10 @@ class Design:
         varied = {**contest.condition, **point}
         with blamed(contest.arm, varied):
             config = RunConfig.from_settings(_flat({"report": False} | self.settings, varied))
+            # Late, since it starts JAX: wrong flags are refused without that wait.
+            from fedjax_sim.runs.settings.build import with_algorithm_defaults
+
+            config = with_algorithm_defaults(config)
         axes = self._across | contest.choices | (contest.tuning or contest.final or {})
         several = [name for name in varied if name != "seed" and len(axes[name]) > 1]
         ignored = {"seed", "out", *MAY_CHANGE} - set(several)
@@ -180,6 +187,8 @@ class Design:
             for name, value in config.settings().items()
             if name not in ignored and value != _DEFAULTS[name]
         }
+        if "training" in several:  # whose fields alone may not tell two schedules apart
+            identity["training"] = recorded(varied["training"])
         digest = hashlib.sha256(grids.canonical([contest.arm, identity]).encode()).hexdigest()
         end = f"{digest[:10]}_seed-{config.seed}"
         words = [contest.arm or "", *(f"{n}-{spell(recorded(varied[n]))}" for n in several)]
@@ -188,9 +197,9 @@ class Design:
         folder = self.folder / TRIALS / self._names.get(end, f"{label}_{end}".lstrip("_"))
         condition, settings = recorded(contest.condition), recorded(point)
         return Planned(
-            Trial(folder, contest.arm, stage, condition, settings, config.rounds),
+            Trial(folder, contest.arm, stage, condition, settings, config.options.rounds),
             point,
-            replace(config, out=folder),
+            replace(config, options=replace(config.options, out=folder)),
         )
 
 
@@ -213,21 +222,20 @@ def blamed(arm: str | None, settings: Mapping[str, Any]) -> Iterator[None]:
         yield
     except UsageError as error:
         message = f"In the trial ({describe(arm, settings)}): {error}"
-        for name in settings:
-            nearest = difflib.get_close_matches(name, FLAG_TYPES, n=1)
-            if nearest and f"hyperparameter {name!r}" in message:
-                message += f" Did you mean the flag {nearest[0]!r}?"
-        if "split" in settings and "--split " in message:
+        if isinstance(error, UnknownHyperparameterError) and error.name in settings:
+            for nearest in difflib.get_close_matches(error.name, SETTING_NAMES, n=1):
+                message += f" Did you mean the flag {nearest!r}?"
+        if isinstance(split := settings.get("split"), str) and "," not in split:
             message += ' In a grid, each split is one quoted value: split="0.8,0.2","0.9,0.1".'
         raise UsageError(message) from None
 
 
 def _flat(shared: Mapping[str, Any], varied: Mapping[str, Any]) -> dict[str, Any]:
     """The settings of `train`, with the grid's hyperparameters gathered into `hparams`."""
-    flat = {**shared, **{name: value for name, value in varied.items() if name in FLAG_TYPES}}
-    given = flat.get("hparams") or {}
-    hparams = grids.hparams_of(given) if isinstance(given, str) else dict(given)
-    hparams |= {name: value for name, value in varied.items() if name not in FLAG_TYPES}
+    flat = {**shared, **{name: value for name, value in varied.items() if name in SETTING_NAMES}}
+    check_kind("hparams", flat.get("hparams"), str | Mapping | None, "text or a dict")
+    hparams = parse_hparams(flat.get("hparams"))
+    hparams |= {name: value for name, value in varied.items() if name not in SETTING_NAMES}
     return {k: v for k, v in (flat | {"hparams": hparams or None}).items() if v is not None}
 
 

@@ -12,7 +12,8 @@ from filelock import FileLock, Timeout
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.records import files, sweeps
 from fedjax_sim.records.sweeps import TUNE, Sweep, Trial
-from fedjax_sim.runs.settings.config import MAY_CHANGE, recorded
+from fedjax_sim.runs.settings.config import MAY_CHANGE
+from fedjax_sim.runs.settings.recording import recorded
 from fedjax_sim.runs.sweep import grids
 from fedjax_sim.runs.sweep.design import Contest, Design, Planned, describe, ending
 from fedjax_sim.runs.sweep.ranking import Ranking

@@ -12,8 +12,10 @@ import numpy as np
 from absl import flags
 
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.runs.settings.config import all_settings, declared, recorded
+from fedjax_sim.runs.hparams import parse_hparams
+from fedjax_sim.runs.settings.config import all_settings, declared
 from fedjax_sim.runs.settings.processes import Hosts
+from fedjax_sim.runs.settings.recording import Labelled, holds_object, recorded
 
 Grid = str | Mapping[str, Any]
 Axes = dict[str, tuple[Any, ...]]  # each setting's values
@@ -23,7 +25,7 @@ MOST_TRIALS = 10_000
 # A flag has the first type in its field's union. Any other name is a hyperparameter.
 FLAG_TYPES = {one.name: (get_args(one.type) or (one.type,))[0] for one in all_settings()}
 
-_WHOLE_SWEEP = ("out", *(one.name for one in declared(Hosts)))
+_WHOLE_SWEEP = ("out", "devices", *(one.name for one in declared(Hosts)))
 _PARSERS: dict[type, tuple[Callable[[str], Any], str]] = {
     bool: (flags.BooleanParser().parse, "true or false"),
     int: (flags.IntegerParser().parse, "whole numbers"),
@@ -56,8 +58,7 @@ def read_grid(grid: Grid | None, what: str = "grid") -> Axes:
             raise UsageError(f"{what} gives {name} twice.")
         if name in _WHOLE_SWEEP:
             raise UsageError(f"{what} cannot set {name}, which holds for the whole sweep.")
-        axes[name] = tuple(_typed(name, value, what) for value in values)
-        _check_distinct(name, axes[name], what)
+        axes[name] = _distinct(name, [_typed(name, value, what) for value in values], what)
     return axes
 
 
@@ -85,13 +86,6 @@ def check_size(count: int) -> None:
             f"This sweep has {count:,} trials, and the most is {MOST_TRIALS:,}. Take fewer values, "
             "or divide it into several sweeps."
         )
-
-
-def hparams_of(text: str) -> dict[str, Any]:
-    # Imported late, since it starts JAX: a grid of flags alone is checked without that wait.
-    from fedjax_sim.runs.settings.algorithms import parse_hparams
-
-    return parse_hparams(text)
 
 
 def _entries(text: str, what: str) -> Iterator[tuple[str, list[str]]]:
@@ -140,7 +134,7 @@ def _typed(name: str, value: Any, what: str) -> Any:
         if value.lower() == "none":
             return None
         if kind is None:
-            return next(iter(hparams_of(f"{name}={value}").values()))
+            return next(iter(parse_hparams(f"{name}={value}").values()))
         parse, wanted = _PARSERS[kind]
         try:
             return parse(value)
@@ -149,21 +143,33 @@ def _typed(name: str, value: Any, what: str) -> Any:
     return float(value) if kind is float and isinstance(value, numbers.Real) else value
 
 
-def _check_distinct(name: str, values: Sequence[Any], what: str) -> None:
+def _distinct(name: str, values: Sequence[Any], what: str) -> tuple[Any, ...]:
+    """The values, with labels on different objects that would be recorded under one name."""
     if not values:
         raise UsageError(f"{what} has no values for {name}.")
-    seen: dict[str, Any] = {}
-    for value in values:
-        spelled = canonical(recorded(value))
-        if spelled not in seen:
-            seen[spelled] = value
-        elif spelled.startswith('"<') and seen[spelled] is not value:
-            raise UsageError(
-                f"{what}: two values of {name} are both called {recorded(value)}, so their trials "
-                "could not be told apart. Give each an arm of its own."
-            )
-        else:
-            raise UsageError(f"{what} gives {name}={recorded(value)} twice.")
+    alike: dict[str, list[int]] = {}
+    for position, value in enumerate(values):
+        alike.setdefault(canonical(recorded(value)), []).append(position)
+    labelled = list(values)
+    for positions in (group for group in alike.values() if len(group) > 1):
+        objects = [values[position] for position in positions]
+        if not holds_object(recorded(objects[0])) or len(set(map(id, objects))) < len(objects):
+            raise UsageError(f"{what} gives {name}={recorded(objects[0])} twice.")
+        for position, label in zip(positions, _labels(name, objects), strict=True):
+            labelled[position] = Labelled(values[position], label)
+    return tuple(labelled)
+
+
+def _labels(name: str, objects: Sequence[Any]) -> list[str]:
+    """Algorithms by their hyperparameters, if those tell them apart. Anything else by number."""
+    kind, labels = getattr(objects[0], "name", None) or name, []
+    for one in objects:
+        hparams = getattr(one, "hparams", None)
+        pairs = recorded(hparams).items() if isinstance(hparams, Mapping) else ()
+        labels.append(" ".join([kind, *(f"{key}={value}" for key, value in pairs)]))
+    if len(set(labels)) < len(labels):
+        return [f"{kind} {number}" for number in range(1, len(objects) + 1)]
+    return labels
 
 
 def canonical(content: Any) -> str:

@@ -9,30 +9,31 @@ from fedjax_sim.core import statistics
 from fedjax_sim.core.algorithm import Algorithm
 from fedjax_sim.core.errors import UsageError, check_choice
 from fedjax_sim.engine.simulation import Simulation
-from fedjax_sim.records.scores import higher_is_better, parse_score
-from fedjax_sim.runs.settings.config import RunConfig
+from fedjax_sim.records.scores import ScoreNames
+from fedjax_sim.runs.settings.options import RunOptions
 
 _COSTS = ("flops", "bytes_up", "bytes_down", "local_steps", "examples_trained")
 _MAIN = ("accuracy", "rmse", "loss")  # the first that the task has is the default
 _PREFIXES = ("val", "test", "global_test", "eval_train")  # from the soundest to rank by
 
 
-class Offer(NamedTuple):
+class AvailableScores(NamedTuple):
     """What the trials of one program will have in their summaries."""
 
     prefixes: set[str]  # the splits that are scored
-    metrics: dict[str, bool]  # the task's, and whether higher is better
+    names: ScoreNames  # of the task's metrics and the further test sets
     of_splits: set[str]  # the scores that follow each prefix
     of_run: set[str]  # the figures that belong to no split
     open_ended: bool  # the algorithm measures more, under names that only training shows
 
     @classmethod
-    def of(cls, config: RunConfig, simulation: Simulation) -> "Offer":
-        data, asked, one = simulation.data, config.diagnostic_names, np.ones(1, int)
+    def of(cls, options: RunOptions, simulation: Simulation) -> "AvailableScores":
+        data, asked, one = simulation.data, options.diagnostic_names, np.ones(1, int)
         prefixes = {split for split in ("val", "test") if len(data.splits.get(split, ()))}
         prefixes = prefixes or {"eval_train"}
         if data.server_test is not None:
             prefixes.add("global_test")
+        prefixes |= {f"{name}_test" for name in data.test_sets}
         metrics = {name: m.higher_is_better for name, m in simulation.task.metrics.items()}
         scores = {key for name in metrics for key in (name, *statistics.describe(name, one, one))}
         scores |= {f"{name}_client_max" for name in metrics if name.endswith("_gap")}
@@ -46,7 +47,7 @@ class Offer(NamedTuple):
         }
         of_run = {*_COSTS, *(name for name, measured in optional.items() if measured)}
         own = simulation.algorithm.diagnose is not Algorithm.diagnose
-        return cls(prefixes, metrics, scores, of_run, own)
+        return cls(prefixes, ScoreNames(metrics, tuple(data.test_sets)), scores, of_run, own)
 
 
 class Ranking(NamedTuple):
@@ -54,11 +55,13 @@ class Ranking(NamedTuple):
     higher_is_better: bool
 
 
-def choose_ranking(rank_by: str | None, offers: Sequence[Offer], *, tunes: bool) -> Ranking:
+def choose_ranking(
+    rank_by: str | None, available: Sequence[AvailableScores], *, tunes: bool
+) -> Ranking:
     """A metric's name means its value on validation data, or else on the next best split."""
-    prefixes = set.intersection(*(offer.prefixes for offer in offers))
-    of_splits = set.intersection(*(offer.of_splits for offer in offers))
-    of_run = set.intersection(*(offer.of_run for offer in offers))
+    prefixes = set.intersection(*(one.prefixes for one in available))
+    of_splits = set.intersection(*(one.of_splits for one in available))
+    of_run = set.intersection(*(one.of_run for one in available))
     if tunes and "val" not in prefixes:
         raise UsageError(
             "Tuning needs validation data, since a setting chosen by its test score flatters "
@@ -66,12 +69,13 @@ def choose_ranking(rank_by: str | None, offers: Sequence[Offer], *, tunes: bool)
         )
     name = rank_by or next((one for one in _MAIN if one in of_splits), "loss")
     name = name.removeprefix("finetuned_")  # a trial that fine-tunes is always scored after it
-    prefix = parse_score(name).prefix
+    names = ScoreNames.union(one.names for one in available)
+    prefix = names.parse(name).prefix
     bare = name if prefix is None else name.removeprefix(f"{prefix}_")
     if prefix is None and bare not in of_splits:
-        if not all(offer.open_ended for offer in offers):
+        if not all(one.open_ended for one in available):
             check_choice("rank_by", name, sorted(of_splits | of_run))
-        return Ranking(name, name not in _COSTS and higher_is_better(name))
+        return Ranking(name, name not in _COSTS and names.higher_is_better(name))
     check_choice("rank_by", bare, sorted(of_splits))
     prefix = prefix or next((one for one in _PREFIXES if one in prefixes), None)
     if prefix not in prefixes:
@@ -85,4 +89,4 @@ def choose_ranking(rank_by: str | None, offers: Sequence[Offer], *, tunes: bool)
             "is taken on validation data. The table shows the test scores too."
         )
     key = f"{prefix}_{bare}"
-    return Ranking(key, higher_is_better(key, offers[0].metrics))
+    return Ranking(key, names.higher_is_better(key))

@@ -9,17 +9,19 @@ from hypothesis import strategies as st
 import fedjax_sim as fs
 from fedjax_sim.data.federated import Split, Windows, offsets_of
 from fedjax_sim.data.store import open_store, save_store
-from fedjax_sim.engine.backend.device_data import Supply
+from fedjax_sim.engine.backend.device_data import DeviceData
 from fedjax_sim.engine.backend.devices import Devices
-from fedjax_sim.engine.trials import Together
+from fedjax_sim.engine.trials import Trials
 from tests.support import assert_close, federation, run, simulate
 
 
 @pytest.fixture
 def nothing_fits(monkeypatch):
     def begin():
-        monkeypatch.setattr(Supply, "fits", lambda self, split, copied: False)
-        monkeypatch.setattr(Supply, "whole", lambda self, split: pytest.fail(f"{split} was placed"))
+        monkeypatch.setattr(DeviceData, "fits", lambda self, split, copied: False)
+        monkeypatch.setattr(
+            DeviceData, "whole", lambda self, split: pytest.fail(f"{split} was placed")
+        )
 
     return begin
 
@@ -31,7 +33,7 @@ def test_a_cohorts_table_holds_its_clients_examples_end_to_end(sizes, data):
     windows = Windows(np.arange(total + 2, dtype=np.uint8), np.arange(total), 3)
     split = Split({"x": windows, "y": np.arange(total, dtype=np.int32) + 1}, offsets_of(sizes))
     clients = data.draw(st.lists(st.integers(0, len(sizes) - 1), unique=True, min_size=1))
-    supply = Supply({"train": split}, Devices(jax.devices()[:1], debug=False))
+    supply = DeviceData({"train": split}, Devices(jax.devices()[:1], debug=False))
     table = supply.of_clients("train", np.array(clients), total + 1)
     for name, column in table.items():
         expected = np.concatenate([split.client(client)[name] for client in clients])
@@ -71,7 +73,7 @@ def test_a_large_split_stays_whole_only_where_that_takes_no_copy(
     x = np.load(tmp_path / "x.npy", mmap_mode="r") if stored else x
     monkeypatch.setattr(Devices, "memory", x.nbytes / share)
     on = Devices(jax.devices()[:devices], debug=False)
-    supply = Supply({"train": Split({"x": x}, offsets_of([len(x)]))}, on)
+    supply = DeviceData({"train": Split({"x": x}, offsets_of([len(x)]))}, on)
     assert supply.fits("train", copied=False) == fits
     assert not supply.fits("train", copied=True)
     if fits:
@@ -93,7 +95,7 @@ def test_a_store_is_read_in_place_unless_a_batch_is_taken_in_pieces(
     save_store(data, tmp_path / "store")
     monkeypatch.setattr("fedjax_sim.engine.backend.device_data._CPU_SHARE", 0)
     sim, server = trained(open_store(tmp_path / "store"))
-    assert sim._runner.streamed == streamed
+    assert sim.engine.runner.streamed == streamed
     assert_close(server, expected, 1e-6)
 
 
@@ -101,8 +103,8 @@ def test_trials_stream_their_own_cohorts(nothing_fits):
     expected = run(simulate(fs.fedavg(), seed=1), 2)[0].server
     nothing_fits()
     base = simulate(fs.fedavg())
-    trials = [base, base._variant(base.algorithm, replace(base.training), 1)]
-    together, states = Together(trials), [trial.init() for trial in trials]
+    trials = [base, base.variant(base.algorithm, replace(base.training), 1)]
+    together, states = Trials(trials), [trial.init() for trial in trials]
     for _ in range(2):
         states = [state for state, _ in together.step(states)]
     assert_close(states[1].server, expected)

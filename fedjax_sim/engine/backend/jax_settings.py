@@ -1,4 +1,4 @@
-"""JAX's persistent compilation cache, in a folder that only its user can write to."""
+"""The global settings of JAX that this package changes. No other module of the engine does."""
 
 import os
 import warnings
@@ -11,9 +11,21 @@ from fedjax_sim.data.disk import cache_folder
 _MOST_BYTES = 2**31  # beyond which JAX drops the programs that were used longest ago
 
 
+def configure_jax() -> None:
+    """Sets JAX up for what is about to be compiled. Calling it again changes nothing."""
+    enable_compile_cache()
+    if jax.process_count() > 1:
+        # A program records the Python stack that traced it, which may differ from process to
+        # process. On a CPU, JAX 0.12 then takes it for another program, and both wait for ever.
+        jax.config.update("jax_traceback_in_locations_limit", 0)
+
+
 @cache
-def enable() -> None:
-    """Turns the cache on, unless the user has set up JAX's cache or turned it off."""
+def enable_compile_cache() -> None:
+    """Keeps compiled programs in a folder that only the user can write to.
+
+    It does nothing if the user has set up JAX's persistent cache, or turned it off.
+    """
     chosen = jax.config.values
     if chosen["jax_compilation_cache_dir"] or not chosen["jax_enable_compilation_cache"]:
         return

@@ -1,11 +1,12 @@
 from dataclasses import replace
 
+import chex
 import jax
 import numpy as np
 import pytest
 
 import fedjax_sim as fs
-from fedjax_sim.engine.trials import Together, width
+from fedjax_sim.engine.trials import Trials, most_trials
 from tests.support import assert_close, federation, run, simulate
 
 ROUNDS = 3
@@ -13,13 +14,13 @@ ROUNDS = 3
 
 def variants(base, *changes):
     return [
-        base._variant(algorithm or base.algorithm, replace(base.training, client_lr=rate), seed)
+        base.variant(algorithm or base.algorithm, replace(base.training, client_lr=rate), seed)
         for algorithm, rate, seed in changes
     ]
 
 
 def run_together(trials):
-    together, states, rows = Together(trials), [one.init() for one in trials], []
+    together, states, rows = Trials(trials), [one.init() for one in trials], []
     for _ in range(ROUNDS):
         results = together.step(states)
         states = [one[0] if isinstance(one, tuple) else None for one in results]
@@ -94,19 +95,34 @@ def test_each_trial_has_its_own_state_for_each_example():
 def test_convolutions_run_one_trial_at_a_time_on_a_cpu():
     images = federation(shape=(8, 8, 1))
     heavy = simulate(fs.fedavg(), images, fs.make_task("small_cnn", images))
-    assert width(heavy) == 1 or jax.default_backend() != "cpu"
-    assert width(simulate(fs.fedavg())) >= 32
+    assert most_trials(heavy) == 1 or jax.default_backend() != "cpu"
+    assert most_trials(simulate(fs.fedavg())) >= 32
 
 
 def test_trials_are_scored_in_one_pass_as_they_would_be_alone(monkeypatch):
     base = simulate(fs.fedavg(), devices=jax.devices()[:2])
     trials = variants(base, (None, 0.1, 0), (None, 0.3, 0), (None, 0.03, 0))
     states, rows = run_together(trials)
-    several, passes = base._global_scorer.several, []
-    monkeypatch.setattr(base._global_scorer, "several", lambda *a: passes.append(a) or several(*a))
+    several, passes = base.engine.global_scorer.several, []
+    monkeypatch.setattr(
+        base.engine.global_scorer, "several", lambda *a: passes.append(a) or several(*a)
+    )
     for split, clients in (("val", None), ("test", None), ("test", [1, 4])):
         # An earlier state is none of those that were stepped last, so it is scored by itself.
         for trial, state in (*zip(trials, states, strict=True), (trials[0], rows[0][0][0])):
             alone = dict(base.evaluate(state, split, clients=clients))
             assert dict(trial.evaluate(state, split, clients=clients)) == pytest.approx(alone, 1e-5)
     assert len(passes) == 3
+
+
+def test_a_trial_that_is_behind_catches_up_to_the_bits_of_an_unbroken_batch():
+    base = simulate(fs.scaffold(), sampler="poisson")
+    trials = variants(base, (None, 0.1, 0), (None, 0.3, 0), (None, 0.2, 0))
+    unbroken, _ = run_together(trials)
+    batch, states = Trials(trials), [one.init() for one in trials]
+    states[0] = batch.step([states[0], None, None])[0][0]
+    assert batch.step([states[0], trials[1].init(), None])[0] is None
+    while any(state.round < ROUNDS for state in states):
+        results = batch.step([state if state.round < ROUNDS else None for state in states])
+        states = [new[0] if new else old for old, new in zip(states, results, strict=True)]
+    chex.assert_trees_all_equal(states, unbroken)

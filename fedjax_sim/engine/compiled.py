@@ -1,0 +1,144 @@
+"""Engine: all that a simulation traces and compiles, which its variants share."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, cached_property, partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from fedjax_sim.core import trees
+from fedjax_sim.core.algorithm import Context
+from fedjax_sim.core.task import Model
+from fedjax_sim.core.training import Training
+from fedjax_sim.core.trees import Tree
+from fedjax_sim.data.federated import Split
+from fedjax_sim.engine import server
+from fedjax_sim.engine.backend.device_data import DeviceData
+from fedjax_sim.engine.backend.devices import Devices
+from fedjax_sim.engine.evaluation.by_client import ClientScorer
+from fedjax_sim.engine.evaluation.global_model import GlobalScorer
+from fedjax_sim.engine.program import Program
+from fedjax_sim.engine.round import Round
+from fedjax_sim.engine.runner import Runner
+from fedjax_sim.engine.scalars import RoundScalars
+from fedjax_sim.engine.shapes import Shapes
+from fedjax_sim.engine.sizing import Chunking, Sizing
+
+
+def pooled(program: Program) -> Program:
+    """The program with one client that holds every example."""
+    splits = {
+        name: Split(split.fields, split.offsets[[0, -1]]) for name, split in program.splits.items()
+    }
+    return replace(program, splits=splits)
+
+
+class Engine:
+    """The compiled functions of a program. Each is compiled when it is first called.
+
+    Args:
+        program: The algorithm on the data's own clients, as they are evaluated.
+        trained: The same as it trains, which for a pooled algorithm is with one client.
+        shapes: Those of `trained`.
+        devices: Where it runs.
+        client_ids: The clients' names, for messages.
+        cohort: The usual number of clients in a round.
+        chunk_size: The lanes of a chunk, or 0 to choose them.
+
+    Attributes:
+        round: The round with its phases compiled one by one, as a step runs it.
+        runner: Prepares plans for that round.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        trained: Program,
+        shapes: Shapes,
+        devices: Devices,
+        client_ids: np.ndarray,
+        cohort: int,
+        chunk_size: int,
+    ) -> None:
+        self.program, self.shapes, self.devices, self.cohort = trained, shapes, devices, cohort
+        self._by_client, self._client_ids, self.asked_chunk_size = program, client_ids, chunk_size
+        self.sizing = Sizing(trained, shapes, devices)
+        self.sizing.check_fits(cohort)
+        self.chunking = self.sizing.chunking(cohort, 1 if devices.debug else chunk_size)
+        self._data = DeviceData(program.splits, devices)
+        self.runner = self._make_runner(trained, self.chunking)
+
+        self._plain_server = self._fast_server = partial(server.server_phase, trained)
+        if devices.platform == "cpu" and not devices.debug:
+            self._fast_server = devices.backend.accelerate(self._plain_server)  # type: ignore[assignment]
+        update = devices.compile(self._fast_server, out_shardings=devices.whole)
+        self.round = Round(self.runner, update, trained.main)
+
+        nestable = partial(devices.compile, nestable=True)
+        self.initialize = nestable(self._initialize, out_shardings=devices.whole)
+        self.global_model = nestable(self._with_context(trained.algorithm.global_model))
+        self.diagnose = devices.compile(self._with_context(trained.algorithm.diagnose))
+        self.global_scorer = GlobalScorer(trained, devices)
+        self.client_scorer = cache(self._make_client_scorer)
+        self.whole_round = cache(self._make_whole_round)
+        self.compile_once = cache(devices.compile_across)
+        self.count_flops = cache(self._count_flops)
+
+    @cached_property
+    def hparams_read(self) -> set[str]:
+        """The traced numbers that some hook reads from its context."""
+        return self.shapes.hparams_read(self.cohort)
+
+    @cached_property
+    def costs(self) -> dict[str, float]:
+        """The costs that are the same in every round."""
+        costs, program = self.shapes.costs, self.program
+        memory = costs.step_memory(program.routes[program.main].microbatch)
+        return {
+            "client_bytes_down": costs.bytes_down,
+            "client_bytes_up": costs.bytes_up,
+            "step_memory_traffic_bytes": memory.traffic,
+            "step_peak_memory_bytes": memory.peak,
+            "server_flops_per_round": self.shapes.server_flops(self.cohort),
+        }
+
+    @cached_property
+    def pure_rounds(self) -> dict[bool, Callable[..., Any]]:
+        """`whole_round` for one trial, jitted, by whether it is to be differentiated."""
+        _, round = self.whole_round(1)
+        plain = replace(round, server_phase=self._plain_server)
+        jit = partial(self.devices.compile, nestable=True)
+        return {False: jit(round), True: jit(jax.checkpoint(plain.__call__))}
+
+    def _make_whole_round(self, trials: int) -> tuple[Runner, Round]:
+        """The round as one function to trace, in chunks that suit so many trials under `vmap`."""
+        # Trials fill a device's width without padding, so their chunks can be narrower.
+        width = self.chunking.chunk_size if trials == 1 else self.asked_chunk_size
+        chunking = self.sizing.chunking(self.cohort, width, trials)._replace(streams=1)
+        runner = self._make_runner(self.program, chunking)
+        return runner, Round(runner.phase, self._fast_server, self.program.main)
+
+    def _initialize(self, scalars: RoundScalars, model: Model | None) -> server.Initial:
+        return server.initialize(self.program, self.program.context(scalars), model)
+
+    def _with_context(self, hook: Callable[[Tree, Context], Tree]) -> Callable[..., Tree]:
+        return lambda state, scalars: hook(state, self.program.context(scalars))
+
+    def _count_flops(self) -> None:
+        """Lowers the client's hooks for their FLOPs, which counts as compiling."""
+        started, none = time.perf_counter(), [np.zeros(0)] * len(self.program.routes)
+        self.shapes.costs.flops(none, none)
+        self.devices.compile_seconds += time.perf_counter() - started
+
+    def _make_runner(self, program: Program, chunking: Chunking) -> Runner:
+        return Runner(program, self.cohort, chunking, self.devices, self._data, self._client_ids)
+
+    def _make_client_scorer(self, split: str, finetune: Training | None) -> ClientScorer:
+        def make_runner(scoring: Program) -> Runner:
+            return self._make_runner(scoring, self.sizing.narrowed(self.chunking, scoring))
+
+        state_bytes = trees.nbytes(self.shapes.initial.client)
+        return ClientScorer(self._by_client, split, finetune, make_runner, state_bytes)

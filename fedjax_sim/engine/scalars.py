@@ -1,0 +1,29 @@
+"""The numbers that change between rounds or trials. As arguments, they compile nothing anew."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from fedjax_sim.core.algorithm import Algorithm
+from fedjax_sim.core.schedules import at_round
+from fedjax_sim.core.training import Training
+
+
+class RoundScalars(NamedTuple):
+    """A round's seed, number and hyperparameters, in two arrays for two transfers."""
+
+    counters: Any  # int32 [seed, round]
+    hparams: Any  # float [len(Program.traced)]
+
+    @classmethod
+    def of(cls, seed: int, round: int, hparams: Mapping[str, float]) -> "RoundScalars":
+        values = np.array(list(hparams.values()), jnp.result_type(float))
+        return cls(np.array([seed, round], np.int32), values)
+
+
+def hparams_at(algorithm: Algorithm, training: Training, round: int) -> dict[str, float]:
+    """What hooks find in `context.hparams` in a round, counted from 0."""
+    own = {name: at_round(value, round) for name, value in algorithm.hparams.items()}
+    return training.hparams(round) | own

@@ -1,0 +1,59 @@
+"""Models as .npz files of named arrays, such as a run's params.npz."""
+
+import hashlib
+import zipfile
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.task import Model, Params, Task
+
+
+def arrays_of(model: Model) -> dict[str, np.ndarray]:
+    """A model's parameters and buffers on the host, as its file holds them."""
+    return jax.device_get(model.params | model.buffers)
+
+
+def read_model(path: Path, task: Task) -> Model:
+    """The model in a file, which must have the task's arrays and no others, all finite."""
+    try:
+        with path.open("rb") as stream:
+            archive = np.lib.npyio.NpzFile(stream, allow_pickle=False)
+            saved = {name: np.asarray(values) for name, values in archive.items()}
+    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile) as error:
+        raise UsageError(f"Cannot read {path} as an .npz file: {error}.") from error
+    template = jax.eval_shape(task.init, jax.random.key(0))
+    needed, held = (
+        {name: list(leaf.shape) for name, leaf in arrays.items()}
+        for arrays in (template.params | template.buffers, saved)
+    )
+    for name in needed | held:
+        if needed.get(name) != held.get(name):
+            raise UsageError(
+                f"{path} is of another model: its {name} is {held.get(name, 'absent')}, and this "
+                f"model's is {needed.get(name, 'absent')}."
+            )
+
+    def typed(name: str, dtype: np.dtype) -> np.ndarray:
+        array = saved[name]
+        # NumPy stores a type that it does not know, such as bfloat16, as bare bytes.
+        if array.dtype.kind == "V" and array.dtype.itemsize == dtype.itemsize:
+            array = array.view(dtype)
+        if not ((array.dtype == dtype or array.dtype.kind in "fiu") and np.isfinite(array).all()):
+            raise UsageError(f"The array {name!r} in {path} must hold finite numbers.")
+        return array.astype(dtype, copy=False)
+
+    def filled(arrays: Params) -> Params:
+        return {name: typed(name, like.dtype) for name, like in arrays.items()}  # type: ignore[misc]
+
+    return Model(filled(template.params), filled(template.buffers))
+
+
+def fingerprint(model: Model) -> str:
+    """A hash of a model's arrays."""
+    digest = hashlib.sha256()
+    for name, array in sorted(arrays_of(model).items()):
+        digest.update(name.encode() + np.asarray(array).tobytes())
+    return digest.hexdigest()[:16]
