@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
+import jax
 import numpy as np
 
+from fedjax_sim.core import trees
 from fedjax_sim.core.errors import UsageError, check_choice
 from fedjax_sim.core.settings import check_count
 from fedjax_sim.core.task import Model, Task
@@ -30,7 +32,7 @@ from fedjax_sim.runs.settings.build import make_simulation, settings_of
 from fedjax_sim.runs.settings.config import SETTING_NAMES, RunConfig, all_settings, declared
 from fedjax_sim.runs.settings.options import RunOptions
 from fedjax_sim.runs.settings.processes import Hosts
-from fedjax_sim.runs.tasks import make_task
+from fedjax_sim.runs.tasks import make_task, vocab_size
 
 _NAME_CODE = {one.name for one in all_settings() if one.metadata["imports"]}
 
@@ -140,6 +142,7 @@ class LoadedRun(RunFolder):
         settings = {name: value for name, value in self.settings.items() if name in own}
         new = new_examples(data, self._reference, settings | reading)
         task = self._task("loss", "metrics")
+        self._check_token_ids(task, vocab_size(new))
         if "disparity" in RunOptions(diagnostics=self.settings.get("diagnostics")).diagnostic_names:
             task = make_task(task, new, metrics=disparity(new))
         return score_model(task, self._global_model, new)
@@ -168,6 +171,17 @@ class LoadedRun(RunFolder):
         # The settings arrange an object only as they did in the run. Any other is the result.
         arranged = isinstance(data, FederatedData) and not made_in_python
         return make_simulation(self._config, data if arranged else None)
+
+    def _check_token_ids(self, task: Task, needed: int | None) -> None:
+        """Refuses whole numbers past the training data's largest, if the model looks them up."""
+        examples = self.config["examples"]
+        if needed and (known := examples["vocab_size"]) and needed > known:
+            wider = stand_in(examples | {"vocab_size": needed}, self.preprocessing)
+            tasks = (task, make_task(self._setting("model"), wider, task.kind))
+            if len({trees.size(jax.eval_shape(one.init, jax.random.key(0))) for one in tasks}) > 1:
+                raise UsageError(
+                    f"The data has the token id {needed - 1}, and the model's end at {known - 1}."
+                )
 
     def _chosen(self, checkpoint: int | str) -> int | None:
         saved = self._checkpoints.rounds()

@@ -108,3 +108,11 @@ def test_a_cosine_ends_with_the_run_which_then_cannot_be_extended(tmp_path):
     assert_same_run(tmp_path / "flags", tmp_path / "functions")
     with pytest.raises(fs.UsageError, match=r"cosine:4.*they must stay 4"):
         fs.train(**shared | {"rounds": 8}, **flags, out=tmp_path / "flags")
+
+
+def test_token_ids_that_the_model_lacks_are_refused(tmp_path):
+    x = np.arange(40).reshape(20, 2) % 10
+    data = fs.FederatedData.from_arrays(x, x[:, 0] % 4 // 2, np.arange(20) % 2)
+    fs.train(data=data, model="bag_logreg", rounds=0, out=tmp_path)
+    with pytest.raises(fs.UsageError, match="token id 10, and the model's end at 9"):
+        fs.load_run(tmp_path).evaluate(fs.FederatedData.from_arrays(x + 1, x[:, 0] % 4 // 2))

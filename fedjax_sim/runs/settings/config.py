@@ -145,6 +145,11 @@ def _take_data(given: dict[str, Any]) -> Any:
 
     data = given.pop("data")
     check_kind("data", data, FederatedData, "a path, or a FederatedData as from from_arrays")
+    splitting = [name for name in ("split", "split_by", "stratify", "split_gap") if name in given]
+    if len(data.splits) > 1 and (idle := [name for name in splitting if given[name] is not False]):
+        raise UsageError(
+            f"{idle[0]} cannot change a FederatedData that is split already. Give it to load_data."
+        )
     given.setdefault("dataset", "custom")
     return data
 
