@@ -113,8 +113,10 @@ def fcfl(
 
         def pareto() -> tuple[jax.Array, jax.Array]:
             vectors = jnp.vstack([loss_grads, jnp.where(excess.max() < 0, 0, gg)])
+            # The host has no derivatives, so a gradient through rounds takes alpha as a constant.
+            constant = jax.lax.stop_gradient(vectors)
             alpha = jax.pure_callback(
-                pareto_weights, vectors[:, 0], vectors, vmap_method="sequential"
+                pareto_weights, constant[:, 0], constant, vmap_method="sequential"
             )
             return _dot(alpha, vectors), server.temperatures
 

@@ -3,17 +3,17 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.lax import stop_gradient
 
 from fedjax_sim.algos.compose.averaging import compose
 from fedjax_sim.algos.compose.part import Local, Part
 from fedjax_sim.core.algorithm import Algorithm
 from fedjax_sim.core.hparams import non_negative
+from fedjax_sim.core.numerics import divide, stop_local_gradient
 from fedjax_sim.core.task import Examples, Forward
 from fedjax_sim.core.training import Schedule
 
 POWER_ITERATIONS = 10
-TINY = 1e-30  # keeps the gradient of a norm finite where a feature map is all zeros
+TINY = 1e-30  # a squared norm up to this is that of a feature map of zeros
 
 
 def fedalign(*, mu: float | Schedule = 0.45) -> Algorithm:
@@ -36,10 +36,11 @@ def fedalign(*, mu: float | Schedule = 0.45) -> Algorithm:
 
     def loss(forward: Forward, examples: Examples, local: Local) -> jax.Array:
         full_in, full_out, narrow_in, narrow_out = forward.extras["last_stage"]
-        target = lipschitz(*stop_gradient((full_in, full_out)))
+        target = lipschitz(*stop_local_gradient((full_in, full_out)))
         gaps = (lipschitz(narrow_in, narrow_out) - target) ** 2
         ce, lip = examples.mean(local.task.loss(forward.outputs, examples)), examples.mean(gaps)
-        return local.hparams["mu"] * stop_gradient(jnp.where(lip > 0, ce / lip, 0)) * gaps
+        ratio = stop_local_gradient(jnp.where(lip > 0, divide(ce, lip), 0))
+        return local.hparams["mu"] * ratio * gaps
 
     part = Part(
         name="fedalign",
@@ -61,11 +62,17 @@ def lipschitz(before: jax.Array, after: jax.Array) -> jax.Array:
 
     def iterate(v: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
         v = jnp.einsum("ncd,nd->nc", x, jnp.einsum("ncd,nc->nd", x, v))
-        norm = jnp.sqrt(jnp.sum(v * v, axis=1) + TINY)
-        return v / norm[:, None], norm
+        square = jnp.sum(v * v, axis=1)
+        return v / _root(square, 1)[:, None], square
 
-    _, norms = jax.lax.scan(iterate, jnp.ones(x.shape[:2], x.dtype), length=POWER_ITERATIONS)
-    return jnp.sqrt(norms[-1])
+    _, squares = jax.lax.scan(iterate, jnp.ones(x.shape[:2], x.dtype), length=POWER_ITERATIONS)
+    return _root(_root(squares[-1], 0), 0)
+
+
+def _root(square: jax.Array, otherwise: float) -> jax.Array:
+    """The square root, or `otherwise` next to zero, where its derivatives are not finite."""
+    vanishes = square <= TINY
+    return jnp.where(vanishes, otherwise, jnp.sqrt(jnp.where(vanishes, 1, square)))
 
 
 def _pooling(size: int, bins: int) -> np.ndarray:

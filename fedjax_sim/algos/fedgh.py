@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from fedjax_sim.algos.compose.averaging import compose
 from fedjax_sim.algos.compose.part import Part, one_by_one
 from fedjax_sim.algos.diagnostics import conflict_share, gram
+from fedjax_sim.core import numerics
 from fedjax_sim.core.algorithm import Algorithm, Context, Uploads
 from fedjax_sim.core.task import Params
 
@@ -54,7 +55,7 @@ def harmonize(dots: jax.Array, orders: jax.Array) -> jax.Array:
         def meet(h: jax.Array, j: jax.Array) -> tuple[jax.Array, None]:
             dot = jnp.sum(h * dots[j])
             conflict = (dot < 0) & (j != i) & (dots[j, j] > 0)
-            return h.at[j].add(jnp.where(conflict, -dot / dots[j, j], 0)), None
+            return h.at[j].add(jnp.where(conflict, numerics.divide(-dot, dots[j, j]), 0)), None
 
         return jax.lax.scan(meet, jax.nn.one_hot(i, len(dots), dtype=dots.dtype), order)[0]
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from fedjax_sim.algos.compose.averaging import compose
 from fedjax_sim.algos.compose.part import Local, Part
-from fedjax_sim.core import trees
+from fedjax_sim.core import numerics, trees
 from fedjax_sim.core.algorithm import Algorithm, Aside, Context, Uploads
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.task import Model, Params
@@ -32,7 +32,7 @@ def fednova() -> Algorithm:
     """
 
     def normalize(delta: Params, local: Local) -> Params:
-        return trees.scale(jnp.where(local.steps > 0, 1 / _work(local), 0), delta)
+        return trees.scale(jnp.where(local.steps > 0, numerics.divide(1.0, _work(local)), 0), delta)
 
     def finish(trained: Model, delta: Params, local: Local) -> tuple[tuple[jax.Array, Aside], None]:
         tau_i = 1.0 * local.steps if PROXIMAL in local.hparams else _work(local)
@@ -41,7 +41,7 @@ def fednova() -> Algorithm:
     def tau_eff(uploads: Uploads, context: Context) -> jax.Array:
         tau, (working,) = uploads.mean
         # Idle clients added zeros to both this mean and that of the deltas.
-        return jnp.where(working > 0, tau / working**2, 0)
+        return jnp.where(working > 0, numerics.divide(tau, working**2), 0)
 
     part = Part(name="fednova", init_server=_check, delta=normalize, finish=finish, scale=tau_eff)
     return compose(part)
@@ -60,8 +60,10 @@ def _work(local: Local) -> jax.Array:
 
 def _geometric(x: jax.Array, terms: jax.Array) -> jax.Array:
     """(1 - (1 - x)^terms) / x. As written, it would lose all its digits for an x near 1e-7."""
-    numerator = jnp.where(x < 1, -jnp.expm1(terms * jnp.log1p(-x)), 1 - (1 - x) ** terms)
-    return jnp.where(x > 0, numerator / x, terms)
+    logarithm = jnp.log1p(-jnp.where(x < 1, x, 0))
+    numerator = jnp.where(x < 1, -jnp.expm1(terms * logarithm), 1 - (1 - x) ** terms)
+    near_zero = terms - x * terms * (terms - 1) / 2  # has the right slope at x = 0 too
+    return jnp.where(x > 0, numerics.divide(numerator, x), near_zero)
 
 
 def _check(params: Params, context: Context) -> None:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from fedjax_sim.algos.compose.averaging import compose
 from fedjax_sim.algos.compose.part import Local, Part
-from fedjax_sim.core import trees
+from fedjax_sim.core import jaxprs, trees
 from fedjax_sim.core.algorithm import Algorithm
 from fedjax_sim.core.batch import Gradient
 from fedjax_sim.core.hparams import non_negative
@@ -47,7 +47,10 @@ def fedsam(*, rho: float | Schedule = 0.1, eta: float | Schedule | None = None) 
     def gradient(gradient_at: Callable[[Model], Gradient], model: Model, local: Local) -> Gradient:
         first, y = gradient_at(model), model.params
         ascent = stretch(first.grads, y, local)
-        length = local.hparams["rho"] / (trees.norm(ascent) + TINY)
+        norm = trees.norm(ascent)
+        length = local.hparams["rho"] / (norm + TINY)
+        # e is zero for a zero gradient either way, but a slope of rho / TINY would soon overflow.
+        length = jaxprs.uncosted(length, jnp.where(norm > 0, length, 0))
         e = trees.scale(length, stretch(ascent, y, local))
         return first._replace(grads=gradient_at(model._replace(params=trees.add(y, e))).grads)
 

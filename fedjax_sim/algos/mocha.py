@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedjax_sim.algos.compose.part import one_by_one
-from fedjax_sim.core import jaxprs, trees
+from fedjax_sim.core import jaxprs, numerics, trees
 from fedjax_sim.core.algorithm import Algorithm, Client, Context, Pass, Upload, Uploads
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.hparams import positive
@@ -157,7 +157,7 @@ def _ascend(carry: Carry, example: Examples, client: Client) -> tuple[Carry, jax
     x = _features(client.task, w, example)
     margin = y * trees.dot(x, trees.add(w, trees.scale(s, carry.u)))
     # For x = 0 this is 1 / 0, and the clip gives the exact maximum, a = 1.
-    new = jnp.clip(a + n * (1 - margin) / (s * trees.dot(x, x)), 0, 1)
+    new = jnp.clip(a + numerics.divide(n * (1 - margin), s * trees.dot(x, x)), 0, 1)
     return carry._replace(u=trees.add(carry.u, trees.scale((new - a) * y / n, x))), new[None]
 
 
@@ -190,6 +190,8 @@ def _update(
 
     def relearn() -> Server:
         flat = jnp.hstack([rows.reshape(len(rows), -1) for rows in jax.tree.leaves(w)])
+        # The host has no derivatives, so a gradient through rounds takes Sigma as a constant.
+        flat = jax.lax.stop_gradient(flat)
         sigma, safety = jax.pure_callback(
             task_covariance, (new.sigma, new.safety), flat, vmap_method="sequential"
         )

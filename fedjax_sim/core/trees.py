@@ -5,24 +5,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
+
+from fedjax_sim.core import numerics
 
 Tree = Any
 Scalar = jax.Array | float
 
-
-def add(a: Tree, b: Tree) -> Tree:
-    """a + b."""
-    return jax.tree.map(jnp.add, a, b)
-
-
-def sub(a: Tree, b: Tree) -> Tree:
-    """a - b."""
-    return jax.tree.map(jnp.subtract, a, b)
-
-
-def scale(factor: Scalar, a: Tree) -> Tree:
-    """factor * a."""
-    return jax.tree.map(lambda leaf: factor * leaf, a)
+add = optax.tree.add  # (a, b) -> a + b
+sub = optax.tree.sub  # (a, b) -> a - b
+scale = optax.tree.scale  # (factor, a) -> factor * a
 
 
 def zeros_like(a: Tree) -> Tree:
@@ -36,17 +28,17 @@ def dot(a: Tree, b: Tree) -> jax.Array:
 
 
 def norm(a: Tree) -> jax.Array:
-    """The Euclidean norm over all leaves together. Its gradient at zero is NaN; `dot`'s is not."""
-    return jnp.sqrt(dot(a, a))
+    """The Euclidean norm over all leaves together. Its gradient at zero is zero."""
+    return numerics.sqrt(optax.tree.norm(a, squared=True))
 
 
 def where(condition: Any, a: Tree, b: Tree) -> Tree:
-    """`a` if the scalar `condition` holds, else `b`."""
+    """`a` if the scalar `condition` holds, else `b`. A leaf that both share costs nothing."""
     return jax.tree.map(lambda u, v: u if u is v else jnp.where(condition, u, v), a, b)
 
 
 def size(a: Tree) -> int:
-    """The number of entries in all leaves."""
+    """The number of entries in all leaves, which may be abstract."""
     return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(a))
 
 

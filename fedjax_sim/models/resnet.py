@@ -10,6 +10,7 @@ from functools import partial
 import jax
 from flax import nnx
 
+from fedjax_sim.core.numerics import stop_local_gradient
 from fedjax_sim.models.dense import TORCH, Named
 from fedjax_sim.models.norms import BatchStatisticsNorm
 from fedjax_sim.models.spec import ModelSpec
@@ -105,7 +106,7 @@ class ResNet(nnx.Module):
         after = self.stage4(before)
         features = after.mean(axis=(1, 2))
         # Compilation drops this pair unless an algorithm reads it.
-        narrow = jax.lax.stop_gradient(before[..., : int(_NARROW * before.shape[-1])])
+        narrow = stop_local_gradient(before[..., : int(_NARROW * before.shape[-1])])
         return {
             "outputs": self.head(features),
             "features": features,

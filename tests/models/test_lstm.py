@@ -60,6 +60,18 @@ def test_gradients_match_autodiff_of_the_plain_form_for_each_client_under_vmap(l
         assert_close(ours, theirs)
 
 
+def test_a_gradient_of_its_gradient_matches_finite_differences():
+    layer, x = Lstm(2, 3, nnx.Rngs(0)), jnp.ones((3, 2, 2))
+
+    @jax.jit
+    @jax.value_and_grad
+    def squared_slope(x):
+        return jnp.sum(jax.grad(lambda x: layer(x).sum())(x) ** 2)
+
+    above, below = squared_slope(x + 0.01)[0], squared_slope(x - 0.01)[0]
+    assert_close(squared_slope(x)[1].sum(), (above - below) / 0.02, 1e-2)
+
+
 def test_time_loops_hold_no_product_but_the_recurrent_one():
     apply, params = layer()
     gradient = jax.grad(lambda params, x: apply(params, x).sum(), argnums=(0, 1))

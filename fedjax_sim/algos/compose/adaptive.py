@@ -12,7 +12,7 @@ import optax
 
 from fedjax_sim.algos.compose.averaging import compose
 from fedjax_sim.algos.compose.part import Part
-from fedjax_sim.core import trees
+from fedjax_sim.core import numerics, trees
 from fedjax_sim.core.algorithm import Algorithm, Context
 from fedjax_sim.core.errors import UsageError, check_choice
 from fedjax_sim.core.hparams import positive, zero_to_one
@@ -59,7 +59,7 @@ def adaptive(
             rate, t = now["server_lr"], state.t + 1
             if form == "code" and "b2" in hparams:
                 rate *= jnp.sqrt(1 - now["b2"] ** t) / (1 - b1**t)
-            step = jax.tree.map(lambda m, v: rate * m / (jnp.sqrt(v) + tau), m, v)
+            step = jax.tree.map(lambda m, v: rate * m / (numerics.sqrt(v) + tau), m, v)
             return step, Moments(m, v, t)
 
         return optax.GradientTransformation(init, update)

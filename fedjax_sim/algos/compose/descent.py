@@ -53,6 +53,7 @@ def step(
         gradient = batch.gradient(descent.model)
     grads, params = gradient.grads, descent.model.params
     if "clip_norm" in context.hparams:
+        # optax.clip_by_global_norm takes two operations for each entry, where a client needs one.
         limit = context.hparams["clip_norm"]
         grads = trees.scale(limit / jnp.maximum(trees.norm(grads), limit), grads)
     updates, optimizer = client_optimizer(context).update(correct(grads), descent.optimizer, params)
