@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -143,6 +144,7 @@ def test_local_passes_over_a_rate_that_diverges_and_falls_back_on_client_lr_with
     assert_close(vector(sim.model(state, 0).params), np.array([1.0, 2.0]))
 
 
+@pytest.mark.slow
 def test_local_reproduces_leafs_accuracy_on_synthetic():
     data = fs.load_data("synthetic")
     task, training = fs.make_task("leaf_logreg", data), fs.Training(batch_size=5)
@@ -176,7 +178,7 @@ def test_reptile_with_one_full_batch_is_fedsgd_and_evaluation_changes_nothing():
     state, w, _ = follow(sim, lambda w, i, steps: sgd(w, steps, lr=1.5 * LR), equally)
     before = jax.tree.map(np.copy, state.server)
     tuned = sim.evaluate(state, finetune=fs.Training(batch_size=4, local_steps=5))
-    assert jax.tree.all(jax.tree.map(np.array_equal, before, state.server))
+    chex.assert_trees_all_equal(before, state.server)
     test, untuned = sim.data.splits["test"].fields, sim.evaluate(state)
     correct = loops.logits(w, test["x"]).argmax(axis=1) == test["y"]
     assert untuned["test_accuracy"] == pytest.approx(correct.mean())

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, partial, reduce
+from operator import add
 from typing import NamedTuple
 
 import jax
@@ -111,14 +112,31 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", {**ALGORITHMS, **CASES})
-def test_conforms(name):
-    assert name in CASES, f"{name} is in the catalog, and needs a case here with its traffic."
-    case = CASES[name]
+# A check's time goes mostly into the round that all Parts share. So the quick suite checks the Parts
+# several at a time, and the slow suite checks each alone.
+COMBINED = [
+    ("fedprox", "fedsam", "fedinit", "fedavgm", "conflicts", "divergence"),
+    ("scaffold", "fednova", "fedadam", "fedgh", "reptile"),
+    ("qfedavg", "fedsgd", "fedyogi", "ditto", "fedntd"),
+    ("minibatch_sgd", "fedper", "fedadagrad"),
+    ("moon", "fedalign", "scaffold, option 1"),
+]
+ALONE = [
+    pytest.param((name,), marks=[pytest.mark.slow] * any(name in names for names in COMBINED))
+    for name in {**ALGORITHMS, **CASES}
+]
+
+
+@pytest.mark.parametrize("names", [*COMBINED, *ALONE], ids="+".join)
+def test_conforms(names):
+    assert set(names) <= CASES.keys(), f"{names} is in the catalog, and needs a case here."
+    cases = [CASES[name] for name in names]
+    methods = [ALGORITHMS[name.partition(",")[0]](**CASES[name].hparams) for name in names]
+    # Each method sends the model, which travels once, and adds to or takes from that.
     fs.check_algorithm(
-        ALGORITHMS[name.partition(",")[0]](**case.hparams),
-        *case.problem(),
-        bytes_down=lambda p: 4 * case.down(p),
-        bytes_up=lambda p: 4 * case.up(p),
-        server_rows=case.server_rows,
+        reduce(add, methods),
+        *cases[0].problem(),
+        bytes_down=lambda p: 4 * (p + sum(case.down(p) - p for case in cases)),
+        bytes_up=lambda p: 4 * (p + sum(case.up(p) - p for case in cases)),
+        server_rows=cases[0].server_rows,
     )

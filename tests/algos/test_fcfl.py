@@ -145,6 +145,7 @@ def test_stage_2_finds_the_best_direction_that_harms_nobody(scale):
     assert np.isfinite(pareto_weights(np.zeros((3, 2)))).all()
 
 
+@pytest.mark.slow
 def test_the_authors_toy_problem_reaches_its_exact_optima():
     u, budget = np.full(20, 20**-0.5), [0.0]
 

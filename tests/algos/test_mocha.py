@@ -190,6 +190,7 @@ def test_other_tasks_and_models_are_refused():
             simulation(mocha(), model=model)
 
 
+@pytest.mark.slow
 def test_the_gap_closes_on_the_authors_data(real_data):
     cells = loadmat(real_data / "multitask" / "small.mat")
     tasks = zip(cells["X"].ravel(), cells["Y"].ravel(), strict=True)

@@ -47,6 +47,7 @@ def test_the_options_agree_after_one_full_batch_step():
     assert_close(*(controls(sim, run(sim, 3)[0]) for sim in sims))
 
 
+@pytest.mark.slow
 def test_it_reaches_the_optimum_of_mismatched_quadratics_where_fedavg_does_not():
     def error(algorithm, cohort):
         training = fs.Training(client_lr=0.02, local_steps=10)

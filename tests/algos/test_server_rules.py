@@ -169,6 +169,7 @@ def test_fednova_with_fedproxs_term_of_any_strength():
         follow(sim, train, partial(normalized, weights=partial(sizes, sim), mu=mu.value))
 
 
+@pytest.mark.slow
 def test_fednova_finds_the_true_optimum_where_fedavg_favours_clients_with_more_steps():
     centres, counts = ((4.0, 0.0), (0.0, 4.0), (-1.0, -1.0)), (1, 3, 8)
     # A small client rate is the limit in question, and the server's rate makes up for it.
