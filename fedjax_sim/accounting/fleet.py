@@ -19,7 +19,7 @@ class Speeds(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Hardware:
-    """Every client's device, and the server's patience."""
+    """The speed and dropout rate of every client's device, and the server's deadline."""
 
     speeds: Speeds | None  # None if only dropout is simulated
     dropout: np.ndarray  # by client index, the chance that an update is lost
@@ -47,6 +47,6 @@ class Hardware:
 
     @cached_property
     def fingerprint(self) -> str:
-        """It changes with any device, and not with the last bits of a machine's `exp`."""
+        """A hash of the devices, in float32 so that it ignores how a machine rounds `exp`."""
         figures = np.array([self.dropout, *(self.speeds or ())], np.float32)
         return hashlib.sha256(figures.tobytes()).hexdigest()[:16]

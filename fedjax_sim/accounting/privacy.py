@@ -1,4 +1,4 @@
-"""Epsilon, from dp-accounting's Renyi accountant. That is slow to import, and so imported late."""
+"""Epsilon, from dp-accounting's Renyi accountant, which is imported late because that is slow."""
 
 import logging
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ _NOISES = (1e-2, 1e6)  # the range in which a multiplier is looked for
 
 
 def epsilon_after(guarantee: Guarantee, rounds: int) -> float:
-    """The epsilon spent in this many rounds. It is infinite without noise."""
+    """The epsilon that `rounds` rounds under `guarantee` spend. It is infinite without noise."""
     from dp_accounting.rdp import compute_epsilon
 
     if not rounds:
@@ -62,13 +62,13 @@ def _one_round(guarantee: Guarantee) -> tuple[list[float], Any]:
 
     noise = dp_accounting.GaussianDpEvent(guarantee.noise)
     accountant = dp_accounting.rdp.RdpAccountant()
-    with _quietly():
+    with _without_convergence_warnings():
         accountant.compose(dp_accounting.PoissonSampledDpEvent(guarantee.rate, noise))
     return accountant.orders.tolist(), accountant.rdp
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def _without_convergence_warnings() -> Iterator[None]:
     """The accountant warns of each order whose series does not converge, and leaves it out."""
 
     def important(record: logging.LogRecord) -> bool:

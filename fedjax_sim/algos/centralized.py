@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import optax
 
-from fedjax_sim.algos.compose import descent, pairing
+from fedjax_sim.algos.compose import combining, descent
 from fedjax_sim.algos.compose.optimizers import client_optimizer
 from fedjax_sim.core.algorithm import Algorithm, Client, Context, Pass, Upload, Uploads
 from fedjax_sim.core.task import Model
@@ -31,7 +31,7 @@ def centralized() -> Algorithm:
     """
 
     def init(model: Model, context: Context) -> Learner:
-        pairing.check_serverless("centralized", context)
+        combining.check_serverless("centralized", context)
         return Learner(model, client_optimizer(context).init(model.params))
 
     def resume(previous: None, client: Client) -> descent.Descent:

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_sim.algos.compose.averaging import compose
-from fedjax_sim.algos.compose.part import Local, Part, one_by_one
+from fedjax_sim.algos.compose.part import Local, Part, single_uploads
 from fedjax_sim.core import trees
 from fedjax_sim.core.algorithm import Algorithm, Aside, Context, Uploads
 from fedjax_sim.core.task import Model, Params
@@ -42,16 +42,16 @@ def divergence() -> Algorithm:
     def finish(trained: Model, delta: Params, local: Local) -> tuple[Aside, None]:
         return Aside(trees.sub(local.shared(trained.params), local.params)), None
 
-    def measure(deltas: Uploads, own: Uploads, moved: Params, context: Context) -> dict:
-        gaps = trees.sub(one_by_one(own).messages.value, moved)
+    def measure(deltas: Uploads, own: Uploads, change: Params, context: Context) -> dict:
+        gaps = trees.sub(single_uploads(own).messages.value, change)
         return {"divergence": trees.dot(gaps, gaps) / own.delivered}
 
     return compose(Part(name="divergence", finish=finish, metrics=measure, needs_each=True))
 
 
-def conflict_share(deltas: Uploads, own: Uploads, moved: Params, context: Context) -> dict:
+def conflict_share(deltas: Uploads, own: Uploads, change: Params, context: Context) -> dict:
     """The `metrics` hook of `conflicts`."""
-    dots = gram(one_by_one(deltas).messages)
+    dots = gram(single_uploads(deltas).messages)
     return {"conflict_share": jnp.sum(dots < 0) / (len(dots) * (len(dots) - 1))}
 
 

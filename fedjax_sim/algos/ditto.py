@@ -2,8 +2,8 @@
 
 from fedjax_sim.algos.compose import descent
 from fedjax_sim.algos.compose.averaging import compose
-from fedjax_sim.algos.compose.kept import Kept
 from fedjax_sim.algos.compose.part import Local, Part
+from fedjax_sim.algos.compose.stored_model import StoredModel
 from fedjax_sim.core import trees
 from fedjax_sim.core.algorithm import Algorithm
 from fedjax_sim.core.batch import Batch
@@ -37,10 +37,10 @@ def ditto(*, lambda_: float | Schedule = 0.1) -> Algorithm:
         hparams={"lambda": lambda_},
         hparam_checks={"lambda": non_negative},
         forbids={"personal": "it pulls a whole personal model toward a whole global one"},
-        init_client=Kept.none,
-        begin=lambda local: descent.start(local.state.otherwise(local.received), local),
+        init_client=StoredModel.empty,
+        begin=lambda local: descent.start(local.state.or_else(local.received), local),
         step=step,
-        finish=lambda trained, delta, local: (None, Kept.of(local.carry.model)),
-        client_model=lambda model, v: v.otherwise(model),
+        finish=lambda trained, delta, local: (None, StoredModel.of(local.carry.model)),
+        client_model=lambda model, v: v.or_else(model),
     )
     return compose(part)

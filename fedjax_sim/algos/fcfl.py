@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from fedjax_sim.algos.compose.part import one_by_one
+from fedjax_sim.algos.compose.part import single_uploads
 from fedjax_sim.algos.fcfl_directions import min_max_weight, pareto_weights, smooth_max_weights
 from fedjax_sim.core import trees
 from fedjax_sim.core.algorithm import Algorithm, Client, Context, Pass, Upload, Uploads
@@ -96,7 +96,7 @@ def fcfl(
     def update(
         server: Server, uploads: Uploads, context: Context
     ) -> tuple[Server, Mapping[str, Scalar]]:
-        each, hparams = one_by_one(uploads), context.hparams
+        each, hparams = single_uploads(uploads), context.hparams
         losses, disparities = each.messages.values.T
         loss_grads, disparity_grads = each.messages.gradients.swapaxes(0, 1)
         budgets = hparams.get("eps", 1) if own is None else jnp.array(own, float)[each.clients]

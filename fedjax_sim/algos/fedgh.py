@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_sim.algos.compose.averaging import compose
-from fedjax_sim.algos.compose.part import Part, one_by_one
+from fedjax_sim.algos.compose.part import Part, single_uploads
 from fedjax_sim.algos.diagnostics import conflict_share, gram
 from fedjax_sim.core import numerics
 from fedjax_sim.core.algorithm import Algorithm, Context, Uploads
@@ -28,7 +28,7 @@ def fedgh() -> Algorithm:
     """
 
     def aggregate(deltas: Uploads, own: Uploads, context: Context) -> Params:
-        each = one_by_one(deltas)
+        each = single_uploads(deltas)
         # Drawn for the sorted cohort, so that it does not matter how the plan lists its clients.
         ranked = jnp.argsort(each.clients)
         everyone = jnp.tile(ranked, (len(ranked), 1))

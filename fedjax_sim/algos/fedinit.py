@@ -1,7 +1,7 @@
 """FedInit: relaxed initialization."""
 
 from fedjax_sim.algos.compose.averaging import compose
-from fedjax_sim.algos.compose.part import Local, Part, equally
+from fedjax_sim.algos.compose.part import Local, Part, equal_weight
 from fedjax_sim.core import trees
 from fedjax_sim.core.algorithm import Algorithm
 from fedjax_sim.core.errors import check_choice
@@ -40,6 +40,6 @@ def fedinit(*, beta: float | Schedule = 0.1, rule: str = "code") -> Algorithm:
         start=lambda local: trees.add(local.params, away(local)),
         finish=lambda trained, delta, local: (None, local.shared(trained.params)),
         delta=(lambda delta, local: trees.add(delta, away(local))) if rule == "paper" else None,
-        weight=equally,
+        weight=equal_weight,
     )
     return compose(part)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_sim.algos.compose import descent, pairing
+from fedjax_sim.algos.compose import combining, descent
 from fedjax_sim.core.algorithm import Algorithm, Client, Context, Pass, Upload
 from fedjax_sim.core.batch import Batch
 from fedjax_sim.core.errors import UsageError
@@ -62,7 +62,7 @@ def local(*, rates: Sequence[float] | float | None = DECADES) -> Algorithm:
         return replace(context, hparams={**context.hparams, "client_lr": rate})
 
     def init_server(model: Model, context: Context) -> Model:
-        pairing.check_serverless("local", context)
+        combining.check_serverless("local", context)
         return model
 
     def init_client(model: Model, context: Context) -> Candidates:

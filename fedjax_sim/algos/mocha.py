@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_sim.algos.compose.part import one_by_one
+from fedjax_sim.algos.compose.part import single_uploads
 from fedjax_sim.core import jaxprs, numerics, trees
 from fedjax_sim.core.algorithm import Algorithm, Client, Context, Pass, Upload, Uploads
 from fedjax_sim.core.errors import UsageError
@@ -182,7 +182,7 @@ def _end(carry: Carry, client: Client) -> Upload:
 def _update(
     server: Server, uploads: Uploads, context: Context, block: int | None
 ) -> tuple[Server, Mapping[str, Scalar]]:
-    each = one_by_one(uploads)
+    each = single_uploads(uploads)
     v = jax.tree.map(lambda rows, u: rows.at[each.clients].add(u), server.v, each.messages)
     # From V every time. The authors' code adds to W, which goes wrong once Sigma has changed.
     w = _combine(server.sigma / context.hparams["lambda"], v)

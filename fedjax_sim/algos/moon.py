@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_sim.algos.compose.averaging import compose
-from fedjax_sim.algos.compose.kept import Kept
 from fedjax_sim.algos.compose.part import Local, Part
+from fedjax_sim.algos.compose.stored_model import StoredModel
 from fedjax_sim.core.algorithm import Algorithm
 from fedjax_sim.core.hparams import non_negative, positive
 from fedjax_sim.core.task import Examples, Forward
@@ -34,7 +34,7 @@ def moon(*, mu: float | Schedule = 1.0, tau: float | Schedule = 0.5) -> Algorith
     def loss(forward: Forward, examples: Examples, local: Local) -> jax.Array:
         z_g, z_p = (
             local.task.apply(model, examples, train=False).extras["features"]
-            for model in (local.received, local.state.otherwise(local.received))
+            for model in (local.received, local.state.or_else(local.received))
         )
         term = contrast(forward.extras["features"], z_g, z_p, local.hparams["tau"])
         return local.hparams["mu"] * term
@@ -44,9 +44,9 @@ def moon(*, mu: float | Schedule = 1.0, tau: float | Schedule = 0.5) -> Algorith
         hparams={"mu": mu, "tau": tau},
         hparam_checks={"mu": non_negative, "tau": positive},
         needs=frozenset({"features"}),
-        init_client=Kept.none,
+        init_client=StoredModel.empty,
         loss=loss,
-        finish=lambda trained, delta, local: (None, Kept.of(trained)),
+        finish=lambda trained, delta, local: (None, StoredModel.of(trained)),
     )
     return compose(part)
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_sim.algos.compose.averaging import compose
-from fedjax_sim.algos.compose.part import Part, equally, one_by_one
+from fedjax_sim.algos.compose.part import Part, equal_weight, single_uploads
 from fedjax_sim.core import trees
 from fedjax_sim.core.algorithm import Algorithm, Context, Uploads
 from fedjax_sim.core.hparams import non_negative
@@ -35,7 +35,7 @@ def qfedavg(*, q: float | Schedule = 1.0) -> Algorithm:
 
     def aggregate(deltas: Uploads, losses: Uploads, context: Context) -> Params:
         q, lr = context.hparams["q"], context.hparams["client_lr"]
-        delta, loss = one_by_one(deltas).messages, one_by_one(losses).messages
+        delta, loss = single_uploads(deltas).messages, single_uploads(losses).messages
         # F^q over its sum, by logarithms: F^q itself leaves float32's range at moderate q.
         shares = jax.nn.softmax(q * jnp.log(loss))
         h = shares * (q * jax.vmap(trees.dot)(delta, delta) / (lr * loss) + 1)
@@ -49,7 +49,7 @@ def qfedavg(*, q: float | Schedule = 1.0) -> Algorithm:
         forbids={"scale": "it derives the length of the server's step from the plain updates"},
         survey=lambda batch, local: batch.loss(local.received) + 1e-10,
         finish=lambda trained, delta, local: (local.survey, None),
-        weight=equally,
+        weight=equal_weight,
         aggregate=aggregate,
         needs_each=True,
         sampler=by_size,

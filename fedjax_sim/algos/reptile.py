@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_sim.algos.compose.averaging import compose
-from fedjax_sim.algos.compose.part import Part, equally
+from fedjax_sim.algos.compose.part import Part, equal_weight
 from fedjax_sim.core.algorithm import Algorithm, Context, Uploads
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.hparams import non_negative
@@ -54,7 +54,7 @@ def reptile(*, e_start: float = 1.0, e_end: float | None = None, T: int | None =
             "T": partial(check_count, least=1),
         },
         batches=_fixed_steps,
-        weight=equally,
+        weight=equal_weight,
         scale=step_size,
     )
     return compose(part)

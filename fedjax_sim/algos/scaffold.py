@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 
 from fedjax_sim.algos.compose.averaging import compose
-from fedjax_sim.algos.compose.part import Local, Part, equally
+from fedjax_sim.algos.compose.part import Local, Part, equal_weight
 from fedjax_sim.core import trees
 from fedjax_sim.core.algorithm import Algorithm, Context, Uploads
 from fedjax_sim.core.batch import Batch
@@ -71,7 +71,7 @@ def scaffold(*, option: int = 2) -> Algorithm:
         step=(lambda seen, batch, local: seen + batch.size) if option == 1 else None,
         correction=lambda params, local: trees.sub(local.down, local.state),
         finish=finish,
-        weight=equally,
+        weight=equal_weight,
         update=update,
     )
     return compose(part)

@@ -15,8 +15,8 @@ from jax import lax
 from numpy.typing import ArrayLike
 
 from fedjax_sim.algos.compose import averaging
-from fedjax_sim.algos.compose.assembled import Assembled, hooks_of
-from fedjax_sim.algos.compose.part import SOLE_HOOKS, one_by_one
+from fedjax_sim.algos.compose.composite import Composite, fields_of
+from fedjax_sim.algos.compose.part import EXCLUSIVE_HOOKS, single_uploads
 from fedjax_sim.algos.stages.stage import Staged
 from fedjax_sim.algos.tramark_triggers import as_sets, check_sets, fingerprint, hit_rates
 from fedjax_sim.core import keys
@@ -110,7 +110,7 @@ def tramark(
         "verification_fingerprint": fingerprint(held_out),
     }
 
-    def around(base: Algorithm, hparams: Mapping[str, float | Schedule]) -> Algorithm:
+    def wrap(base: Algorithm, hparams: Mapping[str, float | Schedule]) -> Algorithm:
         def init_server(model: Model, context: Context) -> Server:
             if context.training.server_optimizer != "sgd":
                 raise UsageError("TraMark averages models, so it takes no server_optimizer.")
@@ -148,7 +148,7 @@ def tramark(
         def diagnose(server: Server, context: Context) -> dict[str, Scalar]:
             owners = jnp.arange(len(held_out))
             rates = lax.map(
-                lambda i: hit_rates(context.task, _own(server, i).model, held_out), owners
+                lambda i: hit_rates(context.task, _server_for(server, i).model, held_out), owners
             )
             return {
                 **base.diagnose(server.shared, context),
@@ -157,12 +157,14 @@ def tramark(
             }
 
         def client_model(server: Server, client: Client) -> Model:
-            return _own(server, client.index).model
+            return _server_for(server, client.index).model
 
         changed: dict[str, Any] = {
             "name": "tramark" + base.name.removeprefix("fedavg"),
             "init_server": init_server,
-            "broadcast": lambda server, client: base.broadcast(_own(server, client.index), client),
+            "broadcast": lambda server, client: base.broadcast(
+                _server_for(server, client.index), client
+            ),
             "update": update,
             "global_model": lambda server, context: server.shared.model,
             "client_model": client_model,
@@ -172,23 +174,25 @@ def tramark(
             "constants": constants,
             "needs_each": True,
         }
-        return Watermarked(**hooks_of(base) | changed, base=base, own=hparams, around=around)
+        return Watermarked(**fields_of(base) | changed, base=base, own_hparams=hparams, wrap=wrap)
 
     hparams = {"injection_lr": injection_lr, "injection_momentum": injection_momentum}
-    return around(averaging.compose(), hparams)
+    return wrap(averaging.compose(), hparams)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Watermarked(Assembled):
+class Watermarked(Composite):
     """TraMark around federated averaging. `+` adds a method that changes local training."""
 
     base: Algorithm
-    own: Mapping[str, float | Schedule]  # the hyperparameters that are not the base's
-    around: Callable[[Algorithm, Mapping[str, float | Schedule]], Algorithm]
+    own_hparams: Mapping[str, float | Schedule]  # the hyperparameters that are not the base's
+    wrap: Callable[[Algorithm, Mapping[str, float | Schedule]], Algorithm]
 
     def rebuild(self, hparams: Mapping[str, float | Schedule]) -> Algorithm:
-        base = self.base.with_hparams(**{k: v for k, v in hparams.items() if k not in self.own})
-        return self.around(base, {k: hparams.get(k, old) for k, old in self.own.items()})
+        base = self.base.with_hparams(
+            **{k: v for k, v in hparams.items() if k not in self.own_hparams}
+        )
+        return self.wrap(base, {k: hparams.get(k, old) for k, old in self.own_hparams.items()})
 
     def __add__(self, other: Algorithm) -> Algorithm:
         if isinstance(other, Staged):
@@ -199,10 +203,10 @@ class Watermarked(Assembled):
             )
         for hook in _SERVER_HOOKS:
             if any(getattr(part, hook) is not None for part in other.parts):
-                what = SOLE_HOOKS.get(hook, "the size of the server's step")
+                what = EXCLUSIVE_HOOKS.get(hook, "the size of the server's step")
                 raise UsageError(f"tramark cannot be combined with {other.name}: both set {what}.")
         self.check_addable()
-        return self.around(self.base + other, self.own)
+        return self.wrap(self.base + other, self.own_hparams)
 
 
 def region_size(size: int, k: float) -> int:
@@ -236,7 +240,7 @@ def _unmarked(shared: averaging.Server, region: Params, context: Context) -> Ser
     return Server(shared, region, marks, jnp.array(False))
 
 
-def _own(server: Server, client: jax.Array) -> averaging.Server:
+def _server_for(server: Server, client: jax.Array) -> averaging.Server:
     """The averaging server as one client sees it, with theta_i for its model."""
     mark = jax.tree.map(lambda rows: rows[client], server.marks)
     return server.shared._replace(model=_with_mark(server.shared.model, server.region, mark))
@@ -244,7 +248,7 @@ def _own(server: Server, client: jax.Array) -> averaging.Server:
 
 def _keep_own(marks: Params, region: Params, uploads: Uploads) -> Params:
     """Inside the region nothing is averaged: each delivered client keeps its own change."""
-    each = one_by_one(uploads)
+    each = single_uploads(uploads)
     changes = jax.vmap(_inside, (0, None))(each.messages.model.params, region)
     return jax.tree.map(lambda rows, change: rows.at[each.clients].add(change), marks, changes)
 
@@ -258,7 +262,7 @@ def _inject(
     epochs: int,
     batch_size: int,
 ) -> Params:
-    """Trains one client's mark to put its triggers in its class. Nothing else can move."""
+    """Trains one client's mark to put its triggers in its class. Other entries stay fixed."""
     mark, triggers, client = own
     if not epochs:
         return mark

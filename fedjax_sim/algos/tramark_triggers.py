@@ -1,4 +1,4 @@
-"""TraMark's trigger sets: what they must be like, and how a model answers them."""
+"""Checks of TraMark's trigger sets, and a model's hit rates on them."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -38,7 +38,7 @@ def hit_rates(task: Task, model: Model, sets: Sequence[np.ndarray]) -> jax.Array
 
 
 def as_sets(what: str, given: Sequence[ArrayLike]) -> list[np.ndarray]:
-    """One array of inputs for each client."""
+    """`given` as one array of inputs for each client. `what` names the sets in errors."""
     try:
         sets = [np.asarray(one) for one in given]
     except (TypeError, ValueError):
@@ -51,7 +51,7 @@ def as_sets(what: str, given: Sequence[ArrayLike]) -> list[np.ndarray]:
 
 
 def fingerprint(sets: Sequence[np.ndarray]) -> str:
-    """It changes with any input, and with whose it is."""
+    """A hash of the sets, which changes if an input changes or moves to another client."""
     digest = hashlib.sha256(str([one.shape for one in sets]).encode())
     for one in sets:
         digest.update(one.astype(np.float32).tobytes())

@@ -44,7 +44,7 @@ class Population(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class Context:
-    """What the server's hooks know."""
+    """The last argument of the server's hooks: the run's settings and this round's numbers."""
 
     task: Task = field(metadata={"static": True})
     training: Training = field(metadata={"static": True})
@@ -63,7 +63,7 @@ class Context:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class Client(Context):
-    """What a client's hooks know. Its `key` depends on the client too."""
+    """The last argument of a client's hooks. Its `key` depends on the client too."""
 
     index: jax.Array
     size: jax.Array  # its number of training examples
@@ -74,7 +74,7 @@ class Client(Context):
 
 @dataclass(frozen=True, kw_only=True)
 class Pass:
-    """One trip through a client's data.
+    """One loop over batches of a client's data.
 
     Attributes:
         begin: (the previous pass's carry or None, client) -> carry.
@@ -107,7 +107,7 @@ class Upload(NamedTuple):
 
 
 class Aside(NamedTuple):
-    """A piece of a message that only the simulation needs, such as a diagnostic. It is free."""
+    """A piece of a message that costs no bytes, such as a diagnostic for the simulation."""
 
     value: Tree
 
@@ -170,14 +170,14 @@ class Algorithm:
         init_server: (initial model, context) -> server state. It may raise UsageError to refuse
             the task or the training settings.
         broadcast: (server state, client) -> the message to that client.
-        passes: The client's trips through its data.
+        passes: The client's loops over its data, in order.
         end: (the last carry, client) -> Upload.
         update: (server state, Uploads, context) -> (server state, scalar metrics by name).
         global_model: (server state, context) -> the Model that is evaluated and saved.
         client_model: (server state, client) -> the Model that a client is evaluated with, where
             that is not the global one.
-        diagnose: (server state, context) -> scalars by name that are too dear for every round.
-            A run logs them at each evaluation, and they are not costed.
+        diagnose: (server state, context) -> scalars by name that cost too much for every round.
+            A run logs them at each evaluation, and counts no FLOPs for them.
         init_client: (initial model, context) -> the state of a client that has not taken part.
         init_example: (context) -> the initial state of one example, for a `per_example` pass.
         receive: (message, client) -> what the server adds up: the place to decode a message.
@@ -246,9 +246,9 @@ class Algorithm:
         for name, value in self.constants.items():
             if not isinstance(value, Real | str):
                 raise UsageError(f"The constant {name!r} must be a number or text, not {value!r}.")
-        if sum(one.name == TRAIN for one in self.passes) != 1:
+        if sum(pass_.name == TRAIN for pass_ in self.passes) != 1:
             raise UsageError(f"{self.name} must have exactly one pass named {TRAIN!r}.")
-        if len({one.split for one in self.passes if one.per_example}) > 1:
+        if len({pass_.split for pass_ in self.passes if pass_.per_example}) > 1:
             raise UsageError(f"{self.name} keeps state for the examples of more than one split.")
 
     def __deepcopy__(self, memo: object) -> "Algorithm":
@@ -257,7 +257,7 @@ class Algorithm:
     @property
     def main(self) -> int:
         """The position of the pass named "train"."""
-        return [one.name for one in self.passes].index(TRAIN)
+        return [pass_.name for pass_ in self.passes].index(TRAIN)
 
     def with_hparams(self, /, **values: float | Schedule) -> "Algorithm":
         """A copy with other values for some of `hparams`. The copy has the very same hooks.

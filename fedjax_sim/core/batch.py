@@ -1,4 +1,4 @@
-"""A batch as an algorithm sees it: something to take means and gradients over."""
+"""A batch as an algorithm sees it, with sums, means and gradients that leave out padding."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -37,7 +37,7 @@ class Batch:
 
     @classmethod
     def of(cls, task: Task, microbatches: Sequence[Examples]) -> "Batch":
-        """A batch of examples that are at hand."""
+        """The batch that consists of these microbatches."""
         size = sum(examples.count for examples in microbatches)
         return cls(task, size, lambda function: reduce(trees.add, map(function, microbatches)))
 
@@ -67,7 +67,7 @@ class Batch:
         """
         task = self.task
 
-        def share(params: Params, examples: Examples) -> tuple[jax.Array, Gradient]:
+        def loss_share(params: Params, examples: Examples) -> tuple[jax.Array, Gradient]:
             forward = task.apply(Model(params, model.buffers), examples, train=True)
             loss = examples.sum(task.loss(forward.outputs, examples))
             value = loss if objective is None else examples.sum(objective(forward, examples))
@@ -76,7 +76,7 @@ class Batch:
             return value if task.summed_loss else found.objective, found
 
         def microbatch(examples: Examples) -> Gradient:
-            grads, found = jax.grad(share, has_aux=True)(model.params, examples)
+            grads, found = jax.grad(loss_share, has_aux=True)(model.params, examples)
             return found._replace(grads=grads)
 
         return self.total(microbatch)

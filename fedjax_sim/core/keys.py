@@ -35,7 +35,7 @@ def shuffles(
     segment = np.repeat(np.arange(len(sizes), dtype=np.uint64), sizes)
     position = np.arange(len(segment)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
     salt = np.repeat(salts, sizes)
-    # Each stage is a bijection of 32-bit words, so positions never tie and any sort agrees.
+    # Each mix is a bijection of 32-bit words, so positions never tie and any sort agrees.
     rank = position.astype(np.uint32)
     for word in (salt.astype(np.uint32), (salt >> np.uint64(32)).astype(np.uint32)):
         rank = _mix32(rank + word)

@@ -1,4 +1,4 @@
-"""A Task: a model with its purpose."""
+"""A Task: a model with its loss and metrics."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -116,7 +116,7 @@ class Metric:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Task:
-    """A model with its purpose. `make_task` builds one from a Flax model or a function.
+    """A model with its loss and metrics. `make_task` builds one from a Flax model or a function.
 
     Attributes:
         kind: "multiclass", "binary", "regression" or "next_token".

@@ -15,7 +15,7 @@ from fedjax_sim.models.masking import batch_mask
 
 
 class Network(NamedTuple):
-    """A model without a purpose."""
+    """A model as two pure functions, with no loss or metrics yet."""
 
     init: Callable[[jax.Array], Model]
     # (model, x, key, train) -> (what the model returns, its buffers afterwards)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from flax import nnx
 
-from fedjax_sim.models import cnn, dense, faces, resnet, text
+from fedjax_sim.models import celeba, cnn, dense, resnet, text
 from fedjax_sim.models.spec import ModelSpec
 
 MODELS: dict[str, Callable[[ModelSpec, nnx.Rngs], nnx.Module]] = {
@@ -15,7 +15,7 @@ MODELS: dict[str, Callable[[ModelSpec, nnx.Rngs], nnx.Module]] = {
     "leaf_lstm": text.LeafLstm,
     "bag_logreg": text.BagLogReg,
     "sent140_lstm": text.Sent140Lstm,
-    "celeba_cnn": faces.CelebaCnn,
+    "celeba_cnn": celeba.CelebaCnn,
     "reddit_lstm": text.RedditLstm,
     "fedavg_cnn": cnn.FedAvgCnn,
     "small_cnn": cnn.SmallCnn,

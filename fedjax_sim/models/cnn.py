@@ -3,7 +3,7 @@
 import jax
 from flax import nnx
 
-from fedjax_sim.models.dense import GLOROT, TORCH, Named
+from fedjax_sim.models.dense import GLOROT, TORCH, NamedOutputs
 from fedjax_sim.models.spec import ModelSpec
 
 
@@ -33,7 +33,7 @@ class LeafCnn(nnx.Module):
         self.dense = nnx.Linear(features, self.hidden, kernel_init=init, rngs=rngs)
         self.head = nnx.Linear(self.hidden, spec.num_outputs, kernel_init=init, rngs=rngs)
 
-    def __call__(self, x: jax.Array) -> Named:
+    def __call__(self, x: jax.Array) -> NamedOutputs:
         x = _pooled(x.reshape(-1, *self.image_shape), self.conv1, self.conv2)
         features = nnx.relu(self.dense(x))
         return {"outputs": self.head(features), "features": features}
@@ -71,7 +71,7 @@ class MoonCnn(nnx.Module):
         self.projection2 = nnx.Linear(84, 256, kernel_init=TORCH, rngs=rngs)
         self.head = nnx.Linear(256, spec.num_outputs, kernel_init=TORCH, rngs=rngs)
 
-    def __call__(self, x: jax.Array) -> Named:
+    def __call__(self, x: jax.Array) -> NamedOutputs:
         x = _pooled(x.reshape(-1, *self.image_shape), self.conv1, self.conv2)
         for dense in (self.dense1, self.dense2, self.projection1):
             x = nnx.relu(dense(x))

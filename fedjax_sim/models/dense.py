@@ -11,7 +11,7 @@ GLOROT = nnx.initializers.glorot_uniform()  # TensorFlow's default, and so LEAF'
 # PyTorch's default for weights: uniform within 1 / sqrt(fan_in).
 TORCH = nnx.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 
-Named = dict[str, Any]
+NamedOutputs = dict[str, Any]
 """A model's "outputs", and one entry for each capability that it offers."""
 
 
@@ -42,7 +42,7 @@ class Mlp(nnx.Module):
         self.dense2 = nnx.Linear(200, 200, kernel_init=GLOROT, rngs=rngs)
         self.head = nnx.Linear(200, spec.num_outputs, kernel_init=GLOROT, rngs=rngs)
 
-    def __call__(self, x: jax.Array) -> Named:
+    def __call__(self, x: jax.Array) -> NamedOutputs:
         x = nnx.relu(self.dense1(x.reshape(len(x), -1)))
         features = nnx.relu(self.dense2(x))
         return {"outputs": self.head(features), "features": features}

@@ -1,4 +1,4 @@
-"""An LSTM layer whose time loops hold only what must be done in order.
+"""An LSTM layer whose time loops hold only the work that depends on the previous time step.
 
 Left to autodiff, the backward loop adds a thin outer product into the whole weight gradient at
 every time step. Here that gradient, like the projection of the inputs, is one large matrix product
@@ -51,26 +51,26 @@ class _Step(NamedTuple):
     f: jax.Array
     o: jax.Array
     cell_before: jax.Array
-    squashed: jax.Array  # tanh of the new cell
+    tanh_cell: jax.Array  # of the new cell
 
 
 def _unroll(projected: jax.Array, kernel: jax.Array) -> tuple[jax.Array, _Step]:
     # On a CPU, a product for each gate takes less work than one for all four.
     kernels = jnp.split(kernel, 4, axis=1)
 
-    def advance(
+    def step(
         state: tuple[jax.Array, jax.Array], inputs: jax.Array
     ) -> tuple[tuple[jax.Array, jax.Array], tuple[jax.Array, _Step]]:
         before, hidden = state
         i, g, f, o = (x + hidden @ w for x, w in zip(jnp.split(inputs, 4, 1), kernels, strict=True))
         i, g, f, o = nnx.sigmoid(i), jnp.tanh(g), nnx.sigmoid(f), nnx.sigmoid(o)
         cell = f * before + i * g
-        squashed = jnp.tanh(cell)
-        hidden = o * squashed
-        return (cell, hidden), (hidden, _Step(i, g, f, o, before, squashed))
+        tanh_cell = jnp.tanh(cell)
+        hidden = o * tanh_cell
+        return (cell, hidden), (hidden, _Step(i, g, f, o, before, tanh_cell))
 
     zeros = jnp.zeros_like(projected[0, :, : len(kernel)])
-    return jax.lax.scan(advance, (zeros, zeros), projected)[1]
+    return jax.lax.scan(step, (zeros, zeros), projected)[1]
 
 
 @jax.custom_vjp
@@ -91,25 +91,25 @@ def _backward(saved: _Saved, d_outputs: jax.Array) -> tuple[jax.Array, jax.Array
     kernel, hidden, steps = saved
     transposed = kernel.T
 
-    def retreat(
+    def backward_step(
         later: tuple[jax.Array, jax.Array], now: tuple[jax.Array, _Step]
     ) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
-        d_output, (i, g, f, o, before, squashed) = now
+        d_output, (i, g, f, o, before, tanh_cell) = now
         d_hidden = later[1] + d_output
-        d_cell = later[0] + d_hidden * o * (1 - squashed**2)
+        d_cell = later[0] + d_hidden * o * (1 - tanh_cell**2)
         d_gates = jnp.concatenate(
             [
                 d_cell * g * i * (1 - i),
                 d_cell * i * (1 - g**2),
                 d_cell * before * f * (1 - f),
-                d_hidden * squashed * o * (1 - o),
+                d_hidden * tanh_cell * o * (1 - o),
             ],
             axis=-1,
         )
         return (d_cell * f, d_gates @ transposed), d_gates
 
     zeros = jnp.zeros_like(hidden[0])
-    _, d_gates = jax.lax.scan(retreat, (zeros, zeros), (d_outputs, steps), reverse=True)
+    _, d_gates = jax.lax.scan(backward_step, (zeros, zeros), (d_outputs, steps), reverse=True)
     # The state before the first step is zero, so that step adds nothing.
     return d_gates, jnp.tensordot(hidden[:-1], d_gates[1:], axes=((0, 1), (0, 1)))
 

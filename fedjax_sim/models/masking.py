@@ -1,6 +1,6 @@
 """Carries the padding mask to the layers that take statistics over a batch.
 
-A user's model is called with its input alone, so the mask travels beside the call.
+A user's model is called with its input alone, so the mask is kept in a context variable.
 """
 
 from collections.abc import Iterator
@@ -16,8 +16,10 @@ from fedjax_sim.core.errors import UsageError
 
 @dataclass
 class Padding:
+    """The mask of the forward pass that is being traced."""
+
     mask: jax.Array | None  # [rows], true for real examples
-    consulted: bool = False  # whether any layer took statistics over the batch
+    was_read: bool = False  # whether any layer took statistics over the batch
 
 
 _current: ContextVar[Padding] = ContextVar("padding")
@@ -36,7 +38,7 @@ def padding(mask: jax.Array | None) -> Iterator[Padding]:
 def batch_mask(x: jax.Array, given: jax.Array | None = None) -> jax.Array | None:
     """Which entries of `x`, [rows, ...], are real and within `given`. None if all of them are."""
     current = _current.get(Padding(None))
-    current.consulted = True
+    current.was_read = True
     if current.mask is None:
         return given
     if len(x) % len(current.mask):

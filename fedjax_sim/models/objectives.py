@@ -14,6 +14,8 @@ from fedjax_sim.models.spec import UNKNOWN
 
 
 class Objective(NamedTuple):
+    """The output shape, the loss and the metrics of one kind of task."""
+
     output_shape: tuple[int, ...]  # of one example's outputs
     loss: metrics.Statistic
     metrics: dict[str, Metric]

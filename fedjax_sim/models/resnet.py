@@ -11,7 +11,7 @@ import jax
 from flax import nnx
 
 from fedjax_sim.core.numerics import stop_local_gradient
-from fedjax_sim.models.dense import TORCH, Named
+from fedjax_sim.models.dense import TORCH, NamedOutputs
 from fedjax_sim.models.norms import BatchStatisticsNorm
 from fedjax_sim.models.spec import ModelSpec
 
@@ -19,7 +19,7 @@ _NARROW = 0.25  # FedAlign's width fraction
 _KAIMING = nnx.initializers.variance_scaling(2.0, "fan_out", "normal")  # as in torchvision
 
 
-class Unit(nnx.Module):
+class ConvNorm(nnx.Module):
     """A convolution without bias, and its normalization."""
 
     def __init__(
@@ -49,11 +49,11 @@ class Unit(nnx.Module):
         return self.norm(self.conv(x))
 
 
-class Stage(nnx.Module):
+class BlockGroup(nnx.Module):
     """Basic residual blocks of one width. Only the first may change the shape of its input."""
 
     def __init__(
-        self, inputs: int, outputs: int, stride: int, depth: int, unit: Callable[..., Unit]
+        self, inputs: int, outputs: int, stride: int, depth: int, unit: Callable[..., ConvNorm]
     ) -> None:
         self.blocks = nnx.List(
             [Block(inputs, outputs, stride, unit)]
@@ -69,7 +69,9 @@ class Stage(nnx.Module):
 class Block(nnx.Module):
     """Two 3 x 3 convolutions, added to a shortcut."""
 
-    def __init__(self, inputs: int, outputs: int, stride: int, unit: Callable[..., Unit]) -> None:
+    def __init__(
+        self, inputs: int, outputs: int, stride: int, unit: Callable[..., ConvNorm]
+    ) -> None:
         self.first = unit(inputs, outputs, 3, stride)
         self.second = unit(outputs, outputs, 3, 1)
         same_shape = stride == 1 and inputs == outputs
@@ -92,13 +94,13 @@ class ResNet(nnx.Module):
         self.image_shape = spec.image_shape("A ResNet")
         colours = self.image_shape[-1]
         self.stem = self._unit(rngs)(colours, 64, *((7, 2) if self.downsamples_early else (3, 1)))
-        self.stage1 = Stage(64, 64, 1, self.depth, self._unit(rngs))
-        self.stage2 = Stage(64, 128, 2, self.depth, self._unit(rngs))
-        self.stage3 = Stage(128, 256, 2, self.depth, self._unit(rngs))
+        self.stage1 = BlockGroup(64, 64, 1, self.depth, self._unit(rngs))
+        self.stage2 = BlockGroup(64, 128, 2, self.depth, self._unit(rngs))
+        self.stage3 = BlockGroup(128, 256, 2, self.depth, self._unit(rngs))
         self.stage4 = self._last_stage(1, rngs)
         self.head = nnx.Linear(512, spec.num_outputs, kernel_init=TORCH, rngs=rngs)
 
-    def __call__(self, x: jax.Array) -> Named:
+    def __call__(self, x: jax.Array) -> NamedOutputs:
         x = nnx.relu(self.stem(x.reshape(-1, *self.image_shape)))
         if self.downsamples_early:
             x = nnx.max_pool(x, (3, 3), strides=(2, 2), padding=((1, 1), (1, 1)))
@@ -113,14 +115,16 @@ class ResNet(nnx.Module):
             "last_stage": (before, after, narrow, self._narrow_stage()(narrow)),
         }
 
-    def _unit(self, rngs: nnx.Rngs) -> Callable[..., Unit]:
-        return partial(Unit, norm=type(self).norm, initializer=type(self).initializer, rngs=rngs)
+    def _unit(self, rngs: nnx.Rngs) -> Callable[..., ConvNorm]:
+        return partial(
+            ConvNorm, norm=type(self).norm, initializer=type(self).initializer, rngs=rngs
+        )
 
-    def _last_stage(self, width: float, rngs: nnx.Rngs) -> Stage:
-        return Stage(int(256 * width), int(512 * width), 2, self.depth, self._unit(rngs))
+    def _last_stage(self, width: float, rngs: nnx.Rngs) -> BlockGroup:
+        return BlockGroup(int(256 * width), int(512 * width), 2, self.depth, self._unit(rngs))
 
-    def _narrow_stage(self) -> Stage:
-        """A narrow twin of the last stage, whose every array is the leading corner of its own."""
+    def _narrow_stage(self) -> BlockGroup:
+        """The last stage at a reduced width: each array is the leading slice of the full one."""
         graph, shapes = nnx.split(nnx.eval_shape(lambda: self._last_stage(_NARROW, nnx.Rngs(0))))
         corners = jax.tree.map(
             lambda shape, whole: whole[tuple(map(slice, shape.shape))],

@@ -29,7 +29,16 @@ def build_task(
     sample: Examples,
     summed_loss: bool | None,
 ) -> Task:
-    """A Task from a model or its builder. `sample` is a batch as the model will get it."""
+    """A Task from a model or its builder.
+
+    Args:
+        model: An NNX module, a Linen module, a Function, or a builder (spec, rngs) of one.
+        kind: The task's kind, such as "multiclass".
+        objective: The output shape, the loss and the metrics.
+        spec: The sizes that a builder is given.
+        sample: A batch as the model will get it.
+        summed_loss: Whether gradients are of a batch's summed loss. None leaves it to the model.
+    """
     x = sample.x
     outputs = jax.ShapeDtypeStruct((len(x), *objective.output_shape), jnp.result_type(float))
     check_scores(objective.loss, objective.metrics, outputs, sample)
@@ -41,7 +50,7 @@ def build_task(
     if isinstance(model, nnx.Module):
         network = adapters.from_nnx(model, rebuild)
     elif isinstance(model, linen.Module):
-        with _blaming_the_model(x):
+        with _model_errors_as_usage_errors(x):
             network = adapters.from_linen(model, x)
     elif isinstance(model, adapters.Function):
         network = adapters.from_function(model)
@@ -58,8 +67,8 @@ def build_task(
         outputs = extras.pop("outputs").reshape(len(examples.x), *objective.output_shape)
         return Forward(outputs, buffers, extras)
 
-    returned, in_training = _rehearse(network, x, train=True)
-    _, in_evaluation = _rehearse(network, x, train=False)
+    returned, in_training = _trace_shapes(network, x, train=True)
+    _, in_evaluation = _trace_shapes(network, x, train=False)
     shape = returned.pop("outputs").shape
     if shape[:1] != x.shape[:1] or math.prod(shape[1:]) != math.prod(objective.output_shape):
         raise UsageError(
@@ -126,24 +135,26 @@ def _by_name(returned: Any) -> dict[str, Any]:
     return named
 
 
-def _rehearse(network: adapters.Network, x: jax.Array, train: bool) -> tuple[dict[str, Any], bool]:
+def _trace_shapes(
+    network: adapters.Network, x: jax.Array, train: bool
+) -> tuple[dict[str, Any], bool]:
     """The shapes that the model returns, and whether it takes statistics over the batch."""
-    consulted = []
+    was_read = []
 
     def run(key: jax.Array, x: jax.Array) -> Any:
         model = network.init(key)
         with padding(jnp.ones(len(x), bool)) as seen:
             returned, _ = network.apply(model, x, key, train)
-        consulted.append(seen.consulted)
+        was_read.append(seen.was_read)
         return returned
 
-    with _blaming_the_model(x):
+    with _model_errors_as_usage_errors(x):
         returned = jax.eval_shape(run, jax.random.key(0), x)
-    return _by_name(returned), consulted[0]
+    return _by_name(returned), was_read[0]
 
 
 @contextmanager
-def _blaming_the_model(x: jax.Array) -> Iterator[None]:
+def _model_errors_as_usage_errors(x: jax.Array) -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError) as error:

@@ -112,7 +112,7 @@ CASES = {
 }
 
 
-# A check's time goes mostly into the round that all Parts share. So the quick suite checks the Parts
+# A check's time goes mostly into the round that all Parts share. So the quick suite checks Parts
 # several at a time, and the slow suite checks each alone.
 COMBINED = [
     ("fedprox", "fedsam", "fedinit", "fedavgm", "conflicts", "divergence"),

@@ -176,7 +176,7 @@ def test_without_a_budget_stage_1_follows_the_worst_loss():
     w = matrix(sim.model(sim.init()).params)[:, 0]
     losses, _, grads, *_ = zip(*(by_hand(w, i, "dp") for i in range(3)), strict=True)
     expected = w - 0.1 * (softmax(np.array(losses) / 0.5) @ grads + 1e-4 * w)
-    assert_close(matrix(sim.model(run(sim, 1)[0]).params), expected)
+    assert_close(matrix(sim.model(run(sim, 1)[0]).params)[:, 0], expected)
 
 
 def with_fields(change):

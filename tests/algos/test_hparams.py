@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import fedjax_sim as fs
-from fedjax_sim.algos.compose.assembled import hooks_of
+from fedjax_sim.algos.compose.composite import fields_of
 from tests.support import run, simulate
 
 PATTERNS = np.eye(2)[:, None]
@@ -118,7 +118,7 @@ def test_a_copy_keeps_replaced_fields_and_they_still_block_additions():
 
 def test_a_guarantee_that_no_stage_derives_is_never_changed():
     private = privacy() + fs.fedprox()
-    bare = fs.Algorithm(**hooks_of(private))
+    bare = fs.Algorithm(**fields_of(private))
     for algorithm in (
         bare,
         bare + fs.faults("flip"),

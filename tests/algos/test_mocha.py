@@ -166,7 +166,9 @@ def test_no_intercept_a_zero_example_and_a_held_out_client():
     sim = simulation(mocha(lambda_=LAMBDA, f=1, block=None), data, linear)
     state, history = run(sim, 2)
     found = [sim.model(state, i).params["w"] for i in range(3)]
-    assert_close(found, [np.array([[0.5, 0], [0, -1], [0.25, -0.5]])])  # each margin is exactly 1
+    assert_close(
+        np.array(found), np.array([[0.5, 0], [0, -1], [0.25, -0.5]])
+    )  # each margin is exactly 1
     assert history[-1]["duality_gap"] == pytest.approx(0, abs=1e-6)
     assert (history[0]["bytes_down"], history[0]["bytes_up"]) == (2 * 4 * 3, 2 * 4 * 2)
 

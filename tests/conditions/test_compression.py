@@ -10,7 +10,7 @@ import pytest
 import scipy.linalg
 
 import fedjax_sim as fs
-from fedjax_sim.algos.stages.codes import Largest, Sketch, hadamard, pack, unpack
+from fedjax_sim.algos.stages.codecs import Sketch, TopK, hadamard, pack, unpack
 from tests.algos import loops
 from tests.support import SIZES, assert_close, batches, federation, matrix, simulate
 
@@ -80,7 +80,7 @@ def test_packing_wastes_less_than_a_byte(bits):
 
 def test_top_k_keeps_the_largest_entries():
     expected = np.where(np.abs(H) >= np.sort(np.abs(H), axis=None)[-4], H, 0)
-    assert (decoded(Largest(0.2)) == expected).all()
+    assert (decoded(TopK(0.2)) == expected).all()
 
 
 @pytest.mark.parametrize(

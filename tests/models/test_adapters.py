@@ -4,6 +4,7 @@ import numpy as np
 import optax
 import pytest
 from flax import linen, nnx
+from jax.flatten_util import ravel_pytree
 
 import fedjax_sim as fs
 from tests import support
@@ -59,7 +60,9 @@ def test_stock_batch_norm_on_short_last_batches_matches_an_unpadded_loop(model):
         trained.append(fs.Model(params, buffers))
     expected = jax.tree.map(lambda *arrays: np.average(arrays, 0, sizes), *trained)
     state, (metrics,) = run(sim, 1)
-    assert_close(sim.model(state).params, expected.params)
+    params = sim.model(state).params
+    assert_close(ravel_pytree(params)[0], ravel_pytree(expected.params)[0])
+    assert_close(params, expected.params, 1e-4)  # normalizing a few rows magnifies rounding
     assert_close(sim.model(state).buffers, expected.buffers)
     assert metrics["bytes_up"] == 3 * 4 * fs.trees.size(expected)
 

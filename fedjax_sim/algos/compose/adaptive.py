@@ -23,9 +23,11 @@ DEFAULT_B2 = {"paper": 0.99, "code": 0.999}
 
 
 class Moments(NamedTuple):
+    """The optimizer's state: averages of the update (m) and of its square (v)."""
+
     m: Tree
     v: Tree
-    t: jax.Array  # the steps taken; a round in which nothing arrives is none
+    t: jax.Array  # the steps taken; a round without a delivered update does not count
 
 
 def adaptive(
@@ -37,7 +39,7 @@ def adaptive(
     """FedAvg with the server step w += server_lr * m / (sqrt(v) + tau).
 
     Args:
-        name: The method's.
+        name: The method's name.
         accumulate: (v, D^2, hparams) -> the next v.
         form: "paper" or "code".
         hparams: b1, tau, and b2 if v decays.
@@ -75,7 +77,7 @@ def adaptive(
 
 
 def default_b2(b2: float | Schedule | None, form: str) -> float | Schedule:
-    """`b2`, or else the form's own."""
+    """`b2`, or the default of `form` if `b2` is None."""
     check_choice("form", form, DEFAULT_B2)
     return DEFAULT_B2[form] if b2 is None else b2
 

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from fedjax_sim.algos.compose import descent, pairing
-from fedjax_sim.algos.compose.assembled import Assembled
+from fedjax_sim.algos.compose import combining, descent
+from fedjax_sim.algos.compose.composite import Composite
 from fedjax_sim.algos.compose.optimizers import server_optimizer
 from fedjax_sim.algos.compose.part import Local, Part
 from fedjax_sim.core import keys, trees
@@ -24,12 +24,14 @@ from fedjax_sim.core.trees import Scalar, Tree
 
 
 class Server(NamedTuple):
+    """The server's state."""
+
     model: Model  # personal arrays keep their initial values here
     optimizer: optax.OptState
     parts: dict[str, Tree]  # each part's state, by its name
 
 
-class Parcel(NamedTuple):
+class Payload(NamedTuple):
     """A message in either direction, or a client's state."""
 
     model: Model  # down: the shared arrays; up: their change; state: the personal arrays
@@ -37,6 +39,8 @@ class Parcel(NamedTuple):
 
 
 class Carry(NamedTuple):
+    """A client's state from one local step to the next."""
+
     descent: descent.Descent
     start: Params  # empty unless a part moves the start
     surveys: dict[str, Tree]
@@ -44,13 +48,13 @@ class Carry(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Composed(Assembled):
+class Composed(Composite):
     """Federated averaging with some parts. `a + b` has the parts of both."""
 
     parts: tuple[Part, ...]
 
     def rebuild(self, hparams: Mapping[str, float | Schedule]) -> Algorithm:
-        return compose(*pairing.with_hparams(self.parts, hparams))
+        return compose(*combining.with_hparams(self.parts, hparams))
 
     def __add__(self, other: Algorithm) -> Algorithm:
         if not isinstance(other, Composed):
@@ -66,11 +70,11 @@ def compose(*parts: Part) -> Algorithm:
     Raises:
         UsageError: Two of the parts cannot be combined. The message gives the reason.
     """
-    pairing.check(parts)
-    hooks = _Round(parts)
-    passes = [Pass(begin=hooks.begin, step=hooks.step, batches=hooks.sole("batches").batches)]
+    combining.check(parts)
+    hooks = _Hooks(parts)
+    passes = [Pass(begin=hooks.begin, step=hooks.step, batches=hooks.owner("batches").batches)]
     if any(part.survey for part in parts):
-        survey = Pass(name="survey", begin=hooks.blank, step=hooks.survey, batches=Batches())
+        survey = Pass(name="survey", begin=hooks.begin_survey, step=hooks.survey, batches=Batches())
         passes.insert(0, survey)
     own_models = any(part.client_model for part in parts)
     return Composed(
@@ -84,12 +88,12 @@ def compose(*parts: Part) -> Algorithm:
         update=hooks.update,
         global_model=lambda server, context: server.model,
         client_model=hooks.client_model if hooks.personal or own_models else None,
-        hparams=pairing.hparams(parts),
-        hparam_checks=pairing.hparam_checks(parts),
+        hparams=combining.hparams(parts),
+        hparam_checks=combining.hparam_checks(parts),
         defaults={name: value for part in parts for name, value in part.defaults.items()},
         needs=frozenset().union(*(part.needs for part in parts)),
         needs_each=any(part.needs_each for part in parts),
-        sampler=hooks.sole("sampler").sampler or uniform,
+        sampler=hooks.owner("sampler").sampler or uniform,
     )
 
 
@@ -97,23 +101,25 @@ def _merge(a: Model, b: Model) -> Model:
     return Model(a.params | b.params, a.buffers | b.buffers)
 
 
-def _select(uploads: Uploads, pick: Callable[[Parcel], Tree]) -> Uploads:
+def _select(uploads: Uploads, pick: Callable[[Payload], Tree]) -> Uploads:
     each = uploads.each and uploads.each._replace(messages=pick(uploads.each.messages))
     return uploads._replace(sum=pick(uploads.sum), each=each)
 
 
-class _Round:
-    """The contract's hooks for a set of parts."""
+class _Hooks:
+    """The hooks of an Algorithm that runs federated averaging with these parts."""
 
     def __init__(self, parts: tuple[Part, ...]) -> None:
         self.parts = parts
-        self.personal = self.sole("personal").personal
+        self.personal = self.owner("personal").personal
 
-    def sole(self, hook: str) -> Part:
+    def owner(self, hook: str) -> Part:
         """The part that sets `hook`, or one that sets nothing."""
         return next((p for p in self.parts if getattr(p, hook) is not None), Part(name=""))
 
-    def only(self, model: Model, *, personal: bool) -> Model:
+    def subset(self, model: Model, *, personal: bool) -> Model:
+        """The personal arrays of `model`, or else its shared arrays."""
+
         def wanted(name: str) -> bool:
             return bool(self.personal and re.search(self.personal, name)) == personal
 
@@ -121,10 +127,11 @@ class _Round:
 
     def context(self, part: Part, context: Context) -> Context:
         """`context` with the part's own key, and its hyperparameters under its own names."""
-        hparams = pairing.seen_by(part, self.parts, context.hparams)
+        hparams = combining.hparams_for(part, self.parts, context.hparams)
         return replace(context, key=keys.derive(context.key, part.name), hparams=hparams)
 
     def local(self, part: Part, client: Client, surveys: Mapping[str, Tree]) -> Local:
+        """The client's context as `part` sees it, with the part's own broadcast and state."""
         own = {
             "down": client.down.parts.get(part.name),
             "state": client.state.parts.get(part.name),
@@ -140,7 +147,7 @@ class _Round:
         return ((part, self.local(part, client, surveys)) for part in self.parts)
 
     def optimizer(self, context: Context) -> optax.GradientTransformation:
-        part = self.sole("server_optimizer")
+        part = self.owner("server_optimizer")
         if part.server_optimizer is None:
             return server_optimizer(context)
         if context.training.server_optimizer != "sgd":
@@ -148,10 +155,10 @@ class _Round:
         return part.server_optimizer(self.context(part, context))
 
     def init_server(self, model: Model, context: Context) -> Server:
-        if self.personal and not any(self.only(model, personal=True)):
+        if self.personal and not any(self.subset(model, personal=True)):
             names = ", ".join([*model.params, *model.buffers])
             raise UsageError(f"The personal pattern {self.personal!r} matches none of: {names}.")
-        params = self.only(model, personal=False).params
+        params = self.subset(model, personal=False).params
         states = {
             p.name: p.init_server(params, self.context(p, context))
             for p in self.parts
@@ -159,26 +166,26 @@ class _Round:
         }
         return Server(model, self.optimizer(context).init(params), states)
 
-    def init_client(self, model: Model, context: Context) -> Parcel:
-        params = self.only(model, personal=False).params
+    def init_client(self, model: Model, context: Context) -> Payload:
+        params = self.subset(model, personal=False).params
         states = {
             p.name: p.init_client(params, self.context(p, context))
             for p in self.parts
             if p.init_client
         }
-        return Parcel(self.only(model, personal=True), states)
+        return Payload(self.subset(model, personal=True), states)
 
-    def broadcast(self, server: Server, client: Client) -> Parcel:
+    def broadcast(self, server: Server, client: Client) -> Payload:
         extra = {p.name: p.broadcast(server.parts[p.name]) for p in self.parts if p.broadcast}
-        return Parcel(self.only(server.model, personal=False), extra)
+        return Payload(self.subset(server.model, personal=False), extra)
 
     def client_model(self, server: Server, client: Client) -> Model:
-        model, part = _merge(server.model, client.state.model), self.sole("client_model")
+        model, part = _merge(server.model, client.state.model), self.owner("client_model")
         if part.client_model:
             return part.client_model(model, client.state.parts.get(part.name))
         return model
 
-    def blank(self, previous: None, client: Client) -> dict[str, Tree]:
+    def begin_survey(self, previous: None, client: Client) -> dict[str, Tree]:
         """Zeros in the shape of the surveys: a loop's carry needs its shape before the loop."""
         batch = Batch.of(client.task, [client.sample])
         return trees.zeros_like(jax.eval_shape(lambda: self.survey(None, batch, client)))
@@ -187,7 +194,7 @@ class _Round:
         return {p.name: p.survey(batch, local) for p, local in self.locals(client, {}) if p.survey}
 
     def begin(self, surveys: dict[str, Tree] | None, client: Client) -> Carry:
-        part, surveys = self.sole("start"), surveys or {}
+        part, surveys = self.owner("start"), surveys or {}
         local = self.local(part, client, surveys)
         start = part.start(local) if part.start else {}
         model = _merge(local.received, Model(start, {}))
@@ -208,11 +215,11 @@ class _Round:
         def correct(grads: Params) -> Params:
             for part, local in locals:
                 if part.correction:
-                    term = part.correction(self.only(model, personal=False).params, local)
+                    term = part.correction(self.subset(model, personal=False).params, local)
                     grads = grads | {name: grads[name] + term[name] for name in term}
             return grads
 
-        part = self.sole("gradient")
+        part = self.owner("gradient")
         if part.gradient:
             gradient = part.gradient(gradient_at, model, self.local(part, client, carry.surveys))
         else:
@@ -224,7 +231,7 @@ class _Round:
     def end(self, carry: Carry, client: Client) -> Upload:
         trained = carry.descent.model
         start = _merge(client.down.model, Model(carry.start, {}))
-        change = trees.sub(self.only(trained, personal=False), start)
+        change = trees.sub(self.subset(trained, personal=False), start)
         delta, weight = change.params, client.size
         messages, states = {}, dict(client.state.parts)
         for part, local in self.locals(client, carry.surveys):
@@ -238,9 +245,9 @@ class _Round:
             if part.weight:
                 weight = jnp.asarray(part.weight(local))
         return Upload(
-            message=Parcel(Model(delta, change.buffers), messages),
+            message=Payload(Model(delta, change.buffers), messages),
             weight=weight,
-            state=Parcel(self.only(trained, personal=True), states),
+            state=Payload(self.subset(trained, personal=True), states),
             metrics={"train_loss": carry.descent.mean_loss},
         )
 
@@ -248,21 +255,21 @@ class _Round:
         self, server: Server, uploads: Uploads, context: Context
     ) -> tuple[Server, dict[str, Scalar]]:
         def own(part: Part) -> tuple[Uploads, Context]:
-            messages = _select(uploads, lambda parcel: parcel.parts.get(part.name))
+            messages = _select(uploads, lambda payload: payload.parts.get(part.name))
             return messages, self.context(part, context)
 
-        deltas = _select(uploads, lambda parcel: parcel.model.params)
-        part = self.sole("aggregate")
+        deltas = _select(uploads, lambda payload: payload.model.params)
+        part = self.owner("aggregate")
         delta = deltas.mean if part.aggregate is None else part.aggregate(deltas, *own(part))
         for part in self.parts:
             if part.scale:
                 delta = trees.scale(part.scale(*own(part)), delta)
-        shared = self.only(server.model, personal=False)
+        shared = self.subset(server.model, personal=False)
         updates, optimizer = self.optimizer(context).update(
             trees.scale(-1, delta), server.optimizer, shared.params
         )
         # Running statistics are averaged. An adaptive optimizer could turn a variance negative.
-        buffers = _select(uploads, lambda parcel: parcel.model.buffers).mean
+        buffers = _select(uploads, lambda payload: payload.model.buffers).mean
         model = _merge(server.model, trees.add(shared, Model(updates, buffers)))
         states = {p.name: p.update(server.parts[p.name], *own(p)) for p in self.parts if p.update}
         metrics: dict[str, Scalar] = {}

@@ -19,8 +19,8 @@ class Descent(NamedTuple):
 
     model: Model
     optimizer: optax.OptState
-    total_loss: jax.Array  # summed over the examples seen, each at the model that then stood
-    seen: jax.Array
+    total_loss: jax.Array  # summed over the examples seen, each at the model of its step
+    seen: jax.Array  # the number of those examples
 
     @property
     def mean_loss(self) -> jax.Array:
@@ -28,7 +28,7 @@ class Descent(NamedTuple):
 
 
 def start(model: Model, context: Context) -> Descent:
-    """Begins at `model` with a fresh optimizer."""
+    """Begins local training at `model`, with a fresh client optimizer as `context` describes."""
     optimizer = client_optimizer(context).init(model.params)
     return Descent(model, optimizer, jnp.zeros(()), jnp.zeros((), int))
 
@@ -43,7 +43,7 @@ def step(
     """One step with the run's client optimizer.
 
     Args:
-        descent: Where training stands.
+        descent: The state before the step.
         batch: The step's examples.
         context: Holds the optimizer's settings.
         gradient: The gradient to follow. By default that of the task's loss on `batch`.

@@ -1,4 +1,4 @@
-"""A Part: one method's departures from federated averaging."""
+"""A Part: the hooks in which one method differs from federated averaging."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -37,8 +37,8 @@ class Part:
 
     Parts combine in any order. Their `loss` and `correction` terms add up, their `scale` factors
     multiply, and each has its own state, messages, hyperparameters and key. Two parts that set the
-    same hook among `SOLE_HOOKS` are refused. Parameters given to a hook are the shared ones, unless
-    it is given a whole Model.
+    same hook among `EXCLUSIVE_HOOKS` are refused. Parameters given to a hook are the shared ones,
+    unless it is given a whole Model.
 
     Attributes:
         name: For messages and logs.
@@ -108,7 +108,7 @@ class Part:
     sampler: Sampler | None = None
 
 
-SOLE_HOOKS = {
+EXCLUSIVE_HOOKS = {
     "personal": "which parameters stay on the client",
     "batches": "the batch plan",
     "start": "where training starts",
@@ -122,13 +122,13 @@ SOLE_HOOKS = {
 }
 
 
-def equally(local: Local) -> float:
+def equal_weight(local: Local) -> float:
     """The `weight` of a method that averages clients regardless of their size."""
     return 1.0
 
 
-def one_by_one(uploads: Uploads) -> Each:
-    """The delivered uploads, for a part that `needs_each`."""
+def single_uploads(uploads: Uploads) -> Each:
+    """The delivered uploads one by one, for a part that `needs_each`."""
     if uploads.each is None:
         raise UsageError("A part that reads single uploads must set needs_each=True.")
     return uploads.each

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fedjax_sim.algos.compose.averaging import Composed, Parcel
+from fedjax_sim.algos.compose.averaging import Composed, Payload
 from fedjax_sim.algos.stages import stage
-from fedjax_sim.algos.stages.codes import Encoded, Largest, Sketch
+from fedjax_sim.algos.stages.codecs import Encoded, Sketch, TopK
 from fedjax_sim.core import keys, trees
 from fedjax_sim.core.algorithm import Algorithm, Client, Context, Upload
 from fedjax_sim.core.errors import UsageError
@@ -58,7 +58,7 @@ def compression(
             "compress_top_k goes with none of compress_rotate, compress_keep and compress_bits: "
             "its error feedback can grow without bound on the noise that those add."
         )
-    coder = Sketch(rotate, keep, bits) if top_k is None else Largest(top_k)
+    codec = Sketch(rotate, keep, bits) if top_k is None else TopK(top_k)
     feeds_back = top_k is not None
 
     def key(client: Client, position: int) -> jax.Array:
@@ -68,13 +68,13 @@ def compression(
         if top_k == 1:  # with every entry sent, positions would only add bytes
             return arrays
         return [
-            array if _is_small(array) else coder.encode(array, key(client, position))
+            array if _is_small(array) else codec.encode(array, key(client, position))
             for position, array in enumerate(arrays)
         ]
 
     def decode(sent: list[Any], client: Client) -> list[jax.Array]:
         return [
-            coder.decode(one, key(client, position)) if isinstance(one, Encoded) else one
+            codec.decode(one, key(client, position)) if isinstance(one, Encoded) else one
             for position, one in enumerate(sent)
         ]
 
@@ -83,14 +83,14 @@ def compression(
         if feeds_back and not isinstance(method, Composed):
             stage.refuse(_NAME, method, "error feedback is defined only for federated averaging")
 
-        def init_client(model: Model, context: Context) -> Parcel:
+        def init_client(model: Model, context: Context) -> Payload:
             state = inner.init_client(model, context)
             shared = {k: v for k, v in model.params.items() if k not in state.model.params}
-            return _remember(state, trees.zeros_like(jax.tree.leaves(shared)))
+            return _with_residual(state, trees.zeros_like(jax.tree.leaves(shared)))
 
         def end(carry: Tree, client: Client) -> Upload:
             upload = inner.end(carry, client)
-            arrays = stage.update_in(upload.message)
+            arrays = stage.update_arrays(upload.message)
             if not arrays:
                 stage.refuse(_NAME, method, "it sends no update")
             if all(map(_is_small, arrays)):
@@ -102,25 +102,25 @@ def compression(
                 arrays = trees.add(arrays, client.state.parts[_NAME])
             sent = encode(arrays, client)
             if feeds_back:
-                left_out = trees.sub(arrays, decode(sent, client))
-                upload = upload._replace(state=_remember(upload.state, left_out))
-            return upload._replace(message=stage.with_update(upload.message, sent))
+                residual = trees.sub(arrays, decode(sent, client))
+                upload = upload._replace(state=_with_residual(upload.state, residual))
+            return upload._replace(message=stage.with_update_arrays(upload.message, sent))
 
         def receive(message: Tree, client: Client) -> Tree:
-            arrays = decode(stage.update_in(message), client)
-            return inner.receive(stage.with_update(message, arrays), client)
+            arrays = decode(stage.update_arrays(message), client)
+            return inner.receive(stage.with_update_arrays(message, arrays), client)
 
         start = init_client if feeds_back else inner.init_client
         return replace(inner, init_client=start, end=end, receive=receive)
 
     chosen = {"rotate": rotate, "keep": keep, "bits": bits, "top_k": top_k}
     options = ", ".join(f"{name}={float(value):g}" for name, value in chosen.items() if value)
-    return stage.staged(stage.Stage(stage.Place.COMPRESSION, wrap, options))
+    return stage.staged(stage.Stage(stage.Kind.COMPRESSION, wrap, options))
 
 
 def _is_small(array: jax.Array) -> bool:
     return jnp.size(array) <= (_SMALL_VECTOR if jnp.ndim(array) < 2 else 0)
 
 
-def _remember(state: Parcel, left_out: list[jax.Array]) -> Parcel:
-    return state._replace(parts=state.parts | {_NAME: left_out})
+def _with_residual(state: Payload, residual: list[jax.Array]) -> Payload:
+    return state._replace(parts=state.parts | {_NAME: residual})

@@ -69,33 +69,33 @@ def faults(
         count = jnp.round(client.hparams["fault_fraction"] * clients)
         return jnp.asarray(ranks(clients))[client.index] < count
 
-    def either(client: Client, wrong: jax.Array, right: jax.Array) -> jax.Array:
+    def if_faulty(client: Client, wrong: jax.Array, right: jax.Array) -> jax.Array:
         # Both are computed on every client, and a sound one must not be slowed by that.
         chosen = jnp.where(is_faulty(client), wrong.astype(right.dtype), right)
         return jaxprs.uncosted(right, chosen)
 
-    def mislabelled(one: Pass) -> Pass:
+    def mislabelled(pass_: Pass) -> Pass:
         def step(carry: Tree, batch: Batch | Examples, client: Client) -> Tree:
             last = _classes(client) - 1
 
             def flip(examples: Examples) -> Examples:
-                return examples.replace(y=either(client, last - examples.y, examples.y))
+                return examples.replace(y=if_faulty(client, last - examples.y, examples.y))
 
             seen = batch.map(flip) if isinstance(batch, Batch) else flip(batch)
-            return one.step(carry, seen, client)
+            return pass_.step(carry, seen, client)
 
-        return replace(one, step=step)
+        return replace(pass_, step=step)
 
     def wrap(inner: Algorithm, method: Algorithm) -> Algorithm:
         def corrupted(message: Tree, client: Client) -> Tree:
-            if not (arrays := stage.update_in(message)):
+            if not (arrays := stage.update_arrays(message)):
                 stage.refuse("faults", method, "it sends no update")
             corrupt, by = _CORRUPTIONS[kind], client.hparams["fault_scale"]
             bad = (
                 corrupt(a, by, keys.derive(client.key, "faults", i)) for i, a in enumerate(arrays)
             )
-            sent = [either(client, *pair) for pair in zip(bad, arrays, strict=True)]
-            return stage.with_update(message, sent)
+            sent = [if_faulty(client, *pair) for pair in zip(bad, arrays, strict=True)]
+            return stage.with_update_arrays(message, sent)
 
         def end(carry: Tree, client: Client) -> Upload:
             upload = inner.end(carry, client)
@@ -109,7 +109,7 @@ def faults(
         return replace(inner, passes=passes, end=end)
 
     checks = {"fault_fraction": zero_to_one, "fault_scale": non_negative}
-    return stage.staged(stage.Stage(stage.Place.FAULTS, wrap, kind, hparams, checks))
+    return stage.staged(stage.Stage(stage.Kind.FAULTS, wrap, kind, hparams, checks))
 
 
 def _classes(client: Client) -> int:

@@ -7,8 +7,8 @@ from typing import cast
 import jax
 import jax.numpy as jnp
 
-from fedjax_sim.algos.compose.averaging import Composed, Parcel
-from fedjax_sim.algos.compose.part import equally
+from fedjax_sim.algos.compose.averaging import Composed, Payload
+from fedjax_sim.algos.compose.part import equal_weight
 from fedjax_sim.algos.stages import stage
 from fedjax_sim.core import jaxprs, keys, trees
 from fedjax_sim.core.algorithm import Algorithm, Client, Context, Guarantee, Upload, Uploads
@@ -63,18 +63,18 @@ def privacy(
             _check_upload(inner, upload, rate)
             return upload._replace(weight=1.0)
 
-        def receive(message: Tree, client: Client) -> Parcel:
+        def receive(message: Tree, client: Client) -> Payload:
             # Clipped as decoded, so the bound holds whatever compression or a fault did to it.
-            message = stage.as_summed(inner.receive(message, client))
+            message = stage.as_floats(inner.receive(message, client))
             limit = client.hparams["dp_clip"]
-            arrays = [array.astype(limit.dtype) for array in stage.update_in(message)]
+            arrays = [array.astype(limit.dtype) for array in stage.update_arrays(message)]
             if len(arrays) < len(jax.tree.leaves(message.model.params)):
                 stage.refuse(_NAME, inner, "only an update of real numbers can be clipped")
             norm = trees.norm(arrays)
             clipped = trees.scale(limit / jnp.maximum(norm, limit), arrays)
             # No noise hides a NaN, and no factor removes one.
             bounded = trees.where(jnp.isfinite(norm), clipped, trees.zeros_like(clipped))
-            return stage.with_update(message, bounded)
+            return stage.with_update_arrays(message, bounded)
 
         def update(
             server: Tree, uploads: Uploads, context: Context
@@ -83,10 +83,10 @@ def privacy(
             noisy = [
                 total
                 + deviation * jax.random.normal(keys.derive(context.key, _NAME, i), total.shape)
-                for i, total in enumerate(stage.update_in(uploads.sum))
+                for i, total in enumerate(stage.update_arrays(uploads.sum))
             ]
             released = uploads._replace(
-                sum=stage.with_update(uploads.sum, noisy),
+                sum=stage.with_update_arrays(uploads.sum, noisy),
                 weight=jnp.asarray(rate * context.population.num_training_clients, float),
             )
 
@@ -115,7 +115,7 @@ def privacy(
 
     hparams = {"dp_clip": clip, "dp_noise": guarantee.noise}
     checks = {"dp_clip": positive, "dp_noise": non_negative}
-    return stage.staged(stage.Stage(stage.Place.PRIVACY, wrap, "", hparams, checks))
+    return stage.staged(stage.Stage(stage.Kind.PRIVACY, wrap, "", hparams, checks))
 
 
 def _check_method(inner: Algorithm, method: Algorithm) -> None:
@@ -129,7 +129,7 @@ def _check_method(inner: Algorithm, method: Algorithm) -> None:
         )
     if inner.revise_plan:
         stage.refuse(_NAME, inner, "it revises the plan, so one client could change others' work")
-    if any(part.weight not in (None, equally) for part in method.parts):
+    if any(part.weight not in (None, equal_weight) for part in method.parts):
         stage.refuse(_NAME, inner, "it weights clients unequally, so one could exceed the clip")
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_sim.algos.compose.averaging import Composed
-from fedjax_sim.algos.compose.part import one_by_one
+from fedjax_sim.algos.compose.part import single_uploads
 from fedjax_sim.algos.stages import stage
 from fedjax_sim.core.algorithm import Algorithm, Context, Uploads
 from fedjax_sim.core.errors import UsageError, check_choice
@@ -66,15 +66,15 @@ def robust(rule: str, *, trim: float | Schedule | None = None) -> Algorithm:
         def update(
             server: Tree, uploads: Uploads, context: Context
         ) -> tuple[Tree, Mapping[str, Scalar]]:
-            rows = stage.update_in(one_by_one(uploads).messages)
+            rows = stage.update_arrays(single_uploads(uploads).messages)
             sums = [uploads.weight * one for one in estimate(rows, uploads.delivered, context)]
             each = uploads.each if inner.needs_each else None
-            uploads = uploads._replace(sum=stage.with_update(uploads.sum, sums), each=each)
+            uploads = uploads._replace(sum=stage.with_update_arrays(uploads.sum, sums), each=each)
             return inner.update(server, uploads, context)
 
         def receive(message: Tree, client: Tree) -> Tree:
-            message = stage.as_summed(inner.receive(message, client))
-            if not stage.update_in(message):
+            message = stage.as_floats(inner.receive(message, client))
+            if not stage.update_arrays(message):
                 stage.refuse("robust", method, "it sends no update")
             return message
 
@@ -88,7 +88,7 @@ def robust(rule: str, *, trim: float | Schedule | None = None) -> Algorithm:
         )
 
     checks = {"robust_trim": _check_trim}
-    return stage.staged(stage.Stage(stage.Place.ROBUST, wrap, rule, hparams, checks))
+    return stage.staged(stage.Stage(stage.Kind.ROBUST, wrap, rule, hparams, checks))
 
 
 def _check_trim(name: str, value: float | Schedule) -> None:

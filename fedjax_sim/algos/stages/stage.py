@@ -1,4 +1,4 @@
-"""A Stage: something that happens to any algorithm's updates on their way to the server's step."""
+"""A Stage: a wrapper that changes any algorithm's updates before the server's step."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, NoReturn
 import jax
 import jax.numpy as jnp
 
-from fedjax_sim.algos.compose.assembled import Assembled, hooks_of
-from fedjax_sim.algos.compose.averaging import Parcel, compose
+from fedjax_sim.algos.compose.averaging import Payload, compose
+from fedjax_sim.algos.compose.composite import Composite, fields_of
 from fedjax_sim.core.algorithm import Algorithm, Aside
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.hparams import Check
@@ -17,8 +17,8 @@ from fedjax_sim.core.training import Schedule
 from fedjax_sim.core.trees import Tree
 
 
-class Place(IntEnum):
-    """The order in which an update meets the stages, however they were added up."""
+class Kind(IntEnum):
+    """The kinds of stage, in the order in which they act on an update, however they were added."""
 
     FAULTS = auto()
     COMPRESSION = auto()
@@ -30,7 +30,7 @@ class Stage(NamedTuple):
     """Privacy, compression, robust aggregation or faults, as a wrapper of any algorithm.
 
     Attributes:
-        place: Its position among the stages.
+        kind: Decides its position among the stages.
         wrap: (inner, method) -> `inner` inside this stage. `method` is the bare method, and
             `inner` is the method inside the earlier stages, with this stage's hyperparameters.
         options: Its choices that are not hyperparameters. They become part of the algorithm's
@@ -38,7 +38,7 @@ class Stage(NamedTuple):
         hparams, hparam_checks: As in `Algorithm`.
     """
 
-    place: Place
+    kind: Kind
     wrap: Callable[[Algorithm, Algorithm], Algorithm]
     options: str = ""
     hparams: Mapping[str, float | Schedule] = {}
@@ -46,7 +46,7 @@ class Stage(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Staged(Assembled):
+class Staged(Composite):
     """A method inside some stages. `+` adds a stage, or adds to the method."""
 
     method: Algorithm | None  # None is FedAvg until a method is added
@@ -85,11 +85,11 @@ class Staged(Assembled):
 
 def staged(*stages: Stage, method: Algorithm | None = None) -> Algorithm:
     """`method` inside the stages. A stage that cannot go with it raises UsageError."""
-    bare, places = method or compose(), [stage.place for stage in stages]
-    wrapped = Algorithm(**hooks_of(bare))
-    for stage in sorted(stages, key=lambda stage: stage.place):
-        name = stage.place.name.lower()
-        if places.count(stage.place) > 1:
+    bare, kinds = method or compose(), [stage.kind for stage in stages]
+    wrapped = Algorithm(**fields_of(bare))
+    for stage in sorted(stages, key=lambda stage: stage.kind):
+        name = stage.kind.name.lower()
+        if kinds.count(stage.kind) > 1:
             raise UsageError(f"The {name} stage is given twice.")
         if bare.pooled:
             refuse(name, bare, "it has no clients")
@@ -97,10 +97,11 @@ def staged(*stages: Stage, method: Algorithm | None = None) -> Algorithm:
         wrapped = replace(
             stage.wrap(_add_hparams(wrapped, stage), bare), name=f"{wrapped.name}+{label}"
         )
-    return Staged(**hooks_of(wrapped), method=method, stages=stages)
+    return Staged(**fields_of(wrapped), method=method, stages=stages)
 
 
 def refuse(stage: str, method: Algorithm, reason: str) -> NoReturn:
+    """Raises the UsageError for a stage that cannot be combined with `method`."""
     raise UsageError(f"{stage} cannot be combined with {method.name}: {reason}.")
 
 
@@ -116,64 +117,64 @@ def _add_hparams(inner: Algorithm, stage: Stage) -> Algorithm:
 
 
 def check_alterable(stage: str, method: Algorithm) -> None:
-    """Refuses a method that would log false results if the server got anything but its updates."""
+    """Refuses a method whose results would be false if a stage altered its updates."""
     if any(one.per_example for one in method.passes):
         refuse(stage, method, "the server's sums must match its clients' variables exactly")
 
 
-def update_in(message: Tree) -> list[Any]:
+def update_arrays(message: Tree) -> list[Any]:
     """The arrays that stages act on.
 
     In federated averaging these are the changes of the parameters, and not those of running
     statistics, where an error could turn a variance negative. In any other round they are all the
     real numbers that are sent.
     """
-    leaves = jax.tree.leaves(_update(message), is_leaf=_is_whole)
+    leaves = jax.tree.leaves(_update(message), is_leaf=_is_opaque)
     return [leaf for leaf in leaves if _is_update(leaf)]
 
 
-def with_update(message: Tree, arrays: list[Any]) -> Tree:
-    """`message` with these in the place of `update_in(message)`."""
+def with_update_arrays(message: Tree, arrays: list[Any]) -> Tree:
+    """`message` with `arrays` in place of `update_arrays(message)`."""
     new = iter(arrays)
     update = jax.tree.map(
-        lambda leaf: next(new) if _is_update(leaf) else leaf, _update(message), is_leaf=_is_whole
+        lambda leaf: next(new) if _is_update(leaf) else leaf, _update(message), is_leaf=_is_opaque
     )
     return _with(message, update)
 
 
-def as_summed(message: Tree) -> Tree:
-    """`message` with its update's whole numbers, such as signs, as real ones.
+def as_floats(message: Tree) -> Tree:
+    """`message` with the integer arrays of its update, such as signs, converted to floats.
 
-    The server's sum makes them so in any case, and a rule on that sum must not pass them over.
+    The server's weighted sum converts them in any case, so a stage must not skip them.
     """
 
     def real(leaf: Any) -> Any:
-        if _is_whole(leaf) or jnp.issubdtype(jnp.result_type(leaf), jnp.inexact):
+        if _is_opaque(leaf) or jnp.issubdtype(jnp.result_type(leaf), jnp.inexact):
             return leaf
         return jnp.asarray(leaf, float)
 
-    return _with(message, jax.tree.map(real, _update(message), is_leaf=_is_whole))
+    return _with(message, jax.tree.map(real, _update(message), is_leaf=_is_opaque))
 
 
-class Code:
-    """The base of what stands in a message for one array of the update."""
+class EncodedArray:
+    """The base class of an encoding that replaces one array of the update in a message."""
 
 
 def _update(message: Tree) -> Tree:
-    return message.model.params if isinstance(message, Parcel) else message
+    return message.model.params if isinstance(message, Payload) else message
 
 
 def _with(message: Tree, update: Tree) -> Tree:
-    if isinstance(message, Parcel):
+    if isinstance(message, Payload):
         return message._replace(model=message.model._replace(params=update))
     return update
 
 
-def _is_whole(node: Tree) -> bool:
-    return isinstance(node, Aside | Code)
+def _is_opaque(node: Tree) -> bool:
+    return isinstance(node, Aside | EncodedArray)
 
 
 def _is_update(leaf: Any) -> bool:
-    if _is_whole(leaf):
-        return isinstance(leaf, Code)
+    if _is_opaque(leaf):
+        return isinstance(leaf, EncodedArray)
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)

@@ -1,4 +1,4 @@
-"""Which parts may be combined, and how their hyperparameters are kept apart."""
+"""Which parts may be combined, and what their hyperparameters are called in a combination."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -6,7 +6,7 @@ from itertools import permutations
 
 import jax
 
-from fedjax_sim.algos.compose.part import SOLE_HOOKS, Part
+from fedjax_sim.algos.compose.part import EXCLUSIVE_HOOKS, Part
 from fedjax_sim.core.algorithm import Context
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.hparams import Check
@@ -24,7 +24,7 @@ def check(parts: Sequence[Part]) -> None:
             if _differs(b, a, hook):
                 raise UsageError(f"{a.name} cannot be combined with {b.name}: {reason}.")
     for a, b in pairs:
-        for hook, what in SOLE_HOOKS.items():
+        for hook, what in EXCLUSIVE_HOOKS.items():
             if getattr(a, hook) is not None and _differs(b, a, hook):
                 raise UsageError(f"{a.name} cannot be combined with {b.name}: both set {what}.")
         for name, value in a.defaults.items():
@@ -65,7 +65,7 @@ def with_hparams(parts: Sequence[Part], values: Mapping[str, float | Schedule]) 
     return [replace(part, hparams=changed(part)) for part in parts]
 
 
-def seen_by(
+def hparams_for(
     part: Part, parts: Sequence[Part], values: Mapping[str, jax.Array]
 ) -> dict[str, jax.Array]:
     """A round's values, with `part`'s own under their plain names and every part's in full."""

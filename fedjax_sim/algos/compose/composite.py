@@ -1,4 +1,4 @@
-"""What the algorithms have in common that `+` takes apart and puts together again."""
+"""The base of algorithms that are built from pieces (parts or stages), and rebuilt by `+`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -11,21 +11,25 @@ from fedjax_sim.core.hparams import check_changes
 from fedjax_sim.core.training import Schedule
 
 
-def hooks_of(algorithm: Algorithm) -> dict[str, Any]:
-    """Its fields as a plain Algorithm."""
+def fields_of(algorithm: Algorithm) -> dict[str, Any]:
+    """The fields of `algorithm` that a plain Algorithm has, by name."""
     return {one.name: getattr(algorithm, one.name) for one in fields(Algorithm)}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Assembled(Algorithm, ABC):
-    """An algorithm made of pieces, which know nothing of a later `dataclasses.replace`."""
+class Composite(Algorithm, ABC):
+    """An algorithm that keeps the pieces from which it was built.
 
-    built: Mapping[str, Any] = field(default_factory=dict, repr=False)  # its first fields
+    `dataclasses.replace` changes a field and not the pieces, so rebuilding would undo the change.
+    `built` holds the fields as the pieces made them, which lets `+` detect that case and refuse.
+    """
+
+    built: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.built:
-            object.__setattr__(self, "built", hooks_of(self))
+            object.__setattr__(self, "built", fields_of(self))
 
     @abstractmethod
     def rebuild(self, hparams: Mapping[str, float | Schedule]) -> Algorithm:
@@ -42,10 +46,11 @@ class Assembled(Algorithm, ABC):
         return replace(self, **pieces, **changed, built={**self.built, **changed})
 
     def replaced(self) -> list[str]:
-        """The fields that are no longer as the pieces made them. A new name changes nothing."""
+        """The fields that are no longer as the pieces made them. The name does not count."""
         return [k for k, v in self.built.items() if k != "name" and getattr(self, k) is not v]
 
     def check_addable(self) -> None:
+        """Refuses an addition that would undo a replaced field."""
         if names := ", ".join(self.replaced()):
             raise UsageError(
                 f"Adding to {self.name} would undo its replaced {names}. Add first, and then "

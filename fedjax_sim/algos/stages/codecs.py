@@ -1,4 +1,4 @@
-"""Encoding one array for the network, and decoding it. A code holds exactly what is sent."""
+"""Encoders and decoders of one array. An `Encoded` holds exactly the bytes that are sent."""
 
 import math
 from dataclasses import dataclass, field
@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fedjax_sim.algos.stages.stage import Code
+from fedjax_sim.algos.stages.stage import EncodedArray
 from fedjax_sim.core import keys
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Encoded(Code):
+class Encoded(EncodedArray):
     values: jax.Array  # [kept] numbers, or packed levels as uint8
     span: jax.Array | None  # float32 [2]: the least and the greatest value, if quantized
     positions: jax.Array | None  # packed as uint8, if the server cannot draw them itself
@@ -24,7 +24,7 @@ class Encoded(Code):
 
 @dataclass(frozen=True)
 class Sketch:
-    """Rotation, subsampling and quantization, in that order. Both ends know the key."""
+    """Rotation, subsampling and quantization, in that order. Client and server share the key."""
 
     rotate: bool
     keep: float | None
@@ -54,32 +54,34 @@ class Sketch:
             low, high = code.span
             values = low + unpack(code.values, self.bits, kept) * (high - low) / (2**self.bits - 1)
         if kept < padded:
-            values = _spread(values * (padded / kept), _sample(key, padded, kept), padded)
+            values = _scatter(values * (padded / kept), _sample(key, padded, kept), padded)
         if self.rotate:
             values = (_signs(key, padded) * hadamard(values))[:size]
         return values.reshape(code.shape).astype(code.dtype)
 
     def _sizes(self, size: int) -> tuple[int, int]:
         padded = 2 ** (size - 1).bit_length() if self.rotate else size
-        return padded, _share(self.keep or 1, padded)
+        return padded, _kept_count(self.keep or 1, padded)
 
 
 @dataclass(frozen=True)
-class Largest:
+class TopK:
     """The share of an array's entries that are largest in magnitude, with their positions."""
 
     share: float
 
     def encode(self, array: jax.Array, key: jax.Array) -> Encoded:
         values = array.ravel()
-        _, at = lax.top_k(jnp.abs(values), _share(self.share, array.size))
-        return Encoded(values[at], None, pack(at, _width(array.size)), array.shape, array.dtype)
+        _, at = lax.top_k(jnp.abs(values), _kept_count(self.share, array.size))
+        return Encoded(
+            values[at], None, pack(at, _position_bits(array.size)), array.shape, array.dtype
+        )
 
     def decode(self, code: Encoded, key: jax.Array) -> jax.Array:
         size = math.prod(code.shape)
         assert code.positions is not None
-        at = unpack(code.positions, _width(size), len(code.values))
-        return _spread(code.values, at, size).reshape(code.shape)
+        at = unpack(code.positions, _position_bits(size), len(code.values))
+        return _scatter(code.values, at, size).reshape(code.shape)
 
 
 def hadamard(values: jax.Array) -> jax.Array:
@@ -116,11 +118,11 @@ def unpack(packed: jax.Array, bits: int, count: int) -> jax.Array:
     return (digits.astype(jnp.int32) << jnp.arange(bits, dtype=jnp.int32)).sum(axis=1)
 
 
-def _share(share: float, size: int) -> int:
+def _kept_count(share: float, size: int) -> int:
     return max(1, round(share * size))
 
 
-def _width(size: int) -> int:
+def _position_bits(size: int) -> int:
     """The bits of a position among `size`."""
     return max(1, (size - 1).bit_length())
 
@@ -141,5 +143,5 @@ def _sample(key: jax.Array, size: int, count: int) -> jax.Array:
     return (stretch * short + jnp.minimum(stretch, longer) + within + shift) % size
 
 
-def _spread(values: jax.Array, at: jax.Array, size: int) -> jax.Array:
+def _scatter(values: jax.Array, at: jax.Array, size: int) -> jax.Array:
     return jnp.zeros(size, values.dtype).at[at].set(values, unique_indices=True)

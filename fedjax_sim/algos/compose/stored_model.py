@@ -10,20 +10,23 @@ from fedjax_sim.core.algorithm import Context
 from fedjax_sim.core.task import Model, Params
 
 
-class Kept(NamedTuple):
+class StoredModel(NamedTuple):
+    """A client's model, or a placeholder of the same shapes until the client has one."""
+
     model: Model  # zeros until it is set
     is_set: jax.Array
 
     @classmethod
-    def of(cls, model: Model) -> "Kept":
+    def of(cls, model: Model) -> "StoredModel":
+        """The state of a client that has trained `model`."""
         return cls(model, jnp.array(True))
 
     @classmethod
-    def none(cls, params: Params, context: Context) -> "Kept":
+    def empty(cls, params: Params, context: Context) -> "StoredModel":
         """The state of a client that has not taken part: a part's `init_client`."""
         shapes = jax.eval_shape(context.task.init, context.key)
         return cls(trees.zeros_like(shapes), jnp.array(False))
 
-    def otherwise(self, fallback: Model) -> Model:
-        """The kept model, or `fallback` if there is none."""
+    def or_else(self, fallback: Model) -> Model:
+        """The stored model, or `fallback` if there is none."""
         return trees.where(self.is_set, self.model, fallback)
