@@ -8,14 +8,14 @@ import optax
 
 from fedjax_sim.core.algorithm import Context
 from fedjax_sim.core.errors import check_choice
-from fedjax_sim.core.trees import Scalar
+from fedjax_sim.core.trees import Scalar, Tree
 
 NAMES = ("sgd", "adam", "adamw", "adagrad", "adadelta", "rmsprop", "yogi", "nadam", "lion", "lamb")
 _DECOUPLED = ("adamw", "lion", "lamb")  # these decay weights apart from the gradient
 _ADAM_FAMILY = ("adam", "adamw", "nadam", "lamb")
-# Added under their square root, whose slope at zero would make a gradient through rounds NaN. Its
-# root is lost in rounding beside their eps.
-_EPS_ROOT = 1e-36
+# Their second moment starts here, because the slope of its root at zero would make a gradient
+# through rounds NaN. The root is lost in rounding beside their eps, and eps_root would cost FLOPs.
+_FIRST_NU = 1e-36
 
 
 def client_optimizer(context: Context) -> optax.GradientTransformation:
@@ -49,7 +49,13 @@ def _build(
 
 
 def _named(name: str, rate: jax.Array, weight_decay: Scalar) -> optax.GradientTransformation:
-    options: dict[str, Scalar] = {"weight_decay": weight_decay} if name in _DECOUPLED else {}
-    if name in _ADAM_FAMILY:
-        options["eps_root"] = _EPS_ROOT
-    return getattr(optax, name)(rate, **options)
+    options = {"weight_decay": weight_decay} if name in _DECOUPLED else {}
+    optimizer = getattr(optax, name)(rate, **options)
+    if name not in _ADAM_FAMILY:
+        return optimizer
+
+    def init(params: Tree) -> optax.OptState:
+        moments, *others = optimizer.init(params)
+        return (moments._replace(nu=optax.tree.full_like(moments.nu, _FIRST_NU)), *others)
+
+    return optimizer._replace(init=init)
