@@ -185,7 +185,7 @@ class Algorithm:
             holds a read-only copy of them.
         hparam_checks: For any of `hparams`, (name, value) -> None, which raises UsageError to
             refuse the value. `with_hparams` applies the checks to new values too.
-        defaults: Values for fields of `Training`, which apply where the user sets none.
+        defaults: Values for fields of `Training`, which apply where the user leaves them at None.
         constants: What else is built into it, as numbers or text. A run folder records them, and
             is not resumed with others.
         needs: The task's capabilities that it uses.

@@ -51,7 +51,13 @@ def check_changes(
 
 
 def check_defaults(defaults: Mapping[str, Any]) -> None:
-    """Refuses `defaults` that are not valid arguments of `Training`."""
+    """Refuses `defaults` that are not valid values of fields that `Training` can leave at None."""
+    built_in = {field.name: field.default for field in fields(Training)}
     for name in defaults:
-        check_choice("training setting", name, [field.name for field in fields(Training)])
+        check_choice("training setting", name, built_in)
+        if built_in[name] is not None:
+            raise UsageError(
+                f"An algorithm cannot have a default for {name}: a Training always sets it, so the "
+                "default would never apply."
+            )
     Training(**defaults)

@@ -131,9 +131,12 @@ SMOOTH = {
     "mocha": (lambda: fs.mocha(block=5), {"kind": "binary"}),
     "fcfl": (lambda: fs.fcfl(eps=0.9), {"kind": "binary"}),
 }
+QUICK = ("clipping", "fedadam", "privacy")  # each case compiles a backward pass of its own
 
 
-@pytest.mark.parametrize("name", SMOOTH)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in SMOOTH]
+)
 def test_a_gradient_through_two_rounds_matches_finite_differences(name):
     factory, settings = SMOOTH[name]
     function, point = differentiated(factory(), **settings)
@@ -147,12 +150,14 @@ def test_a_gradient_through_two_rounds_matches_finite_differences(name):
         assert float(slope) == pytest.approx(float(above - below) / 6e-3, rel=5e-3, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_fednovas_gradient_at_mu_0_is_the_limit_from_above():
     function, (hparams, params) = differentiated(fs.fednova() + fs.fedprox())
     at_zero, beside = (function((hparams | {"mu": jnp.float32(mu)}, params))[1] for mu in (0, 0.01))
     assert float(at_zero[0]["mu"]) == pytest.approx(float(beside[0]["mu"]), rel=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [fs.mocha(block=1), fs.fcfl(stage1_rounds=0)])
 def test_a_step_that_is_solved_on_the_host_leaves_the_gradient_finite(algorithm):
     function, point = differentiated(algorithm, "binary")

@@ -34,14 +34,16 @@ def test_an_adaptive_method_keeps_its_server_rate_under_any_name_and_in_any_comb
 
 
 def test_defaults_are_merged_checked_and_read_only():
-    a, b = preferring("a", server_lr=0.5), preferring("b", server_lr=0.5, batch_size=2)
-    assert (tramark() + a + b).defaults == {"server_lr": 0.5, "batch_size": 2}
+    a, b = preferring("a", server_lr=0.5), preferring("b", server_lr=0.5, local_steps=2)
+    assert (tramark() + a + b).defaults == {"server_lr": 0.5, "local_steps": 2}
     with pytest.raises(TypeError):
         a.defaults["server_lr"] = 1
     with pytest.raises(fs.UsageError, match="different defaults for server_lr"):
         a + fs.fedadam()
     with pytest.raises(fs.UsageError, match="Did you mean 'server_lr'"):
         preferring("a", serverlr=0.5)
+    with pytest.raises(fs.UsageError, match="cannot have a default for batch_size"):
+        preferring("a", batch_size=2)
     with pytest.raises(fs.UsageError, match="server_lr must be a finite number"):
         preferring("a", server_lr=-1)
 

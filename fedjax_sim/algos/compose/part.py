@@ -46,7 +46,7 @@ class Part:
             there too, under names such as "fedprox.mu".
         hparam_checks: For any of `hparams`, (name, value) -> None, which raises UsageError to
             refuse the value.
-        defaults: Values for fields of `Training`, which apply where the user sets none.
+        defaults: Values for fields of `Training`, which apply where the user leaves them at None.
         needs: The task's capabilities that it uses.
         forbids: The hooks that other parts must leave alone, each with the reason.
         init_server: (params, context) -> the part's server state. It may raise UsageError.
