@@ -168,3 +168,8 @@ def test_template(table, tmp_path):
     assert "bound=" in chosen["Mine"]
     assert min(row["Accuracy %"] for row in table) > 20
     assert "SCAFFOLD" in (tmp_path / "table.tex").read_text()
+
+
+def test_hypergradient(table):
+    loss = column(table, "Validation loss")
+    assert max(loss["Hypergradient"], loss["Grid"]) < 0.8 * loss["Start"]
