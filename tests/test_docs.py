@@ -1,6 +1,9 @@
 import re
 from pathlib import Path
 
+import numpy as np
+import pytest
+
 import fedjax_sim as fs
 from fedjax_sim.data.catalog import DATASETS, training_defaults
 from tests import support
@@ -19,6 +22,23 @@ def test_the_training_pages_examples_learn(tmp_path, monkeypatch):
     for block in blocks:
         exec(block, names := {})
         assert names["summary"]["test_accuracy"] > 0.34  # the commonest label has a third
+
+
+@pytest.mark.slow
+def test_the_tutorial_ends_in_a_table(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(python_blocks("docs/tutorial.md")), names := {})
+    assert names["summary"]["global_test_accuracy"] > 0.7  # the commonest label has 0.6
+    table = (tmp_path / "table.tex").read_text(encoding="utf-8")
+    assert all(word in table for word in ("Macro F1", "Ours", "SCAFFOLD", "bf"))
+
+
+@pytest.mark.slow
+def test_the_page_on_the_pure_round_runs():
+    exec("\n".join(python_blocks("docs/jax.md")), names := {})
+    assert names["losses"][1] < names["losses"][0]
+    rate, mu, model = names["gradients"]
+    assert all(0 < np.abs(one).max() < np.inf for one in (rate, mu, *model.params.values()))
 
 
 def test_the_readmes_loop_runs_on_a_small_stand_in(monkeypatch, capsys):
@@ -53,7 +73,7 @@ def anchors(page):
 
 
 def test_links_between_pages_lead_somewhere():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    pages = [ROOT / "README.md", ROOT / "CHANGELOG.md", *(ROOT / "docs").glob("*.md")]
     links = [
         (page.name, page.parent / (file or page.name), anchor)
         for page in pages
