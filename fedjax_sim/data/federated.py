@@ -88,6 +88,8 @@ class FederatedData:
         test_sets: The fields of further test sets that belong to no client, by name.
         has_clients: False for examples that are yet to be partitioned, which one client named
             "all" holds until then.
+        client_settings: The settings of `load_data` and `rearrange` that chose the clients, such
+            as `partition`, where they were given. A run folder records them.
     """
 
     client_ids: np.ndarray
@@ -101,6 +103,7 @@ class FederatedData:
     notes: tuple[str, ...] = ()
     test_sets: Mapping[str, Fields] = field(default_factory=dict)
     has_clients: bool = True
+    client_settings: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         ids = self.client_ids.tolist()

@@ -134,7 +134,11 @@ def rearrange(data: FederatedData, **settings: Any) -> FederatedData:
         for name, fields in data.test_sets.items()
     }
     scaling = result.scaling if rescaled else data.scaling
-    return replace(result, scaling=scaling, test_sets=test_sets)
+    earlier = dict(data.client_settings) if data.has_clients else {"partition": "iid"}
+    if given.partition:
+        earlier.pop("num_clients", None)
+    chosen_by = {**earlier, **result.client_settings}
+    return replace(result, scaling=scaling, test_sets=test_sets, client_settings=chosen_by)
 
 
 def make_config(**settings: Any) -> DataConfig:

@@ -73,6 +73,7 @@ def save_store(data: FederatedData, folder: str | os.PathLike[str]) -> None:
                 for index, (name, fields) in enumerate(data.test_sets.items())
             },
             "has_clients": data.has_clients,
+            "client_settings": dict(data.client_settings),
             "num_classes": data.num_classes and int(data.num_classes),
             "label_names": data.label_names,
             "scaling": scaling and [np.asarray(v).tolist() for v in (scaling.scale, scaling.shift)],
@@ -131,6 +132,7 @@ def open_store(folder: str | os.PathLike[str]) -> FederatedData:
                 name: fields(entries) for name, entries in saved.get("test_sets", {}).items()
             },
             has_clients=saved.get("has_clients", True),
+            client_settings=saved.get("client_settings", {}),
         )
         vars(data)["fingerprint"] = saved["fingerprint"]  # where the cached property looks
     return data

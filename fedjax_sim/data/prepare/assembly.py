@@ -26,6 +26,7 @@ from fedjax_sim.data.prepare.layout import Layout, arrange
 from fedjax_sim.data.preprocessing import Preprocessing
 
 _MAX_TEXT_CLASSES = 10_000
+_CLIENT_SETTINGS = ("partition", "num_clients", "sample_fraction", "min_samples", "data_seed")
 
 
 def assemble(pool: Pool, config: DataConfig, given: DataConfig) -> FederatedData:
@@ -43,7 +44,8 @@ def assemble(pool: Pool, config: DataConfig, given: DataConfig) -> FederatedData
         layout = partition_file.read_layout(Path(argument).expanduser(), pool, labels, given)
     else:
         layout = arrange(pool, labels, config, given)
-    return build(pool, layout, config)
+    stated = {name: value for name in _CLIENT_SETTINGS if (value := getattr(given, name))}
+    return build(pool, layout, config, {k: np.asarray(v).item() for k, v in stated.items()})
 
 
 def number_labels(pool: Pool, config: DataConfig) -> Pool:
@@ -94,7 +96,9 @@ def number_labels(pool: Pool, config: DataConfig) -> Pool:
     return replace(pool, num_classes=int(count))
 
 
-def build(pool: Pool, layout: Layout, config: DataConfig) -> FederatedData:
+def build(
+    pool: Pool, layout: Layout, config: DataConfig, client_settings: Mapping[str, Any] | None = None
+) -> FederatedData:
     """Fits the preprocessing on the layout's training rows, and copies the examples into place."""
     train = layout.rows[layout.parts == TRAIN]
     if isinstance(pool.fields["x"], Categorical):
@@ -124,6 +128,7 @@ def build(pool: Pool, layout: Layout, config: DataConfig) -> FederatedData:
         groups=client_groups(pool, layout),
         preprocessing=pool.preprocessing,
         notes=pool.notes + layout.notes,
+        client_settings=client_settings or {},
     )
 
 
