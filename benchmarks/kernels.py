@@ -72,7 +72,6 @@ OPTIMIZATIONS = {
     "pooling": Optimization("cnn3", _without_rule(pooling.strided_slices)),
     "outer_products": Optimization("mlp", _without_rule(products.outer_products)),
     "explicit_transpose": Optimization("logreg", _without_rule(products.explicit_transpose)),
-    "weights_on_the_left": Optimization("cnn3", _without_rule(products.weights_on_the_left)),
     "panels": Optimization("cnn3", _replacing(panels, "split", lambda tree: tree)),
     "blockwise": Optimization(
         "evaluation", _replacing(blockwise, "map_blocks", _all_layers_on_slices)

@@ -23,6 +23,7 @@ def test_only_the_cpu_back_end_imports_jaxlib():
 def test_the_cpu_back_end_is_imported_on_its_first_use():
     program = """
 import sys
+from fedjax_sim import Simulation, sweep, train
 from fedjax_sim.engine.backend.platforms import backend_for
 
 for platform in ("tpu", "gpu", "cpu"):

@@ -35,7 +35,6 @@ class CpuBackend(Backend):
         pooling.strided_slices,
         products.outer_products,
         products.explicit_transpose,
-        products.weights_on_the_left,
     )
 
     def compiler_options(self, *, tiny: bool) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Faster forms, on a CPU, of the matrix products in a dense layer's backward pass."""
+"""Faster forms, on a CPU, of the matrix product that gives a dense layer's weight gradient."""
 
 from collections.abc import Callable
 from functools import reduce
@@ -19,7 +19,7 @@ _SMALL_PRODUCT = 2**16  # the most multiply-adds of a product whose time is most
 
 def outer_products(equation: JaxprEqn) -> Callable[..., jax.Array] | None:
     """The rule that computes a weight's gradient on a small batch as a sum of outer products."""
-    match _matrix_shapes(equation, contracted=0):
+    match _gradient_shapes(equation):
         case (rows, m), (_, n) if rows <= SMALL_BATCH and m * n >= _FUSED_GRADIENT:
             return _sum_of_outer_products
     return None
@@ -27,17 +27,9 @@ def outer_products(equation: JaxprEqn) -> Callable[..., jax.Array] | None:
 
 def explicit_transpose(equation: JaxprEqn) -> Callable[..., jax.Array] | None:
     """The rule that computes a small weight's gradient as a transpose and then a plain product."""
-    match _matrix_shapes(equation, contracted=0):
+    match _gradient_shapes(equation):
         case (rows, m), (_, n) if rows * m * n <= _SMALL_PRODUCT:
             return _transpose_then_multiply
-    return None
-
-
-def weights_on_the_left(equation: JaxprEqn) -> Callable[..., jax.Array] | None:
-    """The rule that makes a large weight matrix the left operand in its input's gradient."""
-    match _matrix_shapes(equation, contracted=1):
-        case (rows, _), (m, n) if rows <= SMALL_BATCH and m * n >= LARGE_MATRIX:
-            return _multiply_from_the_left
     return None
 
 
@@ -51,15 +43,15 @@ def materialize(batch: jax.Array) -> jax.Array:
     return jnp.eye(len(batch), dtype=batch.dtype) @ batch
 
 
-def _matrix_shapes(equation: JaxprEqn, contracted: int) -> list[tuple[int, ...]] | None:
-    """The operands' shapes, if the equation contracts this axis of two float32 matrices."""
+def _gradient_shapes(equation: JaxprEqn) -> list[tuple[int, ...]] | None:
+    """The shapes of float32 matrices a and b, if the equation is a.T @ b, a weight's gradient."""
     if equation.primitive is not lax.dot_general_p:
         return None
     a, b, result = jaxprs.abstract([*equation.invars, *equation.outvars])
     (a_axes, b_axes), (batch_axes, _) = equation.params["dimension_numbers"]
     if batch_axes or any(one.ndim != 2 or one.dtype != np.float32 for one in (a, b, result)):
         return None
-    return [a.shape, b.shape] if (*a_axes, *b_axes) == (contracted, contracted) else None
+    return [a.shape, b.shape] if (*a_axes, *b_axes) == (0, 0) else None
 
 
 def _sum_of_outer_products(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -70,8 +62,3 @@ def _sum_of_outer_products(a: jax.Array, b: jax.Array) -> jax.Array:
 def _transpose_then_multiply(a: jax.Array, b: jax.Array) -> jax.Array:
     """a.T @ b. Under `vmap`, only a plain product is one kernel and not a call for each client."""
     return lax.optimization_barrier(lax.optimization_barrier(a.T) @ b)
-
-
-def _multiply_from_the_left(a: jax.Array, weights: jax.Array) -> jax.Array:
-    """a @ weights.T. XLA repacks the right operand for each product, so that must be the batch."""
-    return (weights @ jnp.pad(a.T, ((0, 0), (0, SMALL_BATCH - len(a)))))[:, : len(a)].T
