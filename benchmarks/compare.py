@@ -24,6 +24,7 @@ _WORKLOADS = flags.DEFINE_list(
 )
 _SYSTEMS = flags.DEFINE_list("systems", "ours,pytorch,pfl,fedjax", "ours:N fixes the chunk size.")
 _PEERS_PYTHON = flags.DEFINE_string("peers_python", sys.executable, "A Python with the peers.")
+_OTHER = flags.DEFINE_string("other", None, "Another checkout of fedjax_sim, to time as `other`.")
 _DATA = flags.DEFINE_string("data", None, "Holds femnist/, mnist/ and shakespeare/.")
 _TURNS = flags.DEFINE_integer("turns", 5, "Timed turns of each system.", lower_bound=1)
 
@@ -45,6 +46,8 @@ def measure(name: str) -> tuple[dict[str, Result], work.Work, float]:
     if job.scores:
         asked = [system for system in asked if system.partition(":")[0] in ("ours", "pytorch")]
     asked = [*asked, *(f"ours:{algorithm}" for algorithm in WORKLOADS[name].also)]
+    if _OTHER.value:
+        asked += [system.replace("ours", "other") for system in asked if system.startswith("ours")]
     systems = sorted(asked, key=lambda system: not system.startswith("ours"))
     answers: dict[str, list[dict[str, float]]] = {system: [] for system in systems}
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
@@ -72,6 +75,8 @@ def measure(name: str) -> tuple[dict[str, Result], work.Work, float]:
 
 
 def _start(system: str, job: Path, rounds: int) -> subprocess.Popen[str]:
+    checkout = _OTHER.value if system.startswith("other") else None
+    system = system.replace("other", "ours")
     return subprocess.Popen(
         [
             sys.executable if system.startswith("ours") else _PEERS_PYTHON.value,
@@ -80,6 +85,7 @@ def _start(system: str, job: Path, rounds: int) -> subprocess.Popen[str]:
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
+        cwd=checkout,  # `python -m` looks there first
         env=os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"},  # so that compiling is timed
     )
 
@@ -101,7 +107,7 @@ def report(name: str, results: dict[str, Result], step: work.Work, rate: float) 
             f"{one.peak_bytes / 1e9:10.2f} GB{one.loss:8.3f}"
             + ("  UNLIKE LOSS" if unlike and not other_method else "")
         )
-    if peers := [system for system in results if not system.startswith("ours")]:
+    if peers := [system for system in results if not system.startswith(("ours", "other"))]:
         fastest = min(peers, key=ratios.__getitem__)
         print(f"{ratios[fastest]:.2f} times the speed of the fastest peer, {fastest}", flush=True)
 
