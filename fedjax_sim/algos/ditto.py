@@ -8,7 +8,7 @@ from fedjax_sim.core import trees
 from fedjax_sim.core.algorithm import Algorithm
 from fedjax_sim.core.batch import Batch
 from fedjax_sim.core.hparams import non_negative
-from fedjax_sim.core.training import Schedule
+from fedjax_sim.core.schedules import Schedule
 
 
 def ditto(*, lambda_: float | Schedule = 0.1) -> Algorithm:

@@ -16,9 +16,10 @@ from fedjax_sim.core.algorithm import Algorithm, Client, Context, Pass, Upload, 
 from fedjax_sim.core.batch import Batch
 from fedjax_sim.core.errors import UsageError, check_choice
 from fedjax_sim.core.hparams import zero_to_one
+from fedjax_sim.core.schedules import Schedule
 from fedjax_sim.core.settings import check_count
 from fedjax_sim.core.task import Examples, Model, Params
-from fedjax_sim.core.training import Batches, Schedule
+from fedjax_sim.core.training import Batches
 from fedjax_sim.core.trees import Scalar, Tree
 
 _SHARPNESS = 10  # of the sigmoid that stands in for a prediction

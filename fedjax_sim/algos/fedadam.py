@@ -2,7 +2,7 @@
 
 from fedjax_sim.algos.compose.adaptive import adaptive, default_b2
 from fedjax_sim.core.algorithm import Algorithm
-from fedjax_sim.core.training import Schedule
+from fedjax_sim.core.schedules import Schedule
 
 
 def fedadam(

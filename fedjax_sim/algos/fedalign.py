@@ -9,8 +9,8 @@ from fedjax_sim.algos.compose.part import Local, Part
 from fedjax_sim.core.algorithm import Algorithm
 from fedjax_sim.core.hparams import non_negative
 from fedjax_sim.core.numerics import divide, stop_local_gradient
+from fedjax_sim.core.schedules import Schedule
 from fedjax_sim.core.task import Examples, Forward
-from fedjax_sim.core.training import Schedule
 
 POWER_ITERATIONS = 10
 TINY = 1e-30  # a squared norm up to this is that of a feature map of zeros

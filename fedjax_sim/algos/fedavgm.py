@@ -6,7 +6,7 @@ from fedjax_sim.algos.compose.averaging import compose
 from fedjax_sim.algos.compose.part import Part
 from fedjax_sim.core.algorithm import Algorithm, Context
 from fedjax_sim.core.hparams import zero_to_one
-from fedjax_sim.core.training import Schedule
+from fedjax_sim.core.schedules import Schedule
 
 
 def fedavgm(*, momentum: float | Schedule = 0.9) -> Algorithm:

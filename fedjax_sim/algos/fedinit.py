@@ -6,8 +6,8 @@ from fedjax_sim.core import trees
 from fedjax_sim.core.algorithm import Algorithm
 from fedjax_sim.core.errors import check_choice
 from fedjax_sim.core.hparams import finite
+from fedjax_sim.core.schedules import Schedule
 from fedjax_sim.core.task import Params
-from fedjax_sim.core.training import Schedule
 
 
 def fedinit(*, beta: float | Schedule = 0.1, rule: str = "code") -> Algorithm:

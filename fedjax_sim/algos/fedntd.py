@@ -8,8 +8,8 @@ from fedjax_sim.algos.compose.part import Local, Part
 from fedjax_sim.core.algorithm import Algorithm, Context
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.hparams import non_negative, positive
+from fedjax_sim.core.schedules import Schedule
 from fedjax_sim.core.task import Examples, Forward, Params
-from fedjax_sim.core.training import Schedule
 
 
 def fedntd(*, beta: float | Schedule = 1.0, tau: float | Schedule = 1.0) -> Algorithm:

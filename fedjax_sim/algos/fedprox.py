@@ -5,8 +5,8 @@ from fedjax_sim.algos.compose.part import Local, Part
 from fedjax_sim.core import trees
 from fedjax_sim.core.algorithm import Algorithm
 from fedjax_sim.core.hparams import non_negative
+from fedjax_sim.core.schedules import Schedule
 from fedjax_sim.core.task import Params
-from fedjax_sim.core.training import Schedule
 
 
 def fedprox(*, mu: float | Schedule = 0.1) -> Algorithm:

@@ -11,8 +11,8 @@ from fedjax_sim.core import jaxprs, trees
 from fedjax_sim.core.algorithm import Algorithm
 from fedjax_sim.core.batch import Gradient
 from fedjax_sim.core.hparams import non_negative
+from fedjax_sim.core.schedules import Schedule
 from fedjax_sim.core.task import Model, Params
-from fedjax_sim.core.training import Schedule
 
 TINY = 1e-16
 

@@ -14,9 +14,10 @@ from fedjax_sim.core.algorithm import Algorithm, Client, Context, Pass, Upload, 
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.hparams import positive
 from fedjax_sim.core.plan import Plan
+from fedjax_sim.core.schedules import Schedule
 from fedjax_sim.core.settings import check_count, check_number
 from fedjax_sim.core.task import Examples, Model, Params, Task
-from fedjax_sim.core.training import Batches, Schedule
+from fedjax_sim.core.training import Batches
 from fedjax_sim.core.trees import Scalar
 
 _EIGENVALUE_FLOOR = 1e-7

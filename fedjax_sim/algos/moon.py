@@ -8,8 +8,8 @@ from fedjax_sim.algos.compose.part import Local, Part
 from fedjax_sim.algos.compose.stored_model import StoredModel
 from fedjax_sim.core.algorithm import Algorithm
 from fedjax_sim.core.hparams import non_negative, positive
+from fedjax_sim.core.schedules import Schedule
 from fedjax_sim.core.task import Examples, Forward
-from fedjax_sim.core.training import Schedule
 
 EPSILON = 1e-16  # inside the root, which has no gradient at 0
 

@@ -9,8 +9,8 @@ from fedjax_sim.core import trees
 from fedjax_sim.core.algorithm import Algorithm, Context, Uploads
 from fedjax_sim.core.hparams import non_negative
 from fedjax_sim.core.plan import by_size
+from fedjax_sim.core.schedules import Schedule
 from fedjax_sim.core.task import Params
-from fedjax_sim.core.training import Schedule
 
 
 def qfedavg(*, q: float | Schedule = 1.0) -> Algorithm:

@@ -24,9 +24,9 @@ from fedjax_sim.core.algorithm import Algorithm, Client, Context, Uploads
 from fedjax_sim.core.batch import Batch
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.hparams import non_negative, zero_to_one
+from fedjax_sim.core.schedules import Schedule
 from fedjax_sim.core.settings import check_count, check_number
 from fedjax_sim.core.task import Examples, Model, Params
-from fedjax_sim.core.training import Schedule
 from fedjax_sim.core.trees import Scalar, Tree
 
 # A part with one of these changes more than local training.

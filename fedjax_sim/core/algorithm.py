@@ -25,9 +25,10 @@ from fedjax_sim.core import keys, trees
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.hparams import Check, check_changes, check_defaults, check_hparams
 from fedjax_sim.core.plan import Plan, Sampler, uniform
+from fedjax_sim.core.schedules import Schedule
 from fedjax_sim.core.settings import check_number
 from fedjax_sim.core.task import Examples, Model, Task
-from fedjax_sim.core.training import Batches, Schedule, Training
+from fedjax_sim.core.training import Batches, Training
 from fedjax_sim.core.trees import Scalar, Tree
 
 TRAIN = "train"

@@ -71,6 +71,16 @@ class Cohort:
         """The lane table's columns, each [slots]."""
         return Lane.read(self.lanes.T)
 
+    @property
+    def clients(self) -> Any:
+        """The client in each slot. An empty slot names some client too, and changes nothing."""
+        return self.lanes[:, Lane._fields.index("index")]
+
+    @property
+    def delivered(self) -> Any:
+        """Whether each slot's update arrives."""
+        return self.lanes[:, Lane._fields.index("delivered")] > 0
+
 
 class Inputs(NamedTuple):
     """The input of one round, or of several with a leading round axis on every array."""

@@ -104,8 +104,7 @@ class Round:
         return Proposal(updated, outcome.slots.metrics, outcome.slots.state, examples)
 
     def _outputs(self, cohort: Cohort, proposal: Proposal) -> Outputs:
-        slots = cohort.slots
-        delivered = slots.delivered > 0
+        slots, delivered = cohort.slots, cohort.delivered
         weights = jnp.where(delivered, slots.batch_plans[self.main].examples, 0)
         shares = weights / jnp.maximum(weights.sum(), 1)
         measured = {k: v for k, v in proposal.measured.items() if not k.startswith("_")}
@@ -123,7 +122,7 @@ def read(state: State, cohort: Cohort) -> Carried:
     """What a round needs of a state. Rows that wait on the host or on disk are fetched."""
     rows = cohort.example_rows
     examples = None if rows is None else state.examples.select(rows.index)
-    return Carried(state.server, state.clients.select(cohort.slots.index), examples)
+    return Carried(state.server, state.clients.select(cohort.clients), examples)
 
 
 def run_clients(
@@ -148,8 +147,8 @@ def example_state(outcome: Outcome, cohort: Cohort) -> Tree:
 
 def commit(state: State, cohort: Cohort, proposal: Proposal) -> State:
     """The state after a round. Only the clients whose updates arrived keep their new state."""
-    slots, rows, examples = cohort.slots, cohort.example_rows, state.examples
-    clients = state.clients.write(slots.index, proposal.clients, slots.delivered > 0)
+    rows, examples = cohort.example_rows, state.examples
+    clients = state.clients.write(cohort.clients, proposal.clients, cohort.delivered)
     if rows is not None:
         examples = examples.write(rows.index, proposal.examples, rows.keep)
     return State(state.round + 1, proposal.update.server, clients, examples)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 
 from fedjax_sim.core.algorithm import Algorithm
@@ -19,7 +19,7 @@ class RoundScalars(NamedTuple):
 
     @classmethod
     def of(cls, seed: int, round: int, hparams: Mapping[str, float]) -> "RoundScalars":
-        values = np.array(list(hparams.values()), jnp.result_type(float))
+        values = np.array(list(hparams.values()), jax.dtypes.canonicalize_dtype(float))
         return cls(np.array([seed, round], np.int32), values)
 
 

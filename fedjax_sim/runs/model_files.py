@@ -16,8 +16,8 @@ def arrays_of(model: Model) -> dict[str, np.ndarray]:
     return jax.device_get(model.params | model.buffers)
 
 
-def read_model(path: Path, task: Task) -> Model:
-    """The model in a file, which must have the task's arrays and no others, all finite."""
+def read_model(path: Path, task: Task, *, exact: bool = True) -> Model:
+    """The model in a file, which must have the task's arrays, all finite, and if `exact` no more."""
     try:
         with path.open("rb") as stream:
             archive = np.lib.npyio.NpzFile(stream, allow_pickle=False)
@@ -29,7 +29,7 @@ def read_model(path: Path, task: Task) -> Model:
         {name: list(leaf.shape) for name, leaf in arrays.items()}
         for arrays in (template.params | template.buffers, saved)
     )
-    for name in needed | held:
+    for name in needed | (held if exact else {}):
         if needed.get(name) != held.get(name):
             raise UsageError(
                 f"{path} is of another model: its {name} is {held.get(name, 'absent')}, and this "

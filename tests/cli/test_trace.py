@@ -83,7 +83,7 @@ def test_a_tie_is_reported_and_moved_files_can_be_named(folder, tmp_path, capsys
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"head/bias": np.zeros(4)}, "no array 'head/bias' of shape (3,)"),
+        ({"head/bias": np.zeros(4)}, "its head/bias is [4], and this model's is [3]"),
         ({"head/bias": np.full(3, np.nan)}, "must hold finite numbers"),
         ({"head/bias": np.array(["a", "b", "c"])}, "must hold finite numbers"),
         ({"head/bias": np.array([{}, {}, {}])}, "Object arrays cannot be loaded"),
@@ -101,7 +101,7 @@ def test_a_wrong_file_run_or_data_is_refused(folder, tmp_path, capsys):
     run, suspect = folder / "run", folder / "run/params.npz"
     assert execute(["trace", f"--run={run}"]) == 2
     assert "not a zip file" in trace(capsys, run, run / "config.json")[1]
-    assert "No such file" in trace(capsys, tmp_path, suspect)[1]
+    assert "is not a run folder" in trace(capsys, tmp_path, suspect)[1]
     np.savez(tmp_path / "other.npz", **{**np.load(folder / "data.npz"), "y": np.arange(90) // 30})
     assert "is not what" in trace(capsys, run, suspect, f"--data={tmp_path}/other.npz")[1]
     config = json.loads((run / "config.json").read_text())

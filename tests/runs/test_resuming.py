@@ -13,7 +13,6 @@ import pytest
 import fedjax_sim as fs
 from fedjax_sim.records.reader import RunFolder
 from fedjax_sim.runs.folder import disk_space, resuming, saving
-from fedjax_sim.runs.settings.build import with_algorithm_defaults
 from fedjax_sim.runs.settings.config import RunConfig
 from fedjax_sim.runs.train import make_run
 from tests import support
@@ -151,7 +150,7 @@ def test_settings_are_compared_by_meaning_across_releases(whole):
     def check(recorded, **asked):
         earlier = RunFolder(whole)
         earlier.config["settings"] = recorded(dict(earlier.settings))
-        config = with_algorithm_defaults(RunConfig.from_settings(resumable.SETTINGS | asked))
+        config = RunConfig.from_settings(resumable.SETTINGS | {"server_lr": 1.0} | asked)
         resuming.check_settings(earlier, config.settings())
 
     def older(settings):

@@ -43,7 +43,7 @@ def test_a_grid_from_python_names_the_same_trials_as_its_text():
     grid = {"client_lr": np.array([0.5, 1]), "mu": [1.0], "seed": np.arange(2)}
     text = "client_lr=0.5,1;mu=1;seed=0,1"
     assert folders(grid, algorithm="fedprox") == folders(text, algorithm="fedprox")
-    assert len(set(folders(text))) == 4
+    assert len(set(folders(text, algorithm="fedprox"))) == 4
 
 
 def test_trials_keep_the_folders_of_format_1():
@@ -98,9 +98,14 @@ def test_any_arms_name_gives_a_plain_folder_of_its_own():
     assert all(len(folder.name) < 100 and folder.name[0].isalnum() for folder in found)
 
 
-def test_objects_that_could_not_be_told_apart_are_refused():
-    with pytest.raises(fs.UsageError, match="an arm of its own"):
-        design({"algorithm": [fs.fedprox(mu=1), fs.fedprox(mu=2)]})
+def test_objects_of_one_name_get_labels_and_one_object_twice_is_refused():
+    one, other = fs.fedprox(mu=1), fs.fedprox(mu=2)
+    trials = design({"algorithm": [one, other]}).trials
+    labels = [planned.trial.settings["algorithm"] for planned in trials]
+    assert labels == ["<fedprox mu=1>", "<fedprox mu=2>"]
+    assert [planned.config.algorithm for planned in trials] == [one, other]
+    with pytest.raises(fs.UsageError, match="gives algorithm=<fedprox> twice"):
+        design({"algorithm": [one, one]})
 
 
 @pytest.mark.parametrize("count", [1, 3, 10])

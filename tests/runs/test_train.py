@@ -82,8 +82,8 @@ def test_mnist_learns_and_is_scored_on_the_official_test_set(real_data, tmp_path
 
 
 def test_settings_that_cannot_change_given_data_are_refused(tmp_path):
-    with pytest.raises(fs.UsageError, match="min_samples, split cannot change"):
-        fs.train(data=support.federation(), split="0.5,0.5", min_samples=3, out=tmp_path)
+    with pytest.raises(fs.UsageError, match="split cannot change a FederatedData that is split"):
+        fs.train(data=support.federation(), split="0.5,0.5", out=tmp_path)
 
 
 def test_clients_in_several_groups_are_scored_in_each_and_reported_by_group(tmp_path):

@@ -16,7 +16,7 @@ from fedjax_sim.core import numerics, trees
 from fedjax_sim.core.algorithm import Algorithm, Context
 from fedjax_sim.core.errors import UsageError, check_choice
 from fedjax_sim.core.hparams import positive, zero_to_one
-from fedjax_sim.core.training import Schedule
+from fedjax_sim.core.schedules import Schedule
 from fedjax_sim.core.trees import Tree
 
 DEFAULT_B2 = {"paper": 0.99, "code": 0.999}

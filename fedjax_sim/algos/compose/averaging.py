@@ -18,8 +18,9 @@ from fedjax_sim.core.algorithm import Algorithm, Client, Context, Pass, Upload, 
 from fedjax_sim.core.batch import Batch, Gradient
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.plan import uniform
+from fedjax_sim.core.schedules import Schedule
 from fedjax_sim.core.task import Examples, Forward, Model, Params
-from fedjax_sim.core.training import Batches, Schedule
+from fedjax_sim.core.training import Batches
 from fedjax_sim.core.trees import Scalar, Tree
 
 

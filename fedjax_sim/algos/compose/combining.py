@@ -10,7 +10,7 @@ from fedjax_sim.algos.compose.part import EXCLUSIVE_HOOKS, Part
 from fedjax_sim.core.algorithm import Context
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.hparams import Check
-from fedjax_sim.core.training import Schedule
+from fedjax_sim.core.schedules import Schedule
 
 
 def check(parts: Sequence[Part]) -> None:

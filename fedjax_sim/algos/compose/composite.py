@@ -8,7 +8,7 @@ from typing import Any
 from fedjax_sim.core.algorithm import Algorithm
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.hparams import check_changes
-from fedjax_sim.core.training import Schedule
+from fedjax_sim.core.schedules import Schedule
 
 
 def fields_of(algorithm: Algorithm) -> dict[str, Any]:

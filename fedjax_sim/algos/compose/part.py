@@ -12,8 +12,9 @@ from fedjax_sim.core.batch import Batch, Gradient
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.hparams import Check
 from fedjax_sim.core.plan import Sampler
+from fedjax_sim.core.schedules import Schedule
 from fedjax_sim.core.task import Examples, Forward, Model, Params
-from fedjax_sim.core.training import Batches, Schedule, Training
+from fedjax_sim.core.training import Batches, Training
 from fedjax_sim.core.trees import Scalar, Tree
 
 

@@ -14,9 +14,9 @@ from fedjax_sim.core.algorithm import Algorithm, Client, Pass, Upload
 from fedjax_sim.core.batch import Batch
 from fedjax_sim.core.errors import UsageError, check_choice
 from fedjax_sim.core.hparams import non_negative, zero_to_one
+from fedjax_sim.core.schedules import Schedule
 from fedjax_sim.core.settings import check_count
 from fedjax_sim.core.task import Examples
-from fedjax_sim.core.training import Schedule
 from fedjax_sim.core.trees import Tree
 
 _CORRUPTIONS: dict[str, Callable[[jax.Array, jax.Array, jax.Array], jax.Array]] = {

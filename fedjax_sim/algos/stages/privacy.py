@@ -15,8 +15,8 @@ from fedjax_sim.core.algorithm import Algorithm, Client, Context, Guarantee, Upl
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.hparams import non_negative, positive
 from fedjax_sim.core.plan import poisson, uniform
+from fedjax_sim.core.schedules import Schedule
 from fedjax_sim.core.task import Model
-from fedjax_sim.core.training import Schedule
 from fedjax_sim.core.trees import Scalar, Tree
 
 _NAME = "privacy"

@@ -11,8 +11,8 @@ from fedjax_sim.algos.compose.part import single_uploads
 from fedjax_sim.algos.stages import stage
 from fedjax_sim.core.algorithm import Algorithm, Context, Uploads
 from fedjax_sim.core.errors import UsageError, check_choice
+from fedjax_sim.core.schedules import Schedule
 from fedjax_sim.core.settings import check_number
-from fedjax_sim.core.training import Schedule
 from fedjax_sim.core.trees import Scalar, Tree
 
 _DEFAULT_TRIM = 0.2

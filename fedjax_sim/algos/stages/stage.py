@@ -13,7 +13,7 @@ from fedjax_sim.algos.compose.composite import Composite, fields_of
 from fedjax_sim.core.algorithm import Algorithm, Aside
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.hparams import Check
-from fedjax_sim.core.training import Schedule
+from fedjax_sim.core.schedules import Schedule
 from fedjax_sim.core.trees import Tree
 
 

@@ -77,7 +77,7 @@ class ClientScorer:
             rows = cohort.example_rows
             assert rows is not None
             unscored = Rows(blank, np.zeros(capacity.examples, np.int32))
-            carried = Carried(state.server, state.clients.select(cohort.slots.index), unscored)
+            carried = Carried(state.server, state.clients.select(cohort.clients), unscored)
             outcome = run_clients(runner, runner.fixed(), carried, Inputs(scalars, cohort))
             places = np.searchsorted(wanted, rows.index[rows.keep])
             for name, scores in example_state(outcome, cohort).items():

@@ -12,8 +12,8 @@ from PIL import Image
 from fedjax_sim.algos import tramark as method
 from fedjax_sim.core.algorithm import Algorithm
 from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.schedules import Schedule
 from fedjax_sim.core.settings import check_count, check_number
-from fedjax_sim.core.training import Schedule
 from fedjax_sim.data.config import DataConfig
 from fedjax_sim.data.federated import FederatedData
 from fedjax_sim.data.loading import read_pool, with_defaults

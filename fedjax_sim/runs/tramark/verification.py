@@ -50,7 +50,7 @@ def examine(
     if loaded.fingerprint != recorded.fingerprint:
         raise UsageError(f"The data is not what {run} was trained on. Name that with --data.")
     task = make_task(recorded.model, loaded, "multiclass")
-    model = read_model(suspect, task)
+    model = read_model(suspect, task, exact=False)
     digits = read_digits(triggers or recorded.hparams.get("triggers"), loaded)
     count = recorded.hparams.get("num_verification")
     sets = [as_inputs(images[:count], loaded) for images in digits.test]
