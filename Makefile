@@ -1,17 +1,21 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest --numprocesses=2 --dist=worksteal
 
 .PHONY: demo test test-slow lint benchmark
 
 demo: $(VENV)/.installed
 	$(BIN)/fedjax-sim train --dataset=synthetic
 
+# A process has one count of devices, so the tests that need four get a call of their own.
 test: $(VENV)/.installed
-	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal -m 'not slow'
+	$(PYTEST) -m 'not slow and not four_devices'
+	$(PYTEST) -m 'not slow' --four-devices
 
 test-slow: $(VENV)/.installed
-	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal -m slow
+	$(PYTEST) -m 'slow and not four_devices'
+	$(PYTEST) -m slow --four-devices
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

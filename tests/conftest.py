@@ -2,23 +2,27 @@ import gc
 import importlib
 import os
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
-# Set before JAX starts: four CPU devices for the sharding tests, and no look-ups of clusters or
-# cloud credentials, so that tests reach nothing but loopback.
-os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+# No look-ups of clusters or cloud credentials, so that tests reach nothing but loopback.
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["NO_GCE_CHECK"] = "true"
 
 # The tests' programs are tiny, so their time goes into tracing and compiling. These settings cut
-# LLVM's share of it and the garbage collector's; XLA's own passes run as they do for users.
-os.environ.setdefault(
-    "XLA_FLAGS",
-    "--xla_backend_optimization_level=0 --xla_cpu_opt_preset=CPU_OPT_PRESET_FAST_COMPILE",
-)
+# the shares of code generation and of the garbage collector.
+QUICK_COMPILING = [
+    "--xla_backend_optimization_level=0",
+    "--xla_cpu_opt_preset=CPU_OPT_PRESET_FAST_COMPILE",
+    "--xla_cpu_parallel_codegen_split_count=1",
+    "--xla_llvm_disable_expensive_passes=true",
+]
+if version("jaxlib").startswith("0.10."):  # XLA aborts at a flag that it no longer has
+    QUICK_COMPILING.append("--xla_cpu_use_fusion_emitters=false")
+os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILING))
 gc.set_threshold(50_000, 20, 100)
 
 
@@ -36,6 +40,45 @@ sys.addaudithook(stay_on_loopback)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--four-devices",
+        action="store_true",
+        help="give JAX four CPU devices, and run only the tests marked four_devices",
+    )
+
+
+def pytest_configure(config):
+    """JAX fixes its devices when it starts. The processes that tests start inherit the count."""
+    if config.option.four_devices:
+        os.environ.update(JAX_NUM_CPU_DEVICES="4", JAX_PLATFORMS="cpu")
+    else:
+        os.environ["JAX_NUM_CPU_DEVICES"] = "1"
+
+
+def pytest_collection_modifyitems(config, items):
+    marked = [item for item in items if item.get_closest_marker("four_devices")]
+    if config.option.four_devices:
+        config.hook.pytest_deselected(items=[item for item in items if item not in marked])
+        items[:] = marked
+    else:
+        for item in marked:
+            item.add_marker(pytest.mark.skip("needs four devices: run pytest --four-devices"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def device_count(pytestconfig):
+    """A plugin that started JAX before `pytest_configure` would leave the count as it was."""
+    import jax
+
+    assert jax.device_count("cpu") == (4 if pytestconfig.option.four_devices else 1)
+
+
+@pytest.fixture(params=["one device", pytest.param("four devices", marks=pytest.mark.four_devices)])
+def one_and_four_devices():
+    """Runs a test in both kinds of process. A simulation takes every device unless told."""
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -5,6 +5,7 @@ from functools import cache
 import chex
 import jax
 import numpy as np
+import pytest
 
 import fedjax_sim as fs
 from fedjax_sim.core import keys
@@ -39,13 +40,21 @@ def logreg(data):
     return fs.make_task("logreg", data)
 
 
+def devices(count):
+    """So many devices, and never fewer."""
+    assert count <= jax.device_count(), "Mark this test four_devices."
+    return jax.devices()[:count]
+
+
+def on_four_devices(*values, **options):
+    """One case of a parametrized test, marked four_devices."""
+    return pytest.param(*values, marks=pytest.mark.four_devices, **options)
+
+
 def simulate(algorithm, data=None, task=None, *, training=None, **options):
-    """A simulation on one device, of logistic regression on `federation()` unless told."""
+    """A simulation, of logistic regression on `federation()` unless told."""
     data = data or federation()
-    options = {
-        "clients_per_round": min(4, data.num_clients),
-        "devices": jax.devices()[:1],
-    } | options
+    options = {"clients_per_round": min(4, data.num_clients)} | options
     training = training or fs.Training(client_lr=0.1, batch_size=4)
     return fs.Simulation(task or logreg(data), data, algorithm, training, **options)
 

@@ -15,6 +15,7 @@ def python_blocks(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
 
 
+@pytest.mark.slow
 def test_the_training_pages_examples_learn(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     blocks = python_blocks("docs/training.md")

@@ -148,7 +148,7 @@ def test_local_passes_over_a_rate_that_diverges_and_falls_back_on_client_lr_with
 def test_local_reproduces_leafs_accuracy_on_synthetic():
     data = fs.load_data("synthetic")
     task, training = fs.make_task("leaf_logreg", data), fs.Training(batch_size=5)
-    sim = fs.Simulation(task, data, fs.local(), training, devices=jax.devices()[:1])
+    sim = fs.Simulation(task, data, fs.local(), training)
     state, (metrics,) = run(sim, 1)
     assert metrics["clients"] == 1000
     assert 0.855 <= sim.evaluate(state)["test_accuracy"] <= 0.89

@@ -132,9 +132,7 @@ def documented(real_data, tmp_path):
         out = tmp_path / str(len(list(tmp_path.iterdir())))
         local = [f"--data={real_data / 'mnist'}", f"--out={out}", "--noreport"]
         # In a process of its own, since the tests' quick compiling makes real work far slower.
-        usual = {
-            k: v for k, v in os.environ.items() if k not in ("XLA_FLAGS", "JAX_NUM_CPU_DEVICES")
-        }
+        usual = {k: v for k, v in os.environ.items() if k != "XLA_FLAGS"}
         arguments = [sys.executable, "-m", "fedjax_sim", *shlex.split(f"{command} {more}"), *local]
         subprocess.run(arguments, env=usual, check=True, cwd=ROOT)
         return json.loads((out / "summary.json").read_text())

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -119,8 +120,13 @@ def test_noise_has_its_deviation():
 
 
 def test_cohorts_of_many_sizes_share_the_compilations_of_a_median():
-    traces = []
-    count = fs.Part(name="count", scale=lambda uploads, context: traces.append(1) or 1.0)
+    chex.clear_trace_counter()
+
+    @chex.assert_max_traces(n=2)  # one chunk, or two
+    def scale(uploads, context):
+        return 1.0
+
+    count = fs.Part(name="count", scale=scale)
     options = {"sampler": "poisson", "fleet": fs.Fleet(dropout=0.3), "chunk_size": 4}
     sim = simulate(fs.robust("median") + fs.compose(count), **options)
 
@@ -131,7 +137,6 @@ def test_cohorts_of_many_sizes_share_the_compilations_of_a_median():
     rounds = iter(range(20))
     _, _, history = loops.follow(sim, combine=median, rounds=20)
     assert len({m["delivered"] for m in history}) >= 5
-    assert len(traces) <= 2  # one chunk, or two
 
 
 def test_a_diagnostic_beside_a_rule_sees_no_padding():

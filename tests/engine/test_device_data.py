@@ -1,6 +1,5 @@
 from dataclasses import replace
 
-import jax
 import numpy as np
 import pytest
 from hypothesis import given
@@ -12,7 +11,7 @@ from fedjax_sim.data.store import open_store, save_store
 from fedjax_sim.engine.backend.device_data import DeviceData
 from fedjax_sim.engine.backend.devices import Devices
 from fedjax_sim.engine.trials import Trials
-from tests.support import assert_close, federation, run, simulate
+from tests.support import assert_close, devices, federation, on_four_devices, run, simulate
 
 
 @pytest.fixture
@@ -33,7 +32,7 @@ def test_a_cohorts_table_holds_its_clients_examples_end_to_end(sizes, data):
     windows = Windows(np.arange(total + 2, dtype=np.uint8), np.arange(total), 3)
     split = Split({"x": windows, "y": np.arange(total, dtype=np.int32) + 1}, offsets_of(sizes))
     clients = data.draw(st.lists(st.integers(0, len(sizes) - 1), unique=True, min_size=1))
-    supply = DeviceData({"train": split}, Devices(jax.devices()[:1], debug=False))
+    supply = DeviceData({"train": split}, Devices(None, debug=False))
     table = supply.of_clients("train", np.array(clients), total + 1)
     for name, column in table.items():
         expected = np.concatenate([split.client(client)[name] for client in clients])
@@ -56,23 +55,23 @@ def test_streaming_from_the_store_changes_nothing(tmp_path, nothing_fits):
 
 
 @pytest.mark.parametrize(
-    ("stored", "dtype", "devices", "share", "fits"),
+    ("stored", "dtype", "count", "share", "fits"),
     [
         (True, np.float32, 1, 0.4, True),
         (True, np.float32, 1, 0.6, False),
-        (True, np.float32, 2, 0.4, False),
+        on_four_devices(True, np.float32, 2, 0.4, False),
         (True, np.float64, 1, 0.4, False),
         (False, np.float32, 1, 0.4, False),
     ],
 )
 def test_a_large_split_stays_whole_only_where_that_takes_no_copy(
-    tmp_path, monkeypatch, stored, dtype, devices, share, fits
+    tmp_path, monkeypatch, stored, dtype, count, share, fits
 ):
     x = np.arange(4096, dtype=dtype).reshape(-1, 4)
     np.save(tmp_path / "x.npy", x)
     x = np.load(tmp_path / "x.npy", mmap_mode="r") if stored else x
     monkeypatch.setattr(Devices, "memory", x.nbytes / share)
-    on = Devices(jax.devices()[:devices], debug=False)
+    on = Devices(devices(count), debug=False)
     supply = DeviceData({"train": Split({"x": x}, offsets_of([len(x)]))}, on)
     assert supply.fits("train", copied=False) == fits
     assert not supply.fits("train", copied=True)
@@ -86,7 +85,7 @@ def test_a_store_is_read_in_place_unless_a_batch_is_taken_in_pieces(
 ):
     def trained(data):
         task, training = fs.make_task("logreg", data), fs.Training(batch_size=batch_size)
-        sim = fs.Simulation(task, data, fs.fedavg(), training, devices=jax.devices()[:1])
+        sim = fs.Simulation(task, data, fs.fedavg(), training)
         return sim, run(sim, 2)[0].server
 
     x = np.random.default_rng(0).standard_normal((100, 4), np.float32)

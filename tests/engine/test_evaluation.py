@@ -1,6 +1,5 @@
 from dataclasses import replace
 
-import jax
 import numpy as np
 import pytest
 
@@ -60,9 +59,10 @@ def test_a_missing_split_or_server_set_is_named():
         sim.evaluate_server(sim.init())
 
 
+@pytest.mark.four_devices
 @pytest.mark.parametrize("personal", [False, True])
 def test_a_sample_of_clients_gets_the_scores_that_it_has_among_all(personal):
-    sim = simulate(fs.ditto() if personal else fs.fedavg(), devices=jax.devices()[:3])
+    sim = simulate(fs.ditto() if personal else fs.fedavg(), devices=support.devices(3))
     state = run(sim, 1)[0]
     everyone, sample = sim.evaluate(state), sim.evaluate(state, clients=[5, 1, 2])
     assert sample.by_client["client"].tolist() == [1, 2, 5]

@@ -28,7 +28,7 @@ def on_the_host(outputs, examples):
     return jax.pure_callback(lambda a: a.max(axis=1), outputs[:, 0], outputs)
 
 
-@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("devices", [1, support.on_four_devices(2)])
 @pytest.mark.parametrize(
     ("activation", "in_blocks"),
     [(jax.nn.relu, True), (lambda a: jnp.where(a >= 0, 1.0, -1.0), False)],
@@ -48,7 +48,7 @@ def test_a_cnn_is_blockwise_only_if_its_scores_stay_the_same(
     task = fs.make_task(cnn(activation), data, metrics={"top": fs.Metric.of_means(on_the_host)})
     plain, fast = (
         support.simulate(fs.fedavg(), data, task, **mode)
-        for mode in ({"debug": True}, {"devices": jax.devices()[:devices]})
+        for mode in ({"debug": True}, {"devices": support.devices(devices)})
     )
     expected, found = (sim.evaluate(sim.init(), "train").by_example for sim in (plain, fast))
     support.assert_close(found, expected)

@@ -11,11 +11,13 @@ import fedjax_sim as fs
 from tests import support
 from tests.support import SIZES, assert_close, examples, gradient, matrix, run, simulate
 
-MODES = {
-    "vmap": {"chunk_size": 3},
-    "devices": {"chunk_size": 2, "devices": jax.devices()[:2]},
-    "plain": {"debug": True},
-}
+
+@pytest.fixture(params=["vmap", support.on_four_devices("devices"), "plain"])
+def mode(request):
+    """The options of each way to run a cohort."""
+    if request.param == "devices":
+        return {"chunk_size": 2, "devices": support.devices(2)}
+    return {"chunk_size": 3} if request.param == "vmap" else {"debug": True}
 
 
 def sketch(**hooks):
@@ -37,14 +39,13 @@ def plan(sim, clients, delivered):
     return fs.Plan(clients, steps, delivered)
 
 
-@pytest.mark.parametrize("mode", MODES)
 def test_state_for_each_example_is_gathered_scattered_and_kept_only_if_delivered(mode):
     def add_feature(carry, batch, client):
         return carry, batch.state + batch.x[:, 0]
 
     visit = fs.Pass(begin=lambda _, client: None, step=add_feature, per_example=True)
     algorithm = sketch(init_example=lambda context: 1.0, passes=(visit,))
-    sim = simulate(algorithm, **MODES[mode])
+    sim = simulate(algorithm, **mode)
     two_epochs = plan(sim, [0, 3, 4, 6, 5], [True, True, False, True, True])
     state, _ = sim.step(sim.init(), two_epochs._replace(steps=2 * np.array(two_epochs.steps)))
     state, _ = sim.step(state, plan(sim, [3, 1], [True, True]))
@@ -52,7 +53,6 @@ def test_state_for_each_example_is_gathered_scattered_and_kept_only_if_delivered
     assert_close(sim.example_state(state), 1 + visits * sim.data.splits["train"].fields["x"][:, 0])
 
 
-@pytest.mark.parametrize("mode", MODES)
 def test_the_server_can_have_each_delivered_update_and_use_the_host(mode):
     def update(server, uploads, context):
         each = uploads.each
@@ -65,7 +65,7 @@ def test_the_server_can_have_each_delivered_update_and_use_the_host(mode):
     algorithm = sketch(
         end=lambda _, client: fs.Upload(1.0 * client.size, 2.0), update=update, needs_each=True
     )
-    sim = simulate(algorithm, **MODES[mode])
+    sim = simulate(algorithm, **mode)
     _, metrics = sim.step(sim.init(), plan(sim, [6, 0, 3, 4, 2], [False, True, True, True, True]))
     assert (metrics["median"], metrics["first"], metrics["weights"]) == (5.5, 0, 8)
     assert np.isnan(sim.costs()["server_flops_per_round"])
@@ -143,7 +143,6 @@ def test_one_pooled_client_keeps_its_optimizer_state_and_sends_nothing():
     assert len(sim.evaluate(state).by_client["client"]) == len(SIZES)
 
 
-@pytest.mark.parametrize("mode", MODES)
 def test_cohorts_may_have_any_size_and_an_empty_one_may_still_update(mode):
     def poisson(generator, sizes, count):
         return np.flatnonzero(generator.random(len(sizes)) < 0.2)
@@ -157,7 +156,7 @@ def test_cohorts_may_have_any_size_and_an_empty_one_may_still_update(mode):
         update=update,
         updates_when_empty=True,
     )
-    state, history = run(simulate(algorithm, sampler=poisson, **MODES[mode]), 12)
+    state, history = run(simulate(algorithm, sampler=poisson, **mode), 12)
     assert {0, 1, 2} <= {metrics["clients"] for metrics in history}
     assert [m["sum"] for m in history] == [m.by_client["num_examples"].sum() for m in history]
     assert state.server["updates"] == 12

@@ -30,6 +30,7 @@ def binary():
     return data, fs.make_task("logreg", data, "binary")
 
 
+@pytest.mark.usefixtures("one_and_four_devices")
 def test_a_scan_over_20_rounds_equals_20_steps():
     sim = simulate(fs.scaffold(), clients_per_round=3, chunk_size=2)
     stepped, history = run(sim, 20)

@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,8 +18,9 @@ def test_examples_state_random_keys_and_odd_arrays_come_back_as_they_were(tmp_pa
         half, key = jnp.full(2, seed, jnp.bfloat16), jax.random.key(seed)
         return {"key": key, "half": half, "none": jnp.zeros((0, 3)), "flag": jnp.array(seed > 0)}
 
-    def same(a, b):
-        return jax.tree.all(jax.tree.map(lambda u, v: u.dtype == v.dtype and (u == v).all(), a, b))
+    def assert_same(found, expected):
+        chex.assert_trees_all_equal_dtypes(found, expected)
+        chex.assert_trees_all_equal(found, expected, strict=True)
 
     def fresh():
         on = Devices(None, debug=False)
@@ -32,8 +34,8 @@ def test_examples_state_random_keys_and_odd_arrays_come_back_as_they_were(tmp_pa
     serialization.save(State(3, odd(1), clients, examples), tmp_path)
     back = serialization.restore(fresh(), tmp_path, tmp_path / "rows", writes=False)
     assert back.round == 3
-    assert same(back.server, odd(1))
-    assert same([one_row(back.clients, 3), one_row(back.clients, 4)], [odd(0), odd(2)])
+    assert_same(back.server, odd(1))
+    assert_same([one_row(back.clients, 3), one_row(back.clients, 4)], [odd(0), odd(2)])
     assert np.array_equal(all_rows(back.examples)["dual"], duals)
 
     other = replace(fresh(), server=odd(0) | {"half": jnp.zeros(3)})

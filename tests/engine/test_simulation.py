@@ -11,7 +11,7 @@ import fedjax_sim as fs
 from fedjax_sim.data.federated import Scaling, Split, Windows
 from fedjax_sim.engine.state import stores
 from tests import support
-from tests.support import assert_close, run, simulate
+from tests.support import assert_close, on_four_devices, run, simulate
 
 UNEVEN = (1, 2, 3, 5, 8, 9, 10, 13, 21, 34, 55, 140)
 
@@ -36,7 +36,7 @@ def outcome(**options):
 
 @pytest.fixture(scope="module")
 def baseline():
-    return outcome(chunk_size=1)
+    return outcome(chunk_size=1, devices=support.devices(1))
 
 
 @pytest.mark.parametrize(
@@ -44,14 +44,13 @@ def baseline():
     [
         {"chunk_size": 4},
         {"chunk_size": 9},
-        {"chunk_size": 1, "devices": jax.devices("cpu")[:4]},
-        {"chunk_size": 2, "devices": jax.devices("cpu")[:4]},
+        on_four_devices({"chunk_size": 1}),
+        on_four_devices({"chunk_size": 2}),
         {"debug": True},
     ],
     ids=["chunk 4", "chunk 9", "4 devices", "4 devices of 2", "plain"],
 )
 def test_chunks_devices_and_the_plain_mode_change_results_by_rounding_only(baseline, options):
-    assert len(jax.devices("cpu")) == 4
     (server, clients), history = outcome(**options)
     assert_close(server, baseline[0][0])
     assert_close(clients, baseline[0][1])
@@ -86,10 +85,10 @@ def counting_compilations():
         jax.monitoring.unregister_event_duration_listener(listen)
 
 
-@pytest.mark.parametrize("devices", [1, 4])
+@pytest.mark.parametrize("devices", [1, on_four_devices(4)])
 def test_fifty_rounds_of_uneven_cohorts_compile_nothing_after_the_first(devices):
     training = fs.Training(batch_size=4, lr_decay=0.99)
-    data, devices = support.federation(UNEVEN), jax.devices("cpu")[:devices]
+    data, devices = support.federation(UNEVEN), support.devices(devices)
     sim = simulate(fs.scaffold(), data, training=training, clients_per_round=5, devices=devices)
     state = sim.init()
     with counting_compilations() as first:

@@ -7,7 +7,7 @@ import pytest
 
 import fedjax_sim as fs
 from fedjax_sim.engine.trials import Trials, most_trials
-from tests.support import assert_close, federation, run, simulate
+from tests.support import assert_close, devices, federation, on_four_devices, run, simulate
 
 ROUNDS = 3
 
@@ -55,8 +55,9 @@ def test_trials_of_one_seed_equal_their_own_runs_and_one_that_diverges_harms_non
         assert_as_alone(trials[at], states[at], [row[at] for row in rows])
 
 
+@pytest.mark.four_devices
 def test_seeds_with_client_state_on_several_devices():
-    base = simulate(fs.scaffold(), devices=jax.devices()[:2], clients_per_round=5, chunk_size=2)
+    base = simulate(fs.scaffold(), devices=devices(2), clients_per_round=5, chunk_size=2)
     trials = variants(base, (None, 0.1, 0), (None, 0.1, 1), (None, 0.03, 2))
     states, rows = run_together(trials)
     for at, trial in enumerate(trials):
@@ -99,8 +100,9 @@ def test_convolutions_run_one_trial_at_a_time_on_a_cpu():
     assert most_trials(simulate(fs.fedavg())) >= 32
 
 
-def test_trials_are_scored_in_one_pass_as_they_would_be_alone(monkeypatch):
-    base = simulate(fs.fedavg(), devices=jax.devices()[:2])
+@pytest.mark.parametrize("count", [1, on_four_devices(2)])
+def test_trials_are_scored_in_one_pass_as_they_would_be_alone(count, monkeypatch):
+    base = simulate(fs.fedavg(), devices=devices(count))
     trials = variants(base, (None, 0.1, 0), (None, 0.3, 0), (None, 0.03, 0))
     states, rows = run_together(trials)
     several, passes = base.engine.global_scorer.several, []

@@ -5,7 +5,6 @@ import resource
 import sys
 from functools import cache
 
-import jax
 import numpy as np
 import pyarrow.parquet as pq
 
@@ -98,7 +97,6 @@ def train_alone(out, rounds, kind, most_bytes=None, **settings):
             resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, most_bytes))
 
     # Each process traces the round anew, which takes half as long so.
-    jax.config.update("jax_num_cpu_devices", 1)
     gc.disable()
     use_store(kind, setattr)
     try:

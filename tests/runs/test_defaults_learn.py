@@ -8,6 +8,8 @@ from PIL import Image
 
 import fedjax_sim as fs
 
+pytestmark = pytest.mark.slow
+
 
 def train(tmp_path, **settings):
     return fs.train(eval_every=0, out=tmp_path / "run", **settings)
@@ -90,7 +92,6 @@ def test_a_table_of_five_hospitals(tmp_path):
     assert summary["test_accuracy"] > 0.85 and summary["test_auroc_p10"] > 0.9
 
 
-@pytest.mark.slow
 def test_sent140_on_held_out_users(tmp_path, real_data):
     data = real_data / "sent140/sample_with_header.csv.gz"
     assert train(tmp_path, dataset="sent140", data=data)["test_accuracy"] > 0.65

@@ -105,6 +105,7 @@ def test_code_that_a_folder_names_is_imported_only_if_allowed(name, stored, monk
         fs.load_run(stored, allow_imports=True).evaluate()
 
 
+@pytest.mark.usefixtures("one_and_four_devices")
 @pytest.mark.parametrize(
     "settings",
     [
@@ -147,6 +148,7 @@ def test_the_best_checkpoint_and_that_of_a_killed_run_load(tmp_path):
         fs.load_run(tmp_path, checkpoint=10)
 
 
+@pytest.mark.four_devices
 @pytest.mark.slow
 def test_a_run_of_four_devices_gives_its_logged_score_in_a_fresh_process_with_one(
     tmp_path, monkeypatch

@@ -66,8 +66,9 @@ def test_a_simulation_is_trained_resumed_and_loaded(tmp_path):
         fs.train(other, rounds=6, out=tmp_path / "whole", **options)
 
 
+@pytest.mark.four_devices
 def test_objects_as_settings_build_the_simulation_that_they_describe():
-    task, device = simulation().task, jax.devices()[-1]
+    task, device = simulation().task, jax.devices()[3]
     settings = {
         "data": federation(),
         "task": task,

@@ -30,6 +30,7 @@ def whole(tmp_path_factory):
     return folder
 
 
+@pytest.mark.usefixtures("one_and_four_devices")
 @pytest.mark.parametrize(
     ("first", "second"),
     [*zip(resumable.STORES, resumable.STORES, strict=True), ("host", "disk"), ("disk", "device")],
@@ -164,6 +165,7 @@ def test_settings_are_compared_by_meaning_across_releases(whole):
     check(lambda settings: settings | {"hparams": "a=1,2,b=3"}, hparams={"b": 3, "a": (1, 2)})
 
 
+@pytest.mark.usefixtures("one_and_four_devices")
 @pytest.mark.slow
 def test_privacy_and_simulated_time_carry_over_and_a_spent_budget_is_not_extended(tmp_path):
     settings = {"data": support.federation(), "out": tmp_path, "report": False, "fleet": "equal"}

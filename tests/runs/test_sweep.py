@@ -45,9 +45,10 @@ def assert_equals_solo(trial, out, hparams=(), **settings):
         assert trial.summary[name] == pytest.approx(solo[name], rel=1e-5)
 
 
+@pytest.mark.usefixtures("one_and_four_devices")
 @pytest.mark.slow
 def test_trials_equal_their_solo_runs_and_a_diverged_one_harms_none(tmp_path, monkeypatch):
-    """With a stateful algorithm on four devices, in three batches, the last with idle lanes."""
+    """With a stateful algorithm, in three batches, the last with idle lanes."""
     monkeypatch.setattr(groups, "most_trials", lambda simulation: 7)
     algorithm = {"algorithm": "scaffold+fedprox", "eval_clients": 5}
     grid = {"client_lr": [1e30, 0.05, 0.2, 0.1], "mu": [0.1, 2.0], "seed": [0, 1]}

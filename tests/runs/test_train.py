@@ -63,6 +63,7 @@ def test_divergence_names_the_round_and_keeps_what_was_logged(tmp_path):
     assert np.isfinite(np.load(tmp_path / "params.npz")["head/kernel"]).all()
 
 
+@pytest.mark.slow
 def test_fedavg_at_leafs_settings_lands_near_the_published_accuracy():
     data = fs.load_data("synthetic")
     task, training = fs.make_task("leaf_logreg", data), fs.Training(client_lr=0.1, batch_size=5)
