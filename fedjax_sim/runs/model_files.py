@@ -17,7 +17,7 @@ def arrays_of(model: Model) -> dict[str, np.ndarray]:
 
 
 def read_model(path: Path, task: Task, *, exact: bool = True) -> Model:
-    """The model in a file, which must have the task's arrays, all finite, and if `exact` no more."""
+    """The model in a file, which must have the task's arrays, and if `exact` no others."""
     try:
         with path.open("rb") as stream:
             archive = np.lib.npyio.NpzFile(stream, allow_pickle=False)

@@ -108,8 +108,8 @@ def test_a_wrong_file_run_or_data_is_refused(folder, tmp_path, capsys):
     for change, message in (
         ({"resolved": {"algorithm": "fedavg"}}, "no run of TraMark"),
         ({"format_version": 99}, "format version 99"),
-        ({"settings": config["settings"] | {"model": "<Mine>"}}, "as a Python object"),
-        ({"settings": None}, "damaged"),
+        ({"objects": ["model"]}, "as a Python object"),
+        ({"settings": None}, "is not a run's"),
     ):
         (tmp_path / "config.json").write_text(json.dumps(config | change))
         assert message in trace(capsys, tmp_path, suspect)[1]
