@@ -51,6 +51,11 @@ def on_four_devices(*values, **options):
     return pytest.param(*values, marks=pytest.mark.four_devices, **options)
 
 
+def slow(*values, **options):
+    """One case of a parametrized test, marked slow."""
+    return pytest.param(*values, marks=pytest.mark.slow, **options)
+
+
 def simulate(algorithm, data=None, task=None, *, training=None, **options):
     """A simulation, of logistic regression on `federation()` unless told."""
     data = data or federation()

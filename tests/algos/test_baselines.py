@@ -67,6 +67,7 @@ def test_centralized_with_a_full_batch_is_fedsgd_with_everyone_on_any_partition(
     assert_close(matrix(sim.model(run(sim, ROUNDS)[0]).params), w)
 
 
+@pytest.mark.slow
 def test_centralized_is_fedavg_on_one_client_except_that_its_momentum_carries_over():
     momentum = Knob(0.0)
     training = fs.Training(batch_size=8, client_momentum=momentum)
@@ -83,6 +84,7 @@ def test_centralized_is_fedavg_on_one_client_except_that_its_momentum_carries_ov
     assert_close(matrix(sim.model(state).params), sgd(initial(sim), stream, momentum=0.9))
 
 
+@pytest.mark.slow
 def test_local_on_one_client_is_centralized_and_both_keep_adams_step_count():
     data, task = regrouped(federation(), EVERYTHING), logreg(federation())
     training = fs.Training(batch_size=8, client_optimizer="adam", lr_decay=0.5)
@@ -132,6 +134,7 @@ def test_local_chooses_each_clients_rate_on_its_validation_examples_and_sends_no
         assert same == (i != changed)
 
 
+@pytest.mark.slow
 def test_local_passes_over_a_rate_that_diverges_and_falls_back_on_client_lr_without_validation():
     data, task = loops.bowls(((1.0, 2.0), (-3.0, 0.0)), (30, 30))
     whole = data.splits["val"].fields
@@ -173,6 +176,7 @@ def test_reptile_takes_five_steps_on_every_client_and_anneals_its_step_size():
     check([1.0] * 3)
 
 
+@pytest.mark.slow
 def test_reptile_with_one_full_batch_is_fedsgd_and_evaluation_changes_nothing():
     sim = simulate(fs.reptile(e_start=1.5), training=fs.Training(batch_size=0, local_steps=1))
     state, w, _ = follow(sim, lambda w, i, steps: sgd(w, steps, lr=1.5 * LR), equally)

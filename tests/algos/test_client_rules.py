@@ -92,6 +92,7 @@ def test_fedinit_starts_away_from_the_last_model_and_divergence_is_of_trained_mo
     follow(sim, combine=equally)
 
 
+@pytest.mark.slow
 def test_fedinits_two_rules_coincide_when_everyone_takes_part():
     everyone, models = fs.Plan(range(7), [-(-n // 4) for n in SIZES], [True] * 7), []
     for beta, sim in map(relaxed, ("code", "paper")):
@@ -112,6 +113,7 @@ def test_fedntd_distils_the_global_model_and_beta_0_is_fedavg():
     follow(sim)
 
 
+@pytest.mark.slow
 def test_fedntd_on_two_classes_is_fedavg():
     follow(simulate(fs.fedntd(beta=5.0), federation(classes=2)))
 

@@ -68,6 +68,7 @@ def test_a_start_a_gradient_a_term_an_aggregation_and_optax_optimizers_combine()
         w = w + m
 
 
+@pytest.mark.slow
 def test_scaffold_takes_fedinits_start_and_fednovas_normalization():
     sim = simulate(named("fednova+scaffold+fedinit", "beta=0.3"))
     first = matrix(sim.model(sim.init()).params)
@@ -119,6 +120,7 @@ def test_clashing_names_reach_the_right_hooks_on_clients_and_on_the_server():
     follow(sim, train, combine, read=vector)
 
 
+@pytest.mark.slow
 def test_qfedavg_with_fedsgd_is_q_fedsgd():
     def one_gradient(w, i, steps):
         return w - LR * gradient(w, *examples(federation(), i))
@@ -126,6 +128,7 @@ def test_qfedavg_with_fedsgd_is_q_fedsgd():
     follow(simulate(named("qfedavg+fedsgd", "q=5")), one_gradient, partial(fair_step, q=5))
 
 
+@pytest.mark.slow
 def test_diagnostics_are_logged_by_a_run_and_change_neither_its_model_nor_its_costs(tmp_path):
     def train(algorithm):
         rows = []

@@ -112,8 +112,6 @@ CASES = {
 }
 
 
-# A check's time goes mostly into the round that all Parts share. So the quick suite checks Parts
-# several at a time, and the slow suite checks each alone.
 COMBINED = [
     ("fedprox", "fedsam", "fedinit", "fedavgm", "conflicts", "divergence"),
     ("scaffold", "fednova", "fedadam", "fedgh", "reptile"),
@@ -121,15 +119,23 @@ COMBINED = [
     ("minibatch_sgd", "fedper", "fedadagrad"),
     ("moon", "fedalign", "scaffold, option 1"),
 ]
-ALONE = [
-    pytest.param((name,), marks=[pytest.mark.slow] * any(name in names for names in COMBINED))
-    for name in {**ALGORITHMS, **CASES}
-]
+# A check takes seconds, most of them in compiling the plain run's operations one by one.
+QUICK = [("fedavg",), ("centralized",), COMBINED[1]]
 
 
-@pytest.mark.parametrize("names", [*COMBINED, *ALONE], ids="+".join)
+def test_every_algorithm_in_the_catalog_has_a_case():
+    assert ALGORITHMS.keys() <= CASES.keys()
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        pytest.param(names, marks=[pytest.mark.slow] * (names not in QUICK))
+        for names in [*COMBINED, *zip(CASES)]
+    ],
+    ids="+".join,
+)
 def test_conforms(names):
-    assert set(names) <= CASES.keys(), f"{names} is in the catalog, and needs a case here."
     cases = [CASES[name] for name in names]
     methods = [ALGORITHMS[name.partition(",")[0]](**CASES[name].hparams) for name in names]
     # Each method sends the model, which travels once, and adds to or takes from that.

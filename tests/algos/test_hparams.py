@@ -90,6 +90,7 @@ def test_a_copy_is_what_the_factory_builds_and_refuses_what_it_refuses(
             refused()
 
 
+@pytest.mark.slow
 def test_a_private_copy_trains_and_is_accounted_as_one_built_with_its_values():
     copy = (fs.fedprox() + privacy()).with_hparams(mu=2.0, dp_clip=0.1, dp_noise=3.0)
     built = fs.fedprox(mu=2.0) + privacy(clip=0.1, noise=3.0)

@@ -101,6 +101,7 @@ def test_plans_draw_work_and_dropout_for_each_client_and_round():
     assert simulation(mocha(f=0.5)).plan(0).steps.tolist() == [1, 1, 2, 3, 6, 6, 15]
 
 
+@pytest.mark.slow
 def test_the_dual_never_falls_and_stays_below_the_primal_whoever_drops_out():
     sim, rng = frozen(), np.random.default_rng(0)
     state = sim.init()
@@ -116,6 +117,7 @@ def test_the_dual_never_falls_and_stays_below_the_primal_whoever_drops_out():
     assert np.diff(dual).min() > -1e-6 and dual[-1] > dual[0] and (primal >= dual).all()
 
 
+@pytest.mark.slow
 def test_a_frozen_covariance_gives_independent_svms_and_the_gap_closes():
     sim = frozen()
     state, history = run(sim, 200)
@@ -153,6 +155,7 @@ def test_the_learned_covariance(features):
         assert penalty == pytest.approx(np.linalg.norm(w, "nuc") ** 2)
 
 
+@pytest.mark.slow
 def test_no_intercept_a_zero_example_and_a_held_out_client():
     def split(x, y, sizes):
         return Split({"x": np.array(x, "float32"), "y": np.array(y)}, np.cumsum([0, *sizes]))

@@ -37,11 +37,13 @@ def test_matches_a_numpy_loop_and_c_stays_the_mean_of_all_clients(option):
         assert_close(matrix(state.server.parts["scaffold"]), controls(sim, state).mean(0))
 
 
+@pytest.mark.slow
 def test_round_one_is_uniformly_weighted_fedavg():
     uniform = fs.compose(fs.Part(name="uniform", weight=lambda local: 1.0))
     assert_close(*(sim.model(run(sim, 1)[0]) for sim in map(simulate, (fs.scaffold(), uniform))))
 
 
+@pytest.mark.slow
 def test_the_options_agree_after_one_full_batch_step():
     sims = [simulate(fs.scaffold(option=o), training=fs.Training(batch_size=0)) for o in (1, 2)]
     assert_close(*(controls(sim, run(sim, 3)[0]) for sim in sims))
@@ -65,6 +67,7 @@ def test_option_two_refuses_momentum():
         simulate(fs.scaffold(), training=fs.Training(client_momentum=0.9))
 
 
+@pytest.mark.slow
 def test_option_one_keeps_its_variates_on_the_scale_of_a_step_when_the_loss_is_summed():
     data = support.federation()
     task = fs.make_task("logreg", data, summed_loss=True)

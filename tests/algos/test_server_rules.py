@@ -149,6 +149,7 @@ def test_fednova_normalizes_by_steps_and_leaves_out_clients_that_took_none():
     assert_close(after([3, 4, 6], [2, 2, 2]), loops.by_size(sim)(w, ys, [3, 4, 6]))
 
 
+@pytest.mark.slow
 def test_fednova_with_momentum():
     sim = simulate(fs.fednova(), training=fs.Training(batch_size=4, client_momentum=0.9))
     seven = SimpleNamespace(steps=7, training=sim.training, hparams=sim.training.hparams(0))
@@ -158,6 +159,7 @@ def test_fednova_with_momentum():
     follow(sim, lambda w, i, steps: sgd(w, steps, momentum=0.9), combine)
 
 
+@pytest.mark.slow
 def test_fednova_with_fedproxs_term_of_any_strength():
     mu = Knob(0.0)
     sim = simulate(fs.fednova() + fs.fedprox(mu=mu))

@@ -112,6 +112,7 @@ def test_models_are_bit_identical_outside_the_region_and_differ_inside_it():
         assert np.array_equal((theta != theta[0]).any(axis=0), smallest(fedavg_models()[R0 - 2]))
 
 
+@pytest.mark.slow
 def test_with_an_empty_region_it_is_its_base_method():
     ours = simulate(fs.fedprox(mu=1.0) + marking(k=0, r0=1), DATA, clients_per_round=3)
     base = simulate(fs.fedprox(mu=1.0), DATA, clients_per_round=3)

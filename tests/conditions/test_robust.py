@@ -62,6 +62,7 @@ def test_a_rule_on_flipped_scaled_updates_follows_a_numpy_loop(rule, combine):
     loops.follow(sim, train, lambda w, ys, clients: combine(ys))
 
 
+@pytest.mark.slow
 def test_a_client_that_diverges_ends_a_run_only_if_nothing_bounds_it():
     def diverging(clients):
         def start(local):
@@ -111,6 +112,7 @@ def test_flipped_labels_follow_a_numpy_loop_and_a_larger_share_includes_a_smalle
     loops.follow(sim, train)
 
 
+@pytest.mark.slow
 def test_noise_has_its_deviation():
     sim = simulate(fs.faults("noise", fraction=1, scale=3.0))
     first, idle = sim.init(), fs.Plan(np.array([2]), np.array([0]), np.array([True]))
@@ -119,6 +121,7 @@ def test_noise_has_its_deviation():
     assert np.sqrt(np.var(sent, axis=0, ddof=1).mean()) == pytest.approx(3, rel=0.05)
 
 
+@pytest.mark.slow
 def test_cohorts_of_many_sizes_share_the_compilations_of_a_median():
     chex.clear_trace_counter()
 

@@ -11,7 +11,7 @@ from fedjax_sim.data.store import open_store, save_store
 from fedjax_sim.engine.backend.device_data import DeviceData
 from fedjax_sim.engine.backend.devices import Devices
 from fedjax_sim.engine.trials import Trials
-from tests.support import assert_close, devices, federation, on_four_devices, run, simulate
+from tests.support import assert_close, devices, federation, on_four_devices, run, simulate, slow
 
 
 @pytest.fixture
@@ -79,7 +79,7 @@ def test_a_large_split_stays_whole_only_where_that_takes_no_copy(
         assert supply.whole("train")["x"].unsafe_buffer_pointer() == x.ctypes.data
 
 
-@pytest.mark.parametrize(("batch_size", "streamed"), [(4, []), (0, ["train"])])
+@pytest.mark.parametrize(("batch_size", "streamed"), [(4, []), slow(0, ["train"])])
 def test_a_store_is_read_in_place_unless_a_batch_is_taken_in_pieces(
     tmp_path, monkeypatch, batch_size, streamed
 ):
@@ -98,6 +98,7 @@ def test_a_store_is_read_in_place_unless_a_batch_is_taken_in_pieces(
     assert_close(server, expected, 1e-6)
 
 
+@pytest.mark.slow
 def test_trials_stream_their_own_cohorts(nothing_fits):
     expected = run(simulate(fs.fedavg(), seed=1), 2)[0].server
     nothing_fits()

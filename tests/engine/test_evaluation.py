@@ -44,6 +44,7 @@ def test_each_client_is_scored_with_its_own_model(monkeypatch):
     assert sim.evaluate(state, "train").by_client["loss"] == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_fine_tuning_takes_a_momentum_of_zero_with_any_optimizer():
     sim = simulate(fs.fedavg())
     state, tuning = sim.init(), fs.Training(client_optimizer="adam", client_momentum=0.0)
@@ -60,7 +61,7 @@ def test_a_missing_split_or_server_set_is_named():
 
 
 @pytest.mark.four_devices
-@pytest.mark.parametrize("personal", [False, True])
+@pytest.mark.parametrize("personal", [False, support.slow(True)])
 def test_a_sample_of_clients_gets_the_scores_that_it_has_among_all(personal):
     sim = simulate(fs.ditto() if personal else fs.fedavg(), devices=support.devices(3))
     state = run(sim, 1)[0]

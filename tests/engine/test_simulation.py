@@ -11,7 +11,7 @@ import fedjax_sim as fs
 from fedjax_sim.data.federated import Scaling, Split, Windows
 from fedjax_sim.engine.state import stores
 from tests import support
-from tests.support import assert_close, on_four_devices, run, simulate
+from tests.support import assert_close, on_four_devices, run, simulate, slow
 
 UNEVEN = (1, 2, 3, 5, 8, 9, 10, 13, 21, 34, 55, 140)
 
@@ -43,10 +43,10 @@ def baseline():
     "options",
     [
         {"chunk_size": 4},
-        {"chunk_size": 9},
-        on_four_devices({"chunk_size": 1}),
+        slow({"chunk_size": 9}),
+        pytest.param({"chunk_size": 1}, marks=[pytest.mark.four_devices, pytest.mark.slow]),
         on_four_devices({"chunk_size": 2}),
-        {"debug": True},
+        slow({"debug": True}),
     ],
     ids=["chunk 4", "chunk 9", "4 devices", "4 devices of 2", "plain"],
 )
@@ -105,6 +105,7 @@ def test_fifty_rounds_of_uneven_cohorts_compile_nothing_after_the_first(devices)
     assert later == []
 
 
+@pytest.mark.slow
 def test_cohorts_of_random_size_compile_a_few_times_only():
     def any_number(generator, sizes, count):
         return generator.choice(len(sizes), generator.integers(len(sizes) + 1), replace=False)

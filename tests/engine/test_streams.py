@@ -6,7 +6,7 @@ from fedjax_sim.engine import sizing
 from fedjax_sim.engine.backend.cpu import streams
 from fedjax_sim.engine.evaluation import global_model
 from tests import support
-from tests.support import assert_close, run, simulate
+from tests.support import assert_close, run, simulate, slow
 
 CASES = {
     "client state": fs.scaffold,
@@ -21,7 +21,7 @@ def on_streams(monkeypatch, count, *args, **options):
     return simulate(*args, **options)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", ["client state", slow("each update"), slow("clients' own models")])
 def test_streams_change_results_by_rounding_only_and_a_rerun_not_at_all(case, monkeypatch):
     def outcome(sim):
         state, history = run(sim, 3)

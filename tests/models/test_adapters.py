@@ -43,7 +43,7 @@ def mean_loss(arrays, x, y, statistics=None):
     return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean(), used
 
 
-@pytest.mark.parametrize("model", [NnxNormed, LinenNormed()], ids=["nnx", "linen"])
+@pytest.mark.parametrize("model", [NnxNormed, support.slow(LinenNormed())], ids=["nnx", "linen"])
 @jax.default_matmul_precision("float32")
 def test_stock_batch_norm_on_short_last_batches_matches_an_unpadded_loop(model):
     sizes = (3, 7, 14)
@@ -170,6 +170,7 @@ def test_a_built_nnx_module_keeps_its_weights_and_is_not_changed():
     assert type(module.norm) is nnx.BatchNorm
 
 
+@pytest.mark.slow
 def test_linear_regression_reaches_the_least_squares_solution():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(40, 3))

@@ -14,7 +14,7 @@ from fedjax_sim.accounting.flops import count_flops
 from fedjax_sim.models.cnn import FedAvgCnn, LeafCnn, MoonCnn, SmallCnn
 from fedjax_sim.models.dense import Mlp
 from fedjax_sim.models.resnet import ResNet10, ResNet18
-from tests.support import assert_close, federation
+from tests.support import assert_close, federation, slow
 
 GREY, COLOUR = (28, 28, 1), (32, 32, 3)
 # Each layer is (its inputs + 1) x its outputs.
@@ -143,7 +143,7 @@ def stage(model, params, number, x, width=1.0):
     return x
 
 
-RESNETS = [(ResNet10, (12, 12, 3)), (ResNet18, (32, 32, 3))]
+RESNETS = [(ResNet10, (12, 12, 3)), slow(ResNet18, (32, 32, 3))]
 
 
 @pytest.mark.parametrize(("model", "shape"), RESNETS)

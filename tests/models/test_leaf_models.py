@@ -53,6 +53,7 @@ def test_parameter_counts_are_leafs(name, sizes, count):
     assert model.head.bias.shape == (sizes[1],)
 
 
+@pytest.mark.slow
 def test_a_round_of_the_shakespeare_model_is_costed_for_all_80_time_steps():
     data = text(80, 80, 80)
     _, (metrics,) = run(simulate(fs.fedavg(), data, fs.make_task("leaf_lstm", data)), 1)

@@ -166,6 +166,7 @@ def test_what_cannot_be_measured_is_refused_with_nothing_written(settings, messa
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_sharpness_of_a_convolutional_model_matches_its_whole_hessian():
     def apply(w, x):
         maps = jax.lax.conv(x.transpose(0, 3, 1, 2), w[:8].reshape(2, 1, 2, 2), (1, 1), "SAME")

@@ -59,6 +59,7 @@ def test_its_commands_train_the_pages_formulas_and_cost_them(mine):
         assert summary["flops"] > 4 * 20 * summary["examples_trained"]  # two matrix products
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["test_signs", "test_packed_signs"])
 def test_its_own_tests_pass(mine, name):
     mine[name]()

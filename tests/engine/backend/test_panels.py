@@ -63,7 +63,7 @@ def test_a_step_gives_the_same_panel_by_panel(case):
     ("algorithm", "settings"),
     [
         (fs.scaffold, {}),
-        (fs.fedsam, {"client_momentum": 0.9, "weight_decay": 0.01, "clip_norm": 1.0}),
+        support.slow(fs.fedsam, {"client_momentum": 0.9, "weight_decay": 0.01, "clip_norm": 1.0}),
     ],
 )
 def test_a_model_in_panels_trains_as_with_whole_matrices(algorithm, settings, monkeypatch):
