@@ -17,6 +17,7 @@ from fedjax_sim.core import jaxprs
 # Calls of code that XLA cannot analyse. `jax.lax` and `jax.extend` export none of these primitives,
 # so they are matched by name, and a test traces each of them.
 _EXTERNAL_CALLS = frozenset({"pure_callback", "io_callback", "ffi_call", "pallas_call"})
+_RUNNING = (lax.cumsum_p, lax.cumprod_p, lax.cummax_p, lax.cummin_p, lax.cumlogsumexp_p)
 # Branches whose costs differ by more than this share of the whole make the cost depend on data.
 _BRANCH_TOLERANCE = 0.01
 
@@ -31,7 +32,7 @@ class Memory(NamedTuple):
 def count_flops(function: Callable[..., Any], *args: Any) -> float:
     """The FLOPs of one call on arguments of these shapes, or NaN where they cannot be known."""
     whole = jax.make_jaxpr(function)(*args).jaxpr
-    traced = jaxprs.edit(whole, lambda one: _without_randomness(jaxprs.without_uncosted(one)))
+    traced = jaxprs.edit(whole, _as_costed)
     live, _ = dce_jaxpr(traced, [True] * len(traced.outvars), instantiate=True)
     if any(map(_has_unknown_cost, jaxprs.equations(live))):
         return math.nan
@@ -58,12 +59,14 @@ def _has_unknown_cost(equation: JaxprEqn) -> bool:
     return equation.primitive is lax.while_p or equation.primitive.name in _EXTERNAL_CALLS
 
 
-def _without_randomness(equation: JaxprEqn) -> JaxprEqn:
-    """XLA would count the integer work of drawing random bits: some 40 FLOPs a dropout unit."""
-    if equation.primitive is not primitives.random_bits_p:
-        return equation
-    (bits,) = jaxprs.abstract(equation.outvars)
-    return jaxprs.substitute(equation, lambda key: jax.numpy.zeros(bits.shape, bits.dtype))
+def _as_costed(equation: JaxprEqn) -> JaxprEqn:
+    """The equation, or a stand-in where XLA would count other work than a client's."""
+    if equation.primitive is primitives.random_bits_p:  # some 40 integer operations a dropout unit
+        (bits,) = jaxprs.abstract(equation.outvars)
+        return jaxprs.substitute(equation, lambda key: jax.numpy.zeros(bits.shape, bits.dtype))
+    if equation.primitive in _RUNNING:  # XLA sums a window for each entry, where one step will do
+        return jaxprs.substitute(equation, lambda x: lax.max(x, lax.rev(x, range(x.ndim))))
+    return jaxprs.without_uncosted(equation)
 
 
 def _cpu() -> Any:

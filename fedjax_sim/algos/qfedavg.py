@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from fedjax_sim.algos.compose.averaging import compose
 from fedjax_sim.algos.compose.part import Part, equal_weight, single_uploads
-from fedjax_sim.core import trees
+from fedjax_sim.core import numerics, trees
 from fedjax_sim.core.algorithm import Algorithm, Context, Uploads
 from fedjax_sim.core.hparams import non_negative
 from fedjax_sim.core.plan import by_size
@@ -34,7 +34,7 @@ def qfedavg(*, q: float | Schedule = 1.0) -> Algorithm:
     """
 
     def aggregate(deltas: Uploads, losses: Uploads, context: Context) -> Params:
-        q, lr = context.hparams["q"], context.hparams["client_lr"]
+        q, lr = context.hparams["q"], numerics.one_for_zero(context.hparams["client_lr"])
         delta, loss = single_uploads(deltas).messages, single_uploads(losses).messages
         # F^q over its sum, by logarithms: F^q itself leaves float32's range at moderate q.
         shares = jax.nn.softmax(q * jnp.log(loss))

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 
 from fedjax_sim.algos.compose.averaging import compose
 from fedjax_sim.algos.compose.part import Local, Part, equal_weight
-from fedjax_sim.core import trees
+from fedjax_sim.core import jaxprs, numerics, trees
 from fedjax_sim.core.algorithm import Algorithm, Context, Uploads
 from fedjax_sim.core.batch import Batch
 from fedjax_sim.core.errors import UsageError
@@ -51,9 +51,12 @@ def scaffold(*, option: int = 2) -> Algorithm:
                 share = local.carry / jnp.maximum(local.steps, 1) / local.size
                 new = trees.where(local.steps > 0, trees.scale(share, new), c_i)
         else:
-            length = jnp.maximum(local.steps, 1) * local.hparams["client_lr"]
+            rate = local.hparams["client_lr"]
+            length = jnp.maximum(local.steps, 1) * numerics.one_for_zero(rate)
             new = trees.sub(trees.sub(c_i, c), trees.scale(1 / length, delta))
-            new = trees.where(local.steps > 0, new, c_i)
+            # A client that has not moved has learnt nothing about its gradient.
+            moved = jaxprs.uncosted(local.steps > 0, (local.steps > 0) & (rate != 0))
+            new = trees.where(moved, new, c_i)
         return trees.sub(new, c_i), new
 
     def update(c: Params, changes: Uploads, context: Context) -> Params:

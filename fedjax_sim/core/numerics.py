@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import zero_from_primal
 
+from fedjax_sim.core import jaxprs
+
 _Pair = tuple[jax.Array, jax.Array]
 
 
@@ -67,6 +69,15 @@ def _stop_local_gradient_jvp(primals: tuple[Any], tangents: tuple[Any]) -> tuple
 
 
 stop_local_gradient.defjvp(_stop_local_gradient_jvp, symbolic_zeros=True)
+
+
+def one_for_zero(rate: jax.Array) -> jax.Array:
+    """A learning rate to divide an update by. A schedule may reach zero, and the update with it.
+
+    >>> float(one_for_zero(jnp.array(0.0))), float(one_for_zero(jnp.array(0.5)))
+    (1.0, 0.5)
+    """
+    return jaxprs.uncosted(rate, jnp.where(rate == 0, 1, rate))
 
 
 def _reciprocal_or_zero(x: jax.Array) -> jax.Array:

@@ -83,3 +83,10 @@ def test_memory_traffic_is_known_only_without_loops(function, known):
     read_and_written = 2 * 4 * 50**2
     assert traffic == pytest.approx(read_and_written, rel=0.01) if known else np.isnan(traffic)
     assert peak >= read_and_written
+
+
+@pytest.mark.parametrize("running", [lax.cumsum, lax.cumprod, lax.cummax, lax.cummin])
+@pytest.mark.parametrize("steps", [16, 1024])
+def test_a_running_total_costs_one_operation_for_each_entry(running, steps):
+    x = jax.ShapeDtypeStruct((8, steps), "float32")
+    assert count_flops(lambda x: running(x, axis=1), x) == 8 * steps
