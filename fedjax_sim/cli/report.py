@@ -31,7 +31,7 @@ class Options:
         "is any).",
     )
     target: float | None = setting(
-        None, "The score whose cost is stated, as 0.75 (default: one that every run reaches)."
+        None, "The score whose cost is stated, as 0.75 (default: one that all sound runs reach)."
     )
     at: str = setting(
         "final", "Where a score is taken: final, last:K evaluations, or the best validation round."

@@ -35,6 +35,9 @@ class _Flags:
     seeds: str | None = setting(
         None, "Rerun each arm's best setting on validation data with these seeds, as 0,1,2."
     )
+    vary_partition: bool = setting(
+        False, "Use each seed as --data_seed too, so that seeds differ in partition and split."
+    )
     rank_by: str | None = setting(
         None, "A metric such as loss or accuracy_p10 (default: accuracy, or rmse)."
     )
@@ -50,7 +53,8 @@ def run(arguments: Sequence[str]) -> None:
     if not (out := settings.pop("out", None)):
         raise UsageError("A sweep needs --out, the folder in which the same command resumes it.")
     grid, across = (";".join(map(_unquoted, texts or ())) for texts in (own.grid, own.across))
-    design = Design(Path(out).expanduser(), settings, grid, _arms(own.arm or ()), across, own.seeds)
+    folder, arms = Path(out).expanduser(), _arms(own.arm or ())
+    design = Design(folder, settings, grid, arms, across, own.seeds, bool(own.vary_partition))
 
     # Imported late: JAX takes seconds to start, and help and wrong flags should not wait for it.
     from fedjax_sim.engine.backend import hosts

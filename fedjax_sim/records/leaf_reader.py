@@ -52,6 +52,8 @@ class LeafMetrics:
                 f"column {_ROUND}."
             )
         scored = _read(text, stat)
+        if not len(scored):
+            raise UsageError(f"{stat} has a header and no rows.")
         if "phase" not in scored.column_names:  # early LEAF scored only the test set
             scored = scored.append_column("phase", pa.repeat("test", len(scored)))
         if len(scored.group_by(["phase", "round", "client"]).aggregate([])) < len(scored):
@@ -113,6 +115,8 @@ def _read(text: str, path: Path, default_header: Sequence[str] | None = None) ->
     for name in ("client_id", "num_samples"):
         if name not in table.column_names:
             raise UsageError(f"{path} is not one of LEAF's metrics files: it has no column {name}.")
+    if (negative := table[_ROUND].to_numpy() < 0).any():
+        raise UsageError(f"{path}, row {negative.argmax() + 1} of the table: {_ROUND} is negative.")
     columns = {_NAMES.get(name, name): table[name] for name in table.column_names}
     if "phase" in columns:
         columns["phase"] = pc.utf8_lower(pc.utf8_trim_whitespace(columns["phase"]))
@@ -132,6 +136,12 @@ def _scores_by_round(scored: pa.Table, path: Path) -> dict[int, dict[str, Any]]:
     if not np.all(valid := (sizes >= 0) & (sizes % 1 == 0)):
         raise UsageError(f"{path}, row {valid.argmin() + 1} of the table: num_samples is no count.")
     values = {name: scored[name].to_numpy() for name in metrics}
+    if (outside := np.abs(values.get("accuracy", np.zeros(1)) - 0.5) > 0.5 + 1e-6).any():
+        raise UsageError(
+            f"{path}, row {outside.argmax() + 1} of the table: accuracy is "
+            f"{values['accuracy'][outside.argmax()]:g}, and must be a share from 0 to 1. If the "
+            "column is in percent, divide it by 100."
+        )
     numbered = scored.select(["phase", "round"]).append_column("row", [np.arange(len(scored))])
     parts = numbered.group_by(["phase", "round"], use_threads=False).aggregate([("row", "list")])
     rows: dict[int, dict[str, Any]] = {}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 GLOBAL_TEST = "global_test"  # the prefix of scores on the server's own test set
+MAIN_METRICS = ("accuracy", "rmse", "loss")  # the first of these that a task has is its main one
 
 _SPLIT_PREFIXES = tuple(
     f"{variant}{split}"
@@ -13,6 +14,7 @@ _SPLIT_PREFIXES = tuple(
     for split in ("train", "val", "test")
 )
 _STATISTIC = re.compile(r"(.+?)_(client_mean|client_max|(?:weighted_)?p\d\d)")
+_SHARE = re.compile(r"(.*_)?(accuracy(_.*)?|verification_rate|conflict_share)")
 # For scores that no Metric declares: diagnostics, costs, and the results of other programs.
 _LOWER_IS_BETTER = re.compile(
     r"(.*_)?(loss|error|rmse|mse|mae|gap|disparity|forgetting|sharpness|divergence|perplexity"
@@ -26,6 +28,10 @@ class ScoreKey(NamedTuple):
     prefix: str | None  # "finetuned_test"; None for a key of no split, such as "sharpness"
     metric: str  # "accuracy"
     statistic: str | None  # "p10"; None for the value over all examples
+
+
+class UnscaledKey(ScoreKey):
+    """The key of a score that is shown as it is, even if it is named like a share."""
 
 
 def parse_score(
@@ -53,6 +59,11 @@ def parse_score(
             readings.append(ScoreKey(prefix, rest, None))
     declared = [reading for reading in readings if reading.metric in metrics]
     return (declared or readings or [ScoreKey(None, key, None)])[0]
+
+
+def is_percentage(key: ScoreKey) -> bool:
+    """Whether a score runs from 0 to 1 and is shown in percent."""
+    return not isinstance(key, UnscaledKey) and bool(_SHARE.fullmatch(key.metric))
 
 
 def prefix_of(phase: str) -> str:
@@ -90,10 +101,12 @@ class ScoreNames:
     Attributes:
         metrics: Whether higher is better, for each of the task's metrics.
         test_sets: The names of the further test sets.
+        unscaled: The metrics that are named like a share, and have values above 1.
     """
 
     metrics: Mapping[str, bool] = field(default_factory=dict)
     test_sets: tuple[str, ...] = ()
+    unscaled: frozenset[str] = frozenset()
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "ScoreNames":
@@ -106,10 +119,12 @@ class ScoreNames:
         """The names that any of several runs declares."""
         metrics: dict[str, bool] = {}
         test_sets: dict[str, None] = {}
+        unscaled: frozenset[str] = frozenset()
         for names in several:
             metrics |= names.metrics
+            unscaled |= names.unscaled
             test_sets |= dict.fromkeys(names.test_sets)
-        return cls(metrics, tuple(test_sets))
+        return cls(metrics, tuple(test_sets), unscaled)
 
     @property
     def server_prefixes(self) -> tuple[str, ...]:
@@ -118,7 +133,8 @@ class ScoreNames:
 
     def parse(self, key: str) -> ScoreKey:
         """`parse_score` with these names."""
-        return parse_score(key, self.metrics, self.test_sets)
+        parsed = parse_score(key, self.metrics, self.test_sets)
+        return UnscaledKey(*parsed) if parsed.metric in self.unscaled else parsed
 
     def is_of_class(self, key: str) -> bool:
         """Whether a key is the diagnostic accuracy on one class, as `test_accuracy_class_3` is."""

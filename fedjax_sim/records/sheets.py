@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -50,10 +51,10 @@ def parse(
     if not names:
         if default_header is None:
             raise UsageError(f"{path} has no header with the column {key}.")
-        first = next(csv.reader([text[: 2**17].partition("\n")[0]], delimiter=delimiter), [])
+        first = _row(text.partition("\n")[0], delimiter)
         # A spreadsheet may end each row with empty cells.
         names = [*default_header, *(cell for cell in first[len(default_header) :] if not cell)]
-    if repeated := [name for name in names if name and names.count(name) > 1]:
+    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         raise UsageError(f"{path} has two columns named {repeated[0]}.")
     lines = text.split("\n", skipped)  # up to the header, and then all the rest in one
     cells = _cells(lines[skipped:], path, names, delimiter)
@@ -80,14 +81,21 @@ def has_header(text: str, key: str) -> bool:
 
 def _header(text: str, key: str) -> tuple[list[str], str, int]:
     """The names, the delimiter, and the number of lines up to the first row."""
-    lines = text[: 2**20].split("\n", 10)[:10]  # a title may stand above the header
+    lines = text.split("\n", 10)[:10]  # a title may stand above the header
     for number, line in enumerate(lines, 1):
         for delimiter in ",;\t":
-            row = next(csv.reader([line[: 2**17]], delimiter=delimiter, skipinitialspace=True), [])
-            names = [name.strip() for name in row]
+            names = [name.strip() for name in _row(line, delimiter)] if key in line else []
             if key in names:
                 return names, delimiter, number
     return [], max(",;\t", key=lambda mark: lines[0].count(mark) * (1 + (mark != ","))), 0
+
+
+def _row(line: str, delimiter: str) -> list[str]:
+    """A line's cells, or none if the delimiter leaves a cell too long for any table."""
+    try:
+        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    except csv.Error:
+        return []
 
 
 def _cells(
@@ -99,7 +107,10 @@ def _cells(
     try:
         table = pyarrow.csv.read_csv(
             io.BytesIO(content),
-            pyarrow.csv.ReadOptions(column_names=places),
+            # A block must hold a whole row, and a run may have a column for each of its classes.
+            pyarrow.csv.ReadOptions(
+                column_names=places, block_size=max(2**20, 2**10 * len(places))
+            ),
             pyarrow.csv.ParseOptions(
                 delimiter=delimiter,
                 newlines_in_values=True,

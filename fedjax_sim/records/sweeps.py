@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.records import files
+from fedjax_sim.records import files, grid_marks, resolved
 from fedjax_sim.records.reader import read_json
 from fedjax_sim.records.scores import ScoreNames
 from fedjax_sim.records.sheets import as_text
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # readers also take version 1, whose trials have no `unread`
 
 MANIFEST = "sweep.json"
 RESULTS = "results.csv"
@@ -30,6 +30,7 @@ SEEDS = ("seed", "data_seed")  # trials that differ only in these are repeats of
 _FINETUNED = "finetuned_"
 _LEADING = ("stage", "arm", "rank")
 _COUNTS = ("seeds", "diverged", "unfinished")
+_MARKS = ("model", "spread_covers", "note")
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Trial:
         condition: The values of the settings that the sweep runs `across`.
         settings: The values from the grid and the arm, and the seed.
         rounds: The number of rounds that the trial is to train.
+        unread: The numbers among `settings` that no hook of the trial's algorithm reads.
     """
 
     folder: Path
@@ -51,6 +53,7 @@ class Trial:
     condition: Mapping[str, Any]
     settings: Mapping[str, Any]
     rounds: int
+    unread: Sequence[str] = ()
 
     @property
     def varied(self) -> dict[str, Any]:
@@ -60,12 +63,12 @@ class Trial:
     @cached_property
     def summary(self) -> Mapping[str, Any]:
         """The trial's summary.json as it was on first use; empty if there is none yet."""
-        try:  # no check beforehand, since a run that resumes may remove the file at any moment
-            return read_json(self.folder / files.SUMMARY)
-        except UsageError as error:
-            if isinstance(error.__cause__, FileNotFoundError):
-                return {}
-            raise
+        return _read_if_there(self.folder / files.SUMMARY)
+
+    @cached_property
+    def config(self) -> Mapping[str, Any]:
+        """The trial's config.json as it was on first use; empty if the trial has not started."""
+        return _read_if_there(self.folder / files.CONFIG)
 
     @property
     def status(self) -> str:
@@ -91,8 +94,10 @@ class Row:
 
     Attributes:
         rank: From 1, among the tuning rows of its arm and condition, or the final rows of its
-            condition. None unless every seed has finished with a score.
+            condition. Equal scores share a rank. None unless every seed has finished with a score.
         scores: Each number in summary.json, over the seeds that finished.
+        tie: Why another row has the same rank, if one has.
+        at_edge: For a winner, the settings whose value is the least or greatest of its grid.
     """
 
     stage: str
@@ -102,6 +107,8 @@ class Row:
     rank: int | None
     trials: tuple[Trial, ...] = field(repr=False)
     scores: Mapping[str, Spread] = field(repr=False)
+    tie: str | None = None
+    at_edge: tuple[str, ...] = ()
 
     @property
     def seeds(self) -> int:
@@ -114,6 +121,29 @@ class Row:
     @property
     def unfinished(self) -> int:
         return sum(trial.status not in ("finished", "diverged") for trial in self.trials)
+
+    @property
+    def worse_than_constant(self) -> int:
+        """The number of seeds that end clearly worse than a constant guess."""
+        return sum(bool(trial.summary.get(resolved.WORSE_THAN_CONSTANT)) for trial in self.trials)
+
+    @property
+    def model(self) -> str:
+        """Whose scores these are, "global" or "personal". Empty until a trial has started."""
+        return next((resolved.scored_model(t.config) for t in self.trials if t.config), "")
+
+    @property
+    def spread_covers(self) -> str:
+        """What differs between the finished seeds, in words. Empty for a single seed."""
+        return resolved.spread_covers(t.config for t in self.trials if t.status == "finished")
+
+    @property
+    def note(self) -> str:
+        """`at_edge`, `tie` and `worse_than_constant` in words."""
+        notes = [f"at the grid's edge in {', '.join(self.at_edge)}"] * bool(self.at_edge)
+        notes += [f"tie: {self.tie}"] * bool(self.tie)
+        worse = f"{self.worse_than_constant} of {self.seeds} worse than a constant guess"
+        return "; ".join(notes + [worse] * bool(self.worse_than_constant))
 
     def score(self, name: str) -> Spread:
         """A score such as "test_accuracy": after fine-tuning, if these trials fine-tune."""
@@ -142,7 +172,8 @@ class Sweep:
         trials = sorted(self.trials, key=lambda trial: trial.stage != FINAL)
         for group in _grouped(trials, lambda t: (t.stage, t.condition, t.stage == TUNE and t.arm)):
             rows += self._ranked(_grouped(group, lambda t: (t.arm, _without_seeds(t.settings))))
-        return tuple(rows)
+        edges = {_setting_of(row): row.at_edge for row in rows if row.stage == TUNE}
+        return tuple(replace(row, at_edge=edges.get(_setting_of(row), ())) for row in rows)
 
     @property
     def final(self) -> tuple[Row, ...]:
@@ -157,9 +188,28 @@ class Sweep:
     @cached_property
     def score_names(self) -> ScoreNames:
         """The metrics and further test sets that the started trials declare."""
-        configs = dict.fromkeys(trial.folder / files.CONFIG for trial in self.trials)
-        started = (read_json(path) for path in configs if path.exists())
-        return ScoreNames.union(map(ScoreNames.from_config, started))
+        return ScoreNames.union(ScoreNames.from_config(trial.config) for trial in self.trials)
+
+    @property
+    def edge_warnings(self) -> list[str]:
+        """A sentence for each grid whose best setting lies at its edge."""
+        found = {}
+        for row in (row for row in self.tuning if row.at_edge):
+            condition = (f"{name}={spell(value)}" for name, value in row.condition.items())
+            whose = " ".join((row.arm or "the sweep", *condition))
+            values = ", ".join(f"{name}={row.settings[name]}" for name in row.at_edge)
+            found[whose] = (
+                f"The best setting of {whose} is at the edge of its grid, with {values}. A better "
+                "one may lie beyond."
+            )
+        return list(found.values())
+
+    @property
+    def warnings(self) -> list[str]:
+        """`edge_warnings`, and a sentence on trials that are worse than a constant guess."""
+        worse = {t.folder for t in self.trials if t.summary.get(resolved.WORSE_THAN_CONSTANT)}
+        sentence = f"Trials that end clearly worse than a constant guess: {len(worse):,}."
+        return self.edge_warnings + [sentence] * bool(worse)
 
     def _ranked(self, settings: Iterable[Sequence[Trial]]) -> list[Row]:
         """A row for each setting's trials, sorted and ranked against one another."""
@@ -171,10 +221,19 @@ class Sweep:
             unranked = bool(row.diverged or row.unfinished) or math.isnan(mean)
             return unranked, row.diverged, math.inf if math.isnan(mean) else sign * mean
 
-        return [
-            row if order(row)[0] else replace(row, rank=place)
-            for place, row in enumerate(sorted(rows, key=order), 1)
-        ]
+        rows.sort(key=order)
+        ties: list[list[Row]] = []
+        for row in (row for row in rows if not order(row)[0]):
+            if not ties or not grid_marks.is_equal(order(row)[2], order(ties[-1][0])[2]):
+                ties.append([])
+            ties[-1].append(row)
+        ranked: list[Row] = []
+        for tied in ties:
+            rank, reason, edges = len(ranked) + 1, _tie_reason(tied), tuple[str, ...]()
+            if rank == 1 and not any(row.unfinished for row in rows):
+                edges = grid_marks.edges([r.settings for r in tied], [r.settings for r in rows])
+            ranked += [replace(row, rank=rank, tie=reason, at_edge=edges) for row in tied]
+        return ranked + rows[len(ranked) :]
 
 
 def is_sweep(folder: str | os.PathLike[str]) -> bool:
@@ -189,13 +248,19 @@ def read_sweep(folder: str | os.PathLike[str]) -> Sweep:
         raise UsageError(f"{folder} is not a sweep folder: it has no {MANIFEST}.")
     path = folder / MANIFEST
     stored = read_json(path)
-    if (version := stored.pop("format_version", None)) != FORMAT_VERSION:
+    if (version := stored.pop("format_version", None)) not in (1, FORMAT_VERSION):
         raise UsageError(
-            f"{path} has format version {version}, and this fedjax-sim reads {FORMAT_VERSION}."
+            f"{path} has format version {version}, and this fedjax-sim reads up to "
+            f"{FORMAT_VERSION}."
         )
     try:
         listed = stored.pop("trials")
-        trials = tuple(Trial(**one | {"folder": folder / one["folder"]}) for one in listed)
+        trials = tuple(
+            Trial(
+                **one | {"folder": folder / one["folder"], "unread": tuple(one.get("unread", ()))}
+            )
+            for one in listed
+        )
         return Sweep(folder=folder, trials=trials, **stored)
     except (KeyError, TypeError) as error:
         raise UsageError(f"{path} is damaged: {error}.") from None
@@ -211,6 +276,7 @@ def write_sweep(sweep: Sweep) -> None:
             "condition": dict(trial.condition),
             "settings": dict(trial.settings),
             "rounds": trial.rounds,
+            "unread": list(trial.unread),
         }
         for trial in sweep.trials
     ]
@@ -231,9 +297,10 @@ def _write_results(sweep: Sweep) -> None:
     scores = list(dict.fromkeys(name for row in rows for name in row.scores))
     header = [
         *_LEADING,
-        *(f"hparams.{name}" if name in _LEADING + _COUNTS else name for name in varied),
+        *(f"hparams.{name}" if name in _LEADING + _COUNTS + _MARKS else name for name in varied),
         *_COUNTS,
         *(f"{name}_{part}" for name in ("score", *scores) for part in Spread._fields),
+        *_MARKS,
     ]
     lines: list[list[Any]] = [header]
     for row in rows:
@@ -245,6 +312,7 @@ def _write_results(sweep: Sweep) -> None:
                 *(spell(values[name]) if name in values else None for name in varied),
                 *(getattr(row, name) for name in _COUNTS),
                 *(None if math.isnan(part) else part for spread in spreads for part in spread),
+                *(getattr(row, name) for name in _MARKS),
             ]
         )
     with (
@@ -276,6 +344,33 @@ def _row(trials: Sequence[Trial]) -> Row:
     first = trials[0]
     settings = _without_seeds(first.settings)
     return Row(first.stage, first.arm, first.condition, settings, None, tuple(trials), scores)
+
+
+def _tie_reason(tied: Sequence[Row]) -> str | None:
+    if len(tied) < 2:
+        return None
+    unread = {name for row in tied for name in row.trials[0].unread}
+    losses = [name for name in tied[0].scores if name.endswith("_loss")]
+    all_equal = bool(losses) and all(
+        grid_marks.is_equal(row.score(name).mean, tied[0].score(name).mean)
+        for row in tied
+        for name in losses
+    )
+    return grid_marks.tie_reason([row.settings for row in tied], unread, all_equal=all_equal)
+
+
+def _setting_of(row: Row) -> str:
+    """Equal for a winner's tuning row and its final row."""
+    return json.dumps([row.arm, row.condition, row.settings], sort_keys=True)
+
+
+def _read_if_there(path: Path) -> dict[str, Any]:
+    try:  # no check beforehand, since a run that resumes may remove a file at any moment
+        return read_json(path)
+    except UsageError as error:
+        if isinstance(error.__cause__, FileNotFoundError):
+            return {}
+        raise
 
 
 def _without_seeds(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,10 +12,10 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
 from fedjax_sim.core.statistics import PERCENTILES
-from fedjax_sim.records.scores import ScoreKey
+from fedjax_sim.records.scores import ScoreKey, is_percentage
 from fedjax_sim.records.writer import TRAINING
 from fedjax_sim.report import curves, style
-from fedjax_sim.report.results import Result, is_percentage
+from fedjax_sim.report.results import Result
 from fedjax_sim.report.series import Run
 from fedjax_sim.report.view import Canvas, View
 
@@ -161,7 +161,7 @@ def with_flops(view: View) -> list[Result]:
     """The series whose first run has FLOPs by client."""
 
     def has(run: Run) -> bool:
-        first = run.rounds[run.per_round("flops") > 0][:1].tolist()
+        first = run.rounds[(run.per_round("flops") > 0) & (run.rounds > 0)][:1].tolist()
         return bool(first and len(run.records.clients(["round"], phase=TRAINING, rounds=first)))
 
     return [one for one in view.shown if any(map(has, one.series.drawn_runs[:1]))][:_MOST_MAPS]

@@ -11,6 +11,7 @@ from rich.table import Table
 
 from fedjax_sim.core.statistics import PERCENTILES
 from fedjax_sim.records.reader import RunFolder
+from fedjax_sim.records.resolved import PERSONAL, scored_model, worse_than_constant
 from fedjax_sim.records.scores import ScoreNames
 
 _WATCHED = ("train_loss", "test_accuracy", "finetuned_test_accuracy", "test_rmse")
@@ -56,7 +57,8 @@ def progress(rounds: int, done: int = 0) -> Iterator[Callable[[Mapping[str, Any]
 
 def show_summary(summary: Mapping[str, Any]) -> None:
     """Prints a run's scores and costs from its summary, whose `out` is the run folder."""
-    console, names = plain_console(), RunFolder(summary["out"]).score_names
+    run = RunFolder(summary["out"])
+    console, names = plain_console(), run.score_names
     table = Table("", "Weighted by", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for heading in ("Mean", *(f"p{level}" for level in PERCENTILES)):
         table.add_column(heading, justify="right")
@@ -80,6 +82,8 @@ def show_summary(summary: Mapping[str, Any]) -> None:
         else f"{summary['flops']:.4g} in {summary['local_steps']:,} local steps",
         "Bytes": f"{summary['bytes_up']:,} up, {summary['bytes_down']:,} down",
     }
+    if scored_model(run.config) == PERSONAL:
+        lines["Scored with"] = "each client's personal model"
     if "simulated_seconds" in summary:
         lines["Simulated time"] = f"{_score(summary['simulated_seconds'])} s"
     if "epsilon" in summary:
@@ -97,6 +101,8 @@ def show_summary(summary: Mapping[str, Any]) -> None:
     }
     for name, text in lines.items():
         console.print(f"{name:{max(map(len, lines))}}  {text}")
+    if how := worse_than_constant(summary):
+        console.print(f"Warning: this run {how}.")
 
 
 def _has_own_line(key: str, names: ScoreNames) -> bool:

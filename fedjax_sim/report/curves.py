@@ -7,9 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from fedjax_sim.records.scores import ScoreKey
+from fedjax_sim.records.scores import ScoreKey, is_percentage
 from fedjax_sim.report import style
-from fedjax_sim.report.results import is_percentage
 from fedjax_sim.report.series import COSTS, DIVERGED, Curve, Series
 from fedjax_sim.report.view import MOST_SERIES, Canvas, View, downsample
 
@@ -82,7 +81,8 @@ def methods_and_settings(view: View) -> tuple[list[str], list[str]]:
     """The series' different methods, and their different settings."""
     series = [result.series for result in view.results]
     methods, settings = (
-        list(dict.fromkeys(getattr(one, name) for one in series)) for name in ("method", "setting")
+        list(dict.fromkeys(getattr(one, name) for one in series))
+        for name in ("marked_method", "setting")
     )
     return methods, settings
 
@@ -101,7 +101,8 @@ def by_setting(view: View) -> Figure:
     for axes, setting in zip(grid, settings, strict=True):
         for one in (result.series for result in view.results):
             if one.setting == setting:
-                canvas.by_round(axes, methods.index(one.method), one, one.key, one.method)
+                method = one.marked_method
+                canvas.by_round(axes, methods.index(method), one, one.key, method)
         axes.set_title(style.plot_text(setting, 100, wrap=34))
     _finish_rounds(grid, view.score.parsed)
     return canvas.finish()

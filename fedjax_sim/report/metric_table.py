@@ -50,7 +50,7 @@ def _block(view: View, title: str, indices: Sequence[int]) -> Block:
     columns = [_cells([column.results[index] for index in indices]) for column in view.columns]
     series = [view.results[index].series for index in indices]
     rows = [
-        Row(one, one.method if title else one.name, cells)
+        Row(one, one.marked_method if title else one.name, cells)
         for one, *cells in zip(series, *columns, strict=True)
     ]
     return Block(title, rows)

@@ -10,6 +10,8 @@ import jinja2
 from matplotlib.ticker import EngFormatter
 
 import fedjax_sim
+from fedjax_sim.records.resolved import worse_than_constant
+from fedjax_sim.records.scores import is_percentage
 from fedjax_sim.records.sweeps import SEEDS
 from fedjax_sim.report import (
     clients,
@@ -21,7 +23,7 @@ from fedjax_sim.report import (
     style,
     tables,
 )
-from fedjax_sim.report.results import TOTALS, is_percentage
+from fedjax_sim.report.results import TOTALS
 from fedjax_sim.report.series import DIVERGED, FINISHED, Series
 from fedjax_sim.report.view import MOST_SERIES, View
 
@@ -132,7 +134,15 @@ def _warnings(view: View) -> list[str]:
                 found.append(f"The run {run.name} {what} after {done} rounds.")
     if len(found) > _MOST_NOTES:
         found[_MOST_NOTES:] = [f"{len(found) - _MOST_NOTES} more have not finished: see the runs."]
-    return found
+    worse = [
+        f"The run {run.name} {how}."
+        for result in view.results
+        for run in result.series.runs
+        if (how := worse_than_constant(run.records.summary))
+    ]
+    if len(worse) > _MOST_NOTES:
+        worse[_MOST_NOTES:] = [f"{len(worse) - _MOST_NOTES} more end worse than a constant guess."]
+    return [*found, *worse, *(line for sweep in view.sweeps for line in sweep.edge_warnings)]
 
 
 def _notes(view: View) -> Iterator[str]:
@@ -298,10 +308,12 @@ def _tuning(view: View) -> Iterator[Table]:
             [
                 *(settings.label(row.settings), tables.spread_text(row.score(sweep.rank_by), key)),
                 *map(str, (row.rank or "—", row.seeds, row.diverged, row.unfinished)),
+                *[row.note] * any(other.note for other in tried),
             ]
             for row in tried
         ]
         header = ["Setting", style.describe(key), "Rank", "Seeds", "Diverged", "Unfinished"]
+        header += ["Note"] * any(row.note for row in tried)
         yield Table(
             figures.TUNING, f"The grid of {title or 'the sweep'}", header, rows, folded=True
         )
@@ -325,7 +337,7 @@ def _settings(view: View) -> Iterator[Table]:
     rows = [
         [
             *(one.name, run.name, run.status),
-            *(cell(name, run.records.settings) for name in SEEDS),
+            *(cell(name, settings.with_client_settings(run.records.config)) for name in SEEDS),
             f"{int(run.rounds.max(initial=0)):,}",
         ]
         for one in series

@@ -16,9 +16,12 @@ from fedjax_sim.core.errors import UsageError, check_choice
 from fedjax_sim.records.files import replacing
 from fedjax_sim.report import latex, page, scoring, settings, sources, style, tables
 from fedjax_sim.report.figures import FIGURES
+from fedjax_sim.report.series import Run
+from fedjax_sim.report.target import collapsed_runs, common_target
 from fedjax_sim.report.view import View
 
 _MAKER = "fedjax-sim report"  # marks every file, so that a report overwrites only a report's files
+_MOST_NAMES = 5
 # Each pattern must match a whole file, since a user's paper may quote a report's table.
 _OWN_CONTENT = {
     ".html": rf'<!DOCTYPE html>.{{,100}}<meta name="generator" content="{_MAKER}">.*',
@@ -46,7 +49,8 @@ class Report:
             column's heading. The first is the default of `metric`.
         split: Such as "val", "global_test" or a further test set's name. By default "test", after
             fine-tuning if there is any.
-        target: The score whose cost is stated. By default one that every run reaches.
+        target: The score whose cost is stated. By default one that every run reaches, but for
+            those that have collapsed.
         at: Where a run's score is taken: "final", "last:K" for the mean of the last K evaluations,
             or "best" for the best round on validation data.
         title: The page's heading.
@@ -70,7 +74,9 @@ class Report:
         metric = metric or next((name for _, name in named), None)
         scored = scoring.main_results(found.series, metric, split, at, target)
         if target is None:  # from the shown series only: a grid's worst would set it too low
-            target = scoring.common_target(View(scored).shown)
+            collapsed = collapsed_runs(scored)
+            target = common_target(View(scored).shown, collapsed)
+            found.notes += _target_notes(collapsed)
         scored = [replace(one, target=target) for one in scored]
         columns = [scoring.metric_column(scored, name, split, heading) for heading, name in named]
         self._view = View(scored, found.sweeps, columns)
@@ -139,6 +145,13 @@ def _title(given: tuple[Any, ...], view: View) -> str:
         return Path(given[0]).expanduser().resolve().name
     datasets = dict.fromkeys(one.series.settings.get("dataset") for one in view.results)
     return f"Runs on {', '.join(map(settings.value_label, datasets))}" if all(datasets) else "Runs"
+
+
+def _target_notes(collapsed: list[Run]) -> list[str]:
+    names = [run.name for run in collapsed[:_MOST_NAMES]]
+    names += [f"and {len(collapsed) - _MOST_NAMES} more"] * (len(collapsed) > _MOST_NAMES)
+    note = f"A run that has collapsed, or learned little, sets no target: {'; '.join(names)}."
+    return [note] if collapsed else []
 
 
 def _format(path: str | os.PathLike[str], formats: tuple[str, ...]) -> str:

@@ -1,7 +1,6 @@
 """A score, the rounds at which it is taken, and each series' statistics of it over seeds."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -150,13 +149,6 @@ class Column(NamedTuple):
     @property
     def score(self) -> Score:
         return self.results[0].score
-
-
-def is_percentage(key: ScoreKey) -> bool:
-    """Whether a score runs from 0 to 1 and is shown in percent."""
-    return bool(
-        re.fullmatch(r"(.*_)?(accuracy(_.*)?|verification_rate|conflict_share)", key.metric)
-    )
 
 
 def _spread(values: Sequence[float]) -> Spread:

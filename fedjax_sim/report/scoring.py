@@ -7,9 +7,10 @@ from dataclasses import replace
 
 from fedjax_sim.core.errors import UsageError, check_choice
 from fedjax_sim.core.settings import check_number
-from fedjax_sim.records.scores import GLOBAL_TEST, ScoreKey, ScoreNames, prefix_of
+from fedjax_sim.records.resolved import GLOBAL
+from fedjax_sim.records.scores import GLOBAL_TEST, ScoreKey, ScoreNames, is_percentage, prefix_of
 from fedjax_sim.records.writer import FINETUNED
-from fedjax_sim.report.results import TOTALS, Column, Result, Score, is_percentage
+from fedjax_sim.report.results import TOTALS, Column, Result, Score
 from fedjax_sim.report.series import COSTS, Series
 
 Metrics = str | Iterable[str] | Mapping[str, str]  # with commas, listed, or by their headings
@@ -52,6 +53,8 @@ def main_results(
     series = [
         replace(one, method=one.method + " (fine-tuned)" * (one.key != key)) for one in series
     ]
+    if len({model for one in series for model in one.scored_models}) > 1:
+        series = [replace(one, mark=_mark(one)) for one in series]
     score = _score(key, series, int(when[1] or 1), at == "best")
     for one in series:
         if score.best and one.has(one.key) and not one.validation_key:
@@ -94,16 +97,10 @@ def every_column(main: Sequence[Result]) -> list[Column]:
     ]
 
 
-def common_target(results: Sequence[Result]) -> float | None:
-    """The best value of two significant digits that every counted run reaches."""
-    series, score = [result.series for result in results], results[0].score
-    curves = [run[one.key][run.measured(one.key)] for one in series for run in one.counted_runs]
-    bests = [(score.sign * curve).max() for curve in curves if len(curve)]
-    if not bests or not min(bests):
-        return None
-    digits = 1 - math.floor(math.log10(abs(min(bests))))
-    near = round(float(min(bests)), digits)
-    return score.sign * (near if near <= min(bests) else round(near - 10.0**-digits, digits))
+def _mark(series: Series) -> str:
+    """A fine-tuned global model is each client's own, and its series is marked as that already."""
+    is_marked = series.method.endswith("(fine-tuned)") and series.scored_models == [GLOBAL]
+    return "" if is_marked else " and ".join(series.scored_models)
 
 
 def _results_like(main: Sequence[Result], key: str, series: Sequence[Series]) -> list[Result]:

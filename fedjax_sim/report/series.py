@@ -1,17 +1,18 @@
 """A run's records as arrays, and the series that the seeds of one setting form."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from fedjax_sim.records import resolved
 from fedjax_sim.records.leaf_reader import LeafMetrics
 from fedjax_sim.records.reader import RunFolder
-from fedjax_sim.records.scores import ScoreKey, ScoreNames
-from fedjax_sim.records.writer import BY_GROUP, TRAINING
+from fedjax_sim.records.scores import ScoreKey, ScoreNames, is_percentage
+from fedjax_sim.records.writer import BY_GROUP, FINETUNED, TRAINING
 
 FINISHED, DIVERGED = "finished", "diverged"
 # Each cumulative cost, and the columns of rounds.csv that add up to it.
@@ -32,6 +33,13 @@ class Run:
         self.columns = {name: table[name].to_numpy() for name in table.column_names}
         self.rounds = self.columns["round"]
         self.parsed_columns = {name: records.score_names.parse(name) for name in self.columns}
+        # A user's metric may be in percent already, which must not be multiplied by 100 again.
+        unscaled = frozenset(
+            key.metric
+            for name, key in self.parsed_columns.items()
+            if is_percentage(key) and (self.columns[name] > 1 + 1e-6).any()
+        )
+        self.score_names = replace(records.score_names, unscaled=unscaled)
 
     def __getitem__(self, name: str) -> np.ndarray:
         """A column of rounds.csv, or a cost of COSTS summed up to each round, or else all NaN."""
@@ -120,6 +128,7 @@ class Series:
         settings: What the runs share, with the algorithm's hyperparameters.
         key: The column of rounds.csv that the report is about.
         not_started: Trials of a sweep that have not started, and so are not among the runs.
+        mark: Follows the method in tables and figures, where series score unlike models.
     """
 
     method: str
@@ -128,15 +137,39 @@ class Series:
     settings: Mapping[str, Any]
     key: str = ""
     not_started: int = 0
+    mark: str = ""
+
+    @property
+    def marked_method(self) -> str:
+        return self.method + f" ({self.mark})" * bool(self.mark)
 
     @property
     def name(self) -> str:
-        return ", ".join(filter(None, (self.method, self.setting)))
+        return ", ".join(filter(None, (self.marked_method, self.setting)))
+
+    @property
+    def scored_models(self) -> list[str]:
+        """Whose score `key` is: "global", "personal", or both for unlike runs under one name."""
+        prefix = self.parsed_key.prefix
+        if prefix in (None, "train"):
+            return []
+        if prefix in self.score_names.server_prefixes:
+            return [resolved.GLOBAL]
+        return sorted({resolved.scored_model(run.records.config) for run in self.runs})
+
+    @property
+    def is_finetuned(self) -> bool:
+        return str(self.parsed_key.prefix).startswith(FINETUNED)
+
+    @property
+    def spread_covers(self) -> str:
+        """What differs between the counted runs, in words. Empty for one run, or if unknown."""
+        return resolved.spread_covers(run.records.config for run in self.counted_runs)
 
     @cached_property
     def score_names(self) -> ScoreNames:
         """The metrics and further test sets that the runs declare."""
-        return ScoreNames.union(run.records.score_names for run in self.runs)
+        return ScoreNames.union(run.score_names for run in self.runs)
 
     @property
     def parsed_key(self) -> ScoreKey:

@@ -31,7 +31,7 @@ def comparable(config: Mapping[str, Any]) -> dict[str, Any]:
     """
     if not config:
         return {}
-    settings, resolved = dict(config["settings"]), config.get("resolved", {})
+    settings, resolved = with_client_settings(config), config.get("resolved", {})
     # An algorithm that was given as an object has its numbers only among the resolved ones.
     numbers = {k: v for k, v in resolved.get("hparams", {}).items() if v is not None}
     hparams = _given_hparams(settings.pop("hparams", None)) | numbers
@@ -43,6 +43,13 @@ def comparable(config: Mapping[str, Any]) -> dict[str, Any]:
         settings |= {k: v for k, v in hparams.items() if k in settings and settings[k] is None}
     settings |= {HPARAMS + k: v for k, v in hparams.items() if k and k not in settings}
     return {k: v for k, v in settings.items() if k not in _IGNORED}
+
+
+def with_client_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's settings, with those that had chosen the clients of data that came prepared."""
+    settings = config.get("settings", {})
+    earlier = config.get("resolved", {}).get("client_settings") or {}
+    return {**settings, **{k: v for k, v in earlier.items() if not settings.get(k)}}
 
 
 def with_same_names(several: Sequence[Settings]) -> list[dict[str, Any]]:

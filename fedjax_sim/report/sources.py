@@ -20,6 +20,7 @@ from fedjax_sim.report.settings import (
     grouping_key,
     label,
     value_label,
+    with_client_settings,
     with_same_names,
 )
 
@@ -154,8 +155,9 @@ def _group_seeds(runs: Sequence[Run]) -> list[Series]:
         own = run.records.config.get(_FINGERPRINT)
         if settings.get("data"):  # the same data under another path
             settings["data"] = paths.setdefault(own, settings["data"])
-        key = grouping_key(settings or str(run.records.folder))
-        seed, data_seed = (run.records.settings.get(name) for name in sweeps.SEEDS)
+        examples = run.records.config.get("examples")  # their shapes tell data objects apart
+        key = grouping_key([settings or str(run.records.folder), examples and examples["shapes"]])
+        seed, data_seed = map(with_client_settings(run.records.config).get, sweeps.SEEDS)
         # Settings do not describe objects from Python. So runs are not each other's seeds if
         # their data differs under one data seed, or if they have the same seeds.
         fingerprints = data.setdefault((key, data_seed), {})

@@ -16,8 +16,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
-from fedjax_sim.records.scores import ScoreKey
-from fedjax_sim.report.results import is_percentage
+from fedjax_sim.records.scores import ScoreKey, is_percentage
 
 # Okabe and Ito's colours, which colour-blind readers tell apart, with grey for their pale yellow.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#777777")

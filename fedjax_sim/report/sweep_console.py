@@ -9,6 +9,7 @@ from rich import box
 from rich import progress as bars
 from rich.table import Table
 
+from fedjax_sim.records.resolved import PERSONAL
 from fedjax_sim.records.sweeps import FINAL, RESULTS, Row, Spread, Sweep, Trial, spell
 from fedjax_sim.report.console import plain_console
 
@@ -73,6 +74,10 @@ def _table(sweep: Sweep, rows: Sequence[Row]) -> Table:
         table.add_column(heading, justify="right" if heading == "rank" else "left")
     for heading in (*scores, *counts):
         table.add_column(heading, justify="right")
+    marks = ["model"] * (len({row.model for row in sweep.rows} - {""}) > 1)
+    marks += ["note"] * any(row.note for row in rows)
+    for heading in marks:
+        table.add_column(heading)
     for row, values in zip(rows, varied, strict=True):
         cells = [str(spell(values[name])) for name in columns]
         if row.arm is not None:
@@ -82,7 +87,7 @@ def _table(sweep: Sweep, rows: Sequence[Row]) -> Table:
             str(row.rank or "-"),
             *cells,
             *(_spread(row.score(name)) for name in scores),
-            *(str(getattr(row, name)) for name in counts),
+            *(str(getattr(row, name)) for name in (*counts, *marks)),
         )
     return table
 
@@ -99,6 +104,14 @@ def _by_arm_and_condition(rows: Sequence[Row]) -> dict[str, list[Row]]:
 def _remarks(sweep: Sweep) -> Iterator[str]:
     direction = "higher" if sweep.higher_is_better else "lower"
     yield f"Ranked by {sweep.rank_by}, where {direction} is better: mean ± deviation over seeds."
+    for covers in filter(None, dict.fromkeys(row.spread_covers for row in sweep.rows)):
+        arms = dict.fromkeys(row.arm for row in sweep.rows if row.spread_covers == covers)
+        others = any(row.spread_covers not in ("", covers) for row in sweep.rows)
+        whose = f" of {', '.join(map(str, arms))}" if others and all(arms) else ""
+        yield f"The deviation{whose} covers {covers}."
+    if any(row.model == PERSONAL for row in sweep.rows):
+        yield "Personal models are scored on their own clients' data, unlike a global model."
+    yield from sweep.warnings
     names = sweep.score_names
     tests = ("test", *names.server_prefixes)
     warnings = dict.fromkeys(

@@ -9,17 +9,18 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from fedjax_sim.core.statistics import PERCENTILES
+from fedjax_sim.records.resolved import PERSONAL, WORSE_THAN_CONSTANT
 from fedjax_sim.records.scores import ScoreKey
 from fedjax_sim.records.sheets import as_text
 from fedjax_sim.records.sweeps import Spread
 from fedjax_sim.report import clients, curves, style
 from fedjax_sim.report.results import TOTALS, Result
-from fedjax_sim.report.series import FINISHED
+from fedjax_sim.report.series import FINISHED, Run, Series
 from fedjax_sim.report.view import View
 
 _TEXTS = ("method", "setting", "metric", "at")
-_COUNTS = ("seeds", "diverged", "unfinished", "reached_target")
-_MOST_COLUMNS = 6
+_COUNTS = ("seeds", "diverged", "unfinished", "reached_target", "worse_than_constant")
+_MOST_COLUMNS, _MOST_NAMES = 6, 12
 
 
 class Grid(NamedTuple):
@@ -46,8 +47,13 @@ def results(view: View) -> pa.Table:
         row |= {_plural(cost): result.total(cost) for cost in TOTALS}
         row |= {"target": result.target, "reached_target": len(result.target_rows)}
         row |= {f"{_plural(cost)}_to_target": result.to_target(cost).mean for cost in TOTALS}
+        row["model"] = " and ".join(series.scored_models) + ", fine-tuned" * series.is_finetuned
+        row["spread_covers"] = series.spread_covers
+        row["worse_than_constant"] = len(_worse_than_constant(series))
         rows.append(row)
-    types = dict.fromkeys(_TEXTS, pa.string()) | dict.fromkeys(_COUNTS, pa.int64())
+    types = dict.fromkeys((*_TEXTS, "model", "spread_covers"), pa.string()) | dict.fromkeys(
+        _COUNTS, pa.int64()
+    )
     return pa.table(
         {
             name: pa.array([row[name] for row in rows], types.get(name, "double"), from_pandas=True)
@@ -86,7 +92,7 @@ def groups_csv(view: View) -> str:
 def grid(view: View) -> Grid:
     """Lays out the results of the report's own metric by method and setting."""
     methods, settings = curves.methods_and_settings(view)
-    cells = {(one.series.method, one.series.setting): one for one in view.results}
+    cells = {(one.series.marked_method, one.series.setting): one for one in view.results}
     if len(settings) > max(_MOST_COLUMNS, len(methods)):
         return Grid("Setting", methods, {s: [cells.get((m, s)) for m in methods] for s in settings})
     headings = [setting or style.describe(view.score.parsed) for setting in settings]
@@ -104,6 +110,19 @@ def remarks(view: View) -> Iterator[str]:
         one.series.name for one in view.results if one.series.settings.get("eval_clients")
     ]:
         yield f"At most --eval_clients clients were scored for: {'; '.join(sampled)}."
+    series = [result.series for result in view.results]
+    if personal := [one for one in series if PERSONAL in one.scored_models]:
+        yield (
+            f"Each client is scored with its personal model{_for(personal, series)}. Such scores "
+            "do not compare with those of one global model."
+        )
+    if worse := [one for one in series if _worse_than_constant(one)]:
+        yield f"A run in the mean is clearly worse than a constant guess{_for(worse, series)}."
+    coverings = {one: one.spread_covers for one in series}
+    for covers in filter(None, dict.fromkeys(coverings.values())):
+        alike = [one for one in series if coverings[one] == covers]
+        repeated = [one for one in series if coverings[one]]
+        yield f"The spread over seeds covers {covers}{_for(alike, repeated)}."
 
 
 def spread_text(spread: Spread, key: ScoreKey) -> str:
@@ -131,6 +150,25 @@ def row_seed_counts(results: Sequence[Result]) -> tuple[str, list[str]]:
     fullest = max(results, key=lambda result: result.seeds)
     notes = [f" ({one.seeds})" if 0 < one.seeds < fullest.seeds else "" for one in results]
     return seed_counts(fullest), notes
+
+
+def _worse_than_constant(series: Series) -> list[Run]:
+    """The counted runs that are clearly worse than a constant guess on the series' split."""
+    prefix, parse = series.parsed_key.prefix, series.score_names.parse
+    return [
+        run
+        for run in series.counted_runs
+        if any(
+            parse(key).prefix == prefix for key in run.records.summary.get(WORSE_THAN_CONSTANT, ())
+        )
+    ]
+
+
+def _for(some: Sequence[Series], every: Sequence[Series]) -> str:
+    """The end of a remark that names its series, unless it holds for all."""
+    names = [one.name for one in some[:_MOST_NAMES]]
+    names += [f"and {len(some) - _MOST_NAMES} more"] * (len(some) > _MOST_NAMES)
+    return "" if len(some) == len(every) else f", for: {'; '.join(names)}"
 
 
 def _plural(cost: str) -> str:

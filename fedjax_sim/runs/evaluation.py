@@ -8,13 +8,14 @@ import numpy as np
 from fedjax_sim.core import keys, statistics
 from fedjax_sim.core.errors import UsageError, check_choice
 from fedjax_sim.core.training import Training
-from fedjax_sim.data.federated import offsets_of
+from fedjax_sim.data.federated import Fields, offsets_of
 from fedjax_sim.engine.evaluation.by_client import form_of
 from fedjax_sim.engine.metrics import Metrics
 from fedjax_sim.engine.simulation import Simulation
 from fedjax_sim.engine.state.state import State
 from fedjax_sim.records import scores
 from fedjax_sim.records.writer import BY_GROUP, FINETUNED
+from fedjax_sim.runs.constant_guess import Scored
 from fedjax_sim.runs.diagnostics import SERVER, Diagnostics
 from fedjax_sim.runs.settings.options import RunOptions
 
@@ -22,6 +23,7 @@ from fedjax_sim.runs.settings.options import RunOptions
 class Evaluation(NamedTuple):
     scores: dict[str, Any]  # the columns of rounds.csv
     by_client: dict[str, dict[str, np.ndarray]]  # a table for each phase
+    by_example: dict[str, Scored]  # for each prefix whose scores are the run's result
 
 
 class Scoring:
@@ -49,7 +51,7 @@ class Scoring:
             self._check_ranks(options.keep_best)
 
     def __call__(self, state: State) -> Evaluation:
-        simulation, result = self._simulation, Evaluation({}, {})
+        simulation, result = self._simulation, Evaluation({}, {}, {})
         for split in self._samples:
             self._score(result, state, split)
             if self._finetuning:
@@ -57,8 +59,10 @@ class Scoring:
         if simulation.data.server_test is not None:
             found = simulation.evaluate_server(state)
             result.scores.update(found, **self.diagnostics.of_evaluation(SERVER, found, SERVER))
-        for name in simulation.data.test_sets:
-            result.scores.update(simulation.evaluate_server(state, name))
+            self._keep(result, scores.GLOBAL_TEST, simulation.data.server_test, found)
+        for name, fields in simulation.data.test_sets.items():
+            result.scores.update(found := simulation.evaluate_server(state, name))
+            self._keep(result, f"{name}_test", fields, found)
         result.scores.update(self.diagnostics.of_model(state))
         result.scores.update(simulation.diagnose(state))
         return result
@@ -84,6 +88,15 @@ class Scoring:
             result.by_client[phase + BY_GROUP] = parts
         result.scores.update({name + key.removeprefix(split): v for key, v in found.items()})
         result.scores.update(self.diagnostics.of_evaluation(split, found, name))
+        if finetuning or not self._finetuning:
+            source = self._simulation.data.splits[split]
+            rows = None if clients is None else source.rows(found.by_client["client"])
+            result.by_example[name] = Scored(source.fields, rows, found.by_example)
+
+    def _keep(self, result: Evaluation, prefix: str, fields: Fields, found: Metrics) -> None:
+        """Keeps the statistics on a server's test set, if the global model is the run's result."""
+        if not (self._simulation.algorithm.client_model or self._finetuning):
+            result.by_example[prefix] = Scored(fields, None, found.by_example)
 
     def _by_group(self, found: Metrics, split: str) -> dict[str, np.ndarray]:
         """Each client's scores in each of its groups, where clients are in more than one."""

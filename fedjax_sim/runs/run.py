@@ -18,7 +18,7 @@ from fedjax_sim.engine.trials import Trials
 from fedjax_sim.records import files
 from fedjax_sim.records.reader import RunFolder
 from fedjax_sim.records.writer import TRAINING, check_metric_names
-from fedjax_sim.runs import interrupts
+from fedjax_sim.runs import constant_guess, interrupts
 from fedjax_sim.runs.evaluation import Scoring
 from fedjax_sim.runs.folder import resuming
 from fedjax_sim.runs.folder.checkpoints import Checkpoints
@@ -60,6 +60,7 @@ class Run:
         self._progress, self._resumes = Progress(), False
         self._saver: Saver | None = None  # only the writer has one
         self._held = ExitStack()
+        self._last_scored: dict[str, constant_guess.Scored] = {}
         self._owes_report = options.report and hosts.is_writer()
         out = earlier = None
         with hosts.refusing_together():
@@ -221,7 +222,9 @@ class Run:
     def _evaluate(self) -> dict[str, Any]:
         simulation, progress, key = self.simulation, self._progress, self.options.keep_best
         started = time.perf_counter() - simulation.compile_seconds
-        scores, by_client = self._scoring(self.state)
+        scores, by_client, by_example = self._scoring(self.state)
+        if progress.round == self.options.rounds:
+            self._last_scored = by_example
         seconds = time.perf_counter() - simulation.compile_seconds - started
         progress.seconds["eval_seconds"] += seconds
         if self._saver:
@@ -240,9 +243,15 @@ class Run:
         progress.hparams = hparams_after(progress.round, self.simulation)
         return progress
 
+    def _against_constant_guess(self) -> dict[str, Any]:
+        # A run that was killed after its last checkpoint ends without another round.
+        scored = self._last_scored or self._scoring(self.state).by_example
+        return constant_guess.compare(self.simulation, scored)
+
     def _summarize(self, status: str) -> dict[str, Any]:
         simulation, key = self.simulation, self.options.keep_best
         costs = simulation.costs() if status == "finished" else {}
+        guess = self._against_constant_guess() if status == "finished" else {}
         num_params = trees.size(simulation.model(self.state).params)
         progress = self._settled()
         best = {"best_round": progress.best_round, f"best_{key}": progress.best_score}
@@ -259,6 +268,7 @@ class Run:
                 "num_examples": simulation.data.num_examples,
                 "num_params": num_params,
                 **progress.scores,
+                **guess,
                 **(best if key else {}),
                 **progress.totals,
                 **costs,

@@ -1,5 +1,6 @@
 """`train`: runs a Simulation, or the one that settings describe, into a run folder."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from fedjax_sim.core.errors import UsageError, check_choice
 from fedjax_sim.engine.backend import hosts
 from fedjax_sim.engine.simulation import Simulation
+from fedjax_sim.records.resolved import worse_than_constant
 from fedjax_sim.runs.folder import resuming
 from fedjax_sim.runs.run import Callback, Run
 from fedjax_sim.runs.settings.build import make_simulation, settings_of, with_algorithm_defaults
@@ -42,7 +44,7 @@ def train(
         DivergedError: The run folder holds the rounds before the one that diverged.
     """
     if simulation is None:
-        return make_run(RunConfig.from_settings(settings)).execute(callback)
+        return _execute(make_run(RunConfig.from_settings(settings)), callback)
     described = settings_of(simulation)
     for name, value in settings.items():
         check_choice("setting", name, SETTING_NAMES)
@@ -52,7 +54,7 @@ def train(
                 "give train the settings in its place."
             )
     config = RunConfig.from_settings(settings | described)
-    return Run(simulation, config.options, config.settings()).execute(callback)
+    return _execute(Run(simulation, config.options, config.settings()), callback)
 
 
 def make_run(config: RunConfig) -> Run:
@@ -68,3 +70,10 @@ def make_run(config: RunConfig) -> Run:
             built = replace(config, chunk_size=config.chunk_size or recorded)  # it affects rounding
         simulation = make_simulation(built)
     return Run(simulation, options, settings)
+
+
+def _execute(run: Run, callback: Callback | None) -> dict[str, Any]:
+    summary = run.execute(callback)
+    if (how := worse_than_constant(summary)) and hosts.is_writer():
+        logging.getLogger(__name__).warning(f"The run in {run.folder} {how}.")
+    return summary

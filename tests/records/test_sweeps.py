@@ -95,7 +95,7 @@ def test_the_printed_table_says_when_it_is_ranked_on_test_data(tmp_path, capsys)
     show_sweep(written(tmp_path, summaries, rank_by="test_loss"))
     printed = capsys.readouterr().out
     lines = [line.split() for line in printed.splitlines()]
-    assert ["1", "0.1", "2.0000", "±", "1.4142", "2", "0"] in lines
+    assert ["1", "0.1", "2.0000", "±", "1.4142", "2", "0"] in [line[:7] for line in lines]
     assert ["-", "0.2", "-", "2", "2"] in lines
     assert "There is no validation data" in printed
 
@@ -114,11 +114,57 @@ def test_a_manifest_of_format_1_is_read(tmp_path):
     assert read_sweep(tmp_path) == Sweep(tmp_path, "val_loss", False, {"rounds": 5}, (only,))
 
 
+def test_a_manifest_of_format_2_is_read(tmp_path):
+    (tmp_path / "sweep.json").write_text(
+        """{"format_version": 2, "rank_by": "val_loss", "higher_is_better": false,
+        "settings": {"rounds": 5},
+        "trials": [{"folder": "trials/a", "arm": null, "stage": "tune", "rounds": 5,
+                    "condition": {}, "settings": {"mu": 0.1, "seed": 2}, "unread": ["mu"]}]}"""
+    )
+    only = Trial(tmp_path / "trials/a", None, "tune", {}, {"mu": 0.1, "seed": 2}, 5, ("mu",))
+    assert read_sweep(tmp_path) == Sweep(tmp_path, "val_loss", False, {"rounds": 5}, (only,))
+
+
+@pytest.mark.parametrize(
+    ("name", "losses", "at_edge"),
+    [
+        ("client_lr", {0.1: 3.0, 1.0: 1.0, 0.3: 2.0}, True),
+        ("client_lr", {0.1: 1.0, 0.3: 2.0}, True),
+        ("client_lr", {0.1: 3.0, 0.3: 2.0, 1.0: 4.0}, False),
+        ("client_lr", {0.1: 3.0, 0.3: 2.0, 1.0: DIVERGED}, False),
+        ("client_lr", {0.1: 2.0, 0.3: 2.0, 1.0: 4.0}, False),  # an inner value does as well
+        ("client_lr", {0.1: 1.0, 0.3: 2.0, 1.0: None}, False),  # there is no winner yet
+        ("mu", {0: 1.0, 0.1: 2.0}, False),
+        ("mu", {1: 1.0, 10: 2.0}, True),
+        ("local_epochs", {1: 1.0, 5: 2.0}, False),
+        ("partition", {"iid": 1.0, "shards:2": 2.0}, False),
+    ],
+)
+def test_a_winner_at_the_edge_of_its_grid_is_marked(tmp_path, capsys, name, losses, at_edge):
+    summaries = {k: [finished(val_loss=v) if type(v) is float else v] for k, v in losses.items()}
+    show_sweep(sweep := written(tmp_path, summaries, name=name))
+    assert [row.at_edge for row in sweep.rows] == [(name,) * at_edge] + [()] * (len(losses) - 1)
+    assert (f"edge in {name}" in results(tmp_path)[0]["note"]) == at_edge
+    assert ("at the edge of its grid" in capsys.readouterr().out) == at_edge
+
+
+def test_equal_scores_share_a_rank_and_have_a_reason(tmp_path, capsys):
+    scores = {1: (0.9, 1.0), 2: (0.9, 1.0), 3: (0.7, 2.0), 4: (0.7, 3.0), 5: (0.6, 4.0)}
+    summaries = {k: [finished(val_accuracy=a, val_loss=b)] for k, (a, b) in scores.items()}
+    show_sweep(written(tmp_path, summaries, rank_by="val_accuracy", higher=True, name="clip_norm"))
+    assert [(line["rank"], line["note"]) for line in results(tmp_path)] == [
+        *[("1", "tie: clip_norm changed neither score nor loss")] * 2,
+        *[("3", "tie: equal scores")] * 2,
+        ("5", ""),
+    ]
+    assert capsys.readouterr().out.count("tie: ") == 4
+
+
 def test_a_newer_or_damaged_folder_is_refused(tmp_path):
     with pytest.raises(UsageError, match="not a sweep folder"):
         read_sweep(tmp_path)
     for content, cause in (
-        ('{"format_version": 2}', "version 2"),
+        ('{"format_version": 3}', "version 3"),
         ('{"format_version": 1}', "dam"),
     ):
         (tmp_path / "sweep.json").write_text(content)

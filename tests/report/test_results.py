@@ -145,7 +145,7 @@ def test_the_tables_keep_names_as_text(tmp_path):
     a, b, c = runs(tmp_path, {}, {"test": [0.8], "seed": 1}, {"seed": 2, "status": "diverged"})
     report = Report({("=SUM(A1)", "50% & $x_1$"): [a, b, c], ("[b]\\c", "007"): a})
     lines = report.write(tmp_path / "t.tex").read_text().splitlines()
-    assert lines[4:8] == [
+    assert lines[5:9] == [
         r"Method & 50\% \& \$x\_1\$ & 007 \\",
         r"\midrule",
         r"=SUM(A1) & $75.0 \pm 7.1$ (2, 1 diverged) & -- \\",

@@ -7,11 +7,14 @@ from dataclasses import replace
 from functools import cache
 from importlib.metadata import version
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import jax
 import numpy as np
 
 import fedjax_sim
-from fedjax_sim.core.task import Model
+from fedjax_sim.core.jaxprs import reads_arguments
+from fedjax_sim.core.task import Model, Task
 from fedjax_sim.data.config import parse_test_sets
 from fedjax_sim.data.federated import FederatedData
 from fedjax_sim.data.preprocessing import Preprocessing
@@ -22,6 +25,7 @@ from fedjax_sim.runs.settings.recording import holds_object
 from fedjax_sim.runs.tasks import vocab_size
 
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy", "orbax-checkpoint")
+_DRAWS_FROM_KEY: WeakKeyDictionary[Task, bool] = WeakKeyDictionary()  # a sweep's trials share it
 
 
 def describe(
@@ -52,6 +56,9 @@ def describe(
             "higher_is_better": {name: one.higher_is_better for name, one in metrics.items()},
             "data": None if holds_object(source) else source and _absolute(source),
             "test_sets": list(data.test_sets),
+            "client_settings": dict(data.client_settings),
+            "personal_models": simulation.algorithm.client_model is not None,
+            "seed_draws_model": initial is None and _draws_from_key(simulation.task),
             "test_set_paths": {name: _absolute(path) for name, path in test_files.items()},
         },
         # Enough to build the model again where the data is not at hand.
@@ -83,6 +90,13 @@ def preprocessing_of(data: FederatedData) -> Preprocessing:
         terms = np.broadcast_arrays(*np.atleast_1d(data.scaling.scale, data.scaling.shift))
         scale, shift = (tuple(term.astype(float).tolist()) for term in terms)
     return replace(data.preprocessing, label_names=data.label_names, scale=scale, shift=shift)
+
+
+def _draws_from_key(task: Task) -> bool:
+    """Whether the initial model depends on the seed. An NNX instance's does not, nor do zeros."""
+    if task not in _DRAWS_FROM_KEY:
+        _DRAWS_FROM_KEY[task] = reads_arguments(task.init, jax.eval_shape(jax.random.key, 0))
+    return _DRAWS_FROM_KEY[task]
 
 
 @cache

@@ -3,7 +3,7 @@
 import difflib
 import hashlib
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -95,8 +95,10 @@ class Design:
         arms: Mapping[str, Grid] | None,
         across: Grid | None,
         seeds: str | Iterable[int] | None,
+        vary_partition: bool = False,
     ) -> None:
-        self.folder = folder
+        check_kind("vary_partition", vary_partition, bool, "True or False")
+        self.folder, self.vary_partition = folder, vary_partition
         self.settings = {name: value for name, value in settings.items() if value is not None}
         for name in settings:
             check_choice("setting", name, SETTING_NAMES)
@@ -111,6 +113,10 @@ class Design:
         for name in (name for one in (shared, *axes.values()) for name in one):
             if name in self._across:
                 raise UsageError(f"{name} is in across, so no grid or arm may set it too.")
+        if vary_partition:
+            _check_varies(
+                self.settings, {*self._across, *shared, *(n for a in own.values() for n in a)}
+            )
         unconditioned = [self._contest(*pair) for pair in axes.items() or [(None, shared)]]
         grids.check_size(grids.size(self._across) * sum(map(_size, unconditioned)))
 
@@ -171,6 +177,8 @@ class Design:
         return [self._planned(contest, one, stage) for one in grids.points(contest.choices | seeds)]
 
     def _planned(self, contest: Contest, point: Mapping[str, Any], stage: str) -> Planned:
+        paired = {"data_seed": point["seed"]} if self.vary_partition else {}
+        point = {**point, **paired}
         varied = {**contest.condition, **point}
         with blamed(contest.arm, varied):
             config = RunConfig.from_settings(_flat({"report": False} | self.settings, varied))
@@ -179,7 +187,7 @@ class Design:
 
             config = with_algorithm_defaults(config)
         axes = self._across | contest.choices | (contest.tuning or contest.final or {})
-        several = [name for name in varied if name != "seed" and len(axes[name]) > 1]
+        several = [name for name in varied if name not in ("seed", *paired) and len(axes[name]) > 1]
         ignored = {"seed", "out", *MAY_CHANGE} - set(several)
         # Defaults are left out, so that a release with one more setting still finds its folders.
         identity = {
@@ -187,6 +195,7 @@ class Design:
             for name, value in config.settings().items()
             if name not in ignored and value != _DEFAULTS[name]
         }
+        identity |= dict.fromkeys(paired, "seed")  # so that all seeds have one digest
         if "training" in several:  # whose fields alone may not tell two schedules apart
             identity["training"] = recorded(varied["training"])
         digest = hashlib.sha256(grids.canonical([contest.arm, identity]).encode()).hexdigest()
@@ -245,6 +254,19 @@ def _check_distinct(trials: Iterable[Planned]) -> None:
         if (twin := seen.setdefault(ending(trial.folder), trial)) is not trial:
             both = (describe(t.arm, t.varied) for t in (twin, trial))
             raise UsageError("The trials ({}) and ({}) are the same run.".format(*both))
+
+
+def _check_varies(settings: Mapping[str, Any], in_grids: Set[str]) -> None:
+    """Refuses vary_partition where another data_seed is given, or none has an effect."""
+    given = in_grids | settings.keys()
+    if "data_seed" in given:
+        raise UsageError("vary_partition makes each seed the data_seed too. Give no data_seed.")
+    drawn = {"partition", "split", "split_by", "sample_fraction"}
+    if getattr(settings.get("data"), "has_clients", False) and not drawn & given:
+        raise UsageError(
+            "vary_partition cannot change a FederatedData that has its clients already. Give the "
+            "sweep its source, or data without clients, with the partition as a setting."
+        )
 
 
 def _read_seeds(seeds: str | Iterable[int]) -> tuple[Any, ...]:

@@ -1,7 +1,7 @@
 """Keeps a sweep folder's sweep.json and table true, while several jobs may work in it."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -45,6 +45,8 @@ def check_folder(design: Design) -> None:
                 (_differences(had, _given(recorded(design.settings), new.trial)) for new in trials),
                 key=len,
             )
+            if any("data_seed" in difference for difference in nearest):
+                nearest.append("With vary_partition, each trial's data_seed is its seed.")
             raise UsageError(
                 f"{folder} holds another sweep: its trial "
                 f"({describe(old.arm, old.varied)}) is not among these. "
@@ -83,8 +85,10 @@ class Standings:
     No job adds to what another has written, so any of them may write the whole at any time.
     """
 
-    def __init__(self, design: Design, ranking: Ranking) -> None:
-        self._design, self._ranking = design, ranking
+    def __init__(
+        self, design: Design, ranking: Ranking, unread: Mapping[Path, Sequence[str]]
+    ) -> None:
+        self._design, self._ranking, self._unread = design, ranking, unread
 
     def winner(self, contest: Contest) -> Planned | None:
         """A tuning trial of the best setting, once all have ended and if one is sound."""
@@ -115,7 +119,8 @@ class Standings:
                 yield
 
     def _sweep(self, trials: list[Trial]) -> Sweep:
-        fresh = tuple(replace(trial) for trial in trials)  # a Trial reads its summary only once
+        # Copies, since a Trial reads its summary only once.
+        fresh = tuple(replace(one, unread=self._unread.get(one.folder, ())) for one in trials)
         return Sweep(self._design.folder, *self._ranking, recorded(self._design.settings), fresh)
 
 

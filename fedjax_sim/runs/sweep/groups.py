@@ -44,6 +44,7 @@ class Group:
     members: list[Planned]
     digest: str | None = None  # of its program, once a trial has been compared with that
     proven: list[Any] = field(default_factory=list)  # the values of `_doubtful` that it can take
+    unread: tuple[str, ...] = ()  # the numbers that its trials vary, and that no hook reads
 
 
 class Simulations:
@@ -93,6 +94,8 @@ def group_trials(
         for planned in sharing:
             with blamed(planned.trial.arm, planned.trial.varied):
                 _check(planned, _place(planned, bases, simulations), alone)
+        for group, base in bases.items():
+            group.unread = _unread(group.members, base)
         groups += bases
     return groups
 
@@ -162,6 +165,15 @@ def _place(
     bases[group] = simulation
     simulations.offer(group, simulation)
     return simulation
+
+
+def _unread(members: Sequence[Planned], base: Simulation) -> tuple[str, ...]:
+    """The traced numbers in which the trials of one program differ to no effect on that program."""
+    first, *others = (planned.trial.settings for planned in members)
+    varied = [name for name in first if any(one.get(name) != first[name] for one in others)]
+    labels = {name: name if name in base.traced else name.rpartition(".")[2] for name in varied}
+    traced = {name: label for name, label in labels.items() if label in base.traced}
+    return tuple(name for name, label in traced.items() if label not in base.engine.hparams_read)
 
 
 def _source(config: RunConfig) -> Any:

@@ -9,11 +9,10 @@ from fedjax_sim.core import statistics
 from fedjax_sim.core.algorithm import Algorithm
 from fedjax_sim.core.errors import UsageError, check_choice
 from fedjax_sim.engine.simulation import Simulation
-from fedjax_sim.records.scores import ScoreNames
+from fedjax_sim.records.scores import MAIN_METRICS, ScoreNames
 from fedjax_sim.runs.settings.options import RunOptions
 
 _COSTS = ("flops", "bytes_up", "bytes_down", "local_steps", "examples_trained")
-_MAIN = ("accuracy", "rmse", "loss")  # the first that the task has is the default
 _PREFIXES = ("val", "test", "global_test", "eval_train")  # from the soundest to rank by
 
 
@@ -67,7 +66,7 @@ def choose_ranking(
             "Tuning needs validation data, since a setting chosen by its test score flatters "
             "itself. Give --split three fractions, as in 0.6,0.2,0.2."
         )
-    name = rank_by or next((one for one in _MAIN if one in of_splits), "loss")
+    name = rank_by or next((one for one in MAIN_METRICS if one in of_splits), "loss")
     name = name.removeprefix("finetuned_")  # a trial that fine-tunes is always scored after it
     names = ScoreNames.union(one.names for one in available)
     prefix = names.parse(name).prefix

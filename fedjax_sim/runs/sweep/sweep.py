@@ -1,6 +1,7 @@
 """Runs a sweep: a grid of trials, or a comparison of arms that are tuned and rerun over seeds."""
 
 import json
+import logging
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -44,6 +45,7 @@ def sweep(
     arms: Mapping[str, Grid] | None = None,
     across: Grid | None = None,
     seeds: str | Iterable[int] | None = None,
+    vary_partition: bool = False,
     rank_by: str | None = None,
     job_index: int | None = None,
     job_count: int | None = None,
@@ -60,6 +62,8 @@ def sweep(
         arms: Each arm's name and its own grid, which overrides `grid` and `settings`.
         across: A grid of conditions, in each of which the arms are tuned and ranked anew.
         seeds: Each arm's best setting on validation data is rerun with these.
+        vary_partition: Each trial's seed is its `data_seed` too, so that the seeds differ in their
+            partition and split.
         rank_by: A metric such as "loss" or "accuracy_p10", or one of `metrics`. By default
             the task's own.
         job_index, job_count: Run only this share of the trials, counted from 0.
@@ -75,8 +79,11 @@ def sweep(
     job = Job(job_index, job_count)
     if simulation is not None:
         settings = settings_of(simulation) | {k: v for k, v in settings.items() if v is not None}
-    design = Design(Path(out).expanduser(), settings, grid, arms, across, seeds)
-    return Sweeper(design, rank_by, job).execute(lambda trials: nullcontext(callback))
+    design = Design(Path(out).expanduser(), settings, grid, arms, across, seeds, vary_partition)
+    found = Sweeper(design, rank_by, job).execute(lambda trials: nullcontext(callback))
+    for warning in found.warnings if hosts.is_writer() else ():
+        logging.getLogger(__name__).warning(warning)
+    return found
 
 
 class Sweeper:
@@ -90,11 +97,13 @@ class Sweeper:
         check_kind("rank_by", rank_by, str | None, "a metric's name")
         check_folder(design)
         self._design, self._simulations = design, Simulations()
-        alone = (job.job_count or 1) == 1
-        self._groups = group_trials(design.trials, self._simulations, alone=alone)
+        self._alone = (job.job_count or 1) == 1
+        self._groups = group_trials(design.trials, self._simulations, alone=self._alone)
         scores = [group.scores for group in self._groups]
-        self._standings = Standings(design, choose_ranking(rank_by, scores, tunes=design.tunes))
+        ranking = choose_ranking(rank_by, scores, tunes=design.tunes)
         self._group_of = {one: group for group in self._groups for one in group.members}
+        unread = {one.trial.folder: group.unread for one, group in self._group_of.items()}
+        self._standings = Standings(design, ranking, unread)
         # Shares follow from the design alone, so jobs agree on them whenever each one starts.
         self._first = set(job.share(list(self._group_of)))
         self._reruns: dict[Contest, list[Mapping[str, Any]]] = {}
@@ -130,6 +139,7 @@ class Sweeper:
     ) -> None:
         """Reruns the winners of the contests that have only these trials, if they are known."""
         due: dict[Group, list[Planned]] = {}
+        on_other_data: list[Planned] = []
         for contest in list(self._reruns):
             tried = self._design.first[contest]
             if not passed.issuperset(tried):
@@ -138,10 +148,15 @@ class Sweeper:
             for place in _agreed([tried.index(winner)] if winner else []):
                 for seeds in self._reruns.pop(contest):
                     rerun = self._design.rerun(contest, tried[place], seeds)
+                    if self._design.vary_partition:
+                        on_other_data.append(rerun)
+                        continue
                     # Its data_seed, and so its program, need not be that of the winner's trial.
                     first_seed = {**rerun.point, "seed": tried[place].point["seed"]}
                     twin = next(one for one in tried if one.point == first_seed)
                     due.setdefault(self._group_of[twin], []).append(rerun)
+        for group in group_trials(on_other_data, self._simulations, alone=self._alone):
+            due[group] = group.members
         if due:
             self._publish()
         for group, trials in due.items():
