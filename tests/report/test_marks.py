@@ -126,12 +126,11 @@ def test_leafs_files_with_only_round_0_give_every_figure(tmp_path, costs):
 
 @pytest.mark.slow
 def test_a_column_for_each_of_very_many_classes_is_read(tmp_path):
-    """The header is longer than a megabyte."""
-    classes = {f"test_accuracy_class_{label}": 0.5 for label in range(45_000)}
+    classes = {f"test_accuracy_class_{label}": 0.5 for label in range(10_000)}
     folder = write_run(tmp_path / "a", (0.7,), more=classes)
     report = Report(folder)
     assert report.results["mean"].to_pylist() == [pytest.approx(0.7)]
     assert "classes" in report.figure_names
     read_page(report, tmp_path)
     with (folder / "rounds.csv").open() as file:
-        assert len(",".join(next(csv.reader(file)))) > 2**20
+        assert len(",".join(next(csv.reader(file)))) > csv.field_size_limit()

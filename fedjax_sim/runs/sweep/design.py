@@ -121,6 +121,8 @@ class Design:
         grids.check_size(grids.size(self._across) * sum(map(_size, unconditioned)))
 
         named = [self._with_algorithm(contest) for contest in unconditioned]
+        for contest in named:
+            self._check_values(contest)
         self.contests = [
             replace(contest, condition=condition)
             for condition in grids.points(self._across)
@@ -154,6 +156,13 @@ class Design:
             return Contest(arm, {}, choices, repeats, None)
         final = repeats | {"seed": self._seeds or repeats["seed"]}
         return Contest(arm, {}, choices, repeats if grids.size(choices) > 1 else None, final)
+
+    def _check_values(self, contest: Contest) -> None:
+        """Refuses a wrong value in any trial before the first trial's algorithm starts JAX."""
+        seeds = contest.tuning or contest.final or {}
+        for varied in grids.points(self._across | contest.choices | seeds):
+            with blamed(contest.arm, varied):
+                RunConfig.from_settings(_flat(self.settings, varied))
 
     def _with_algorithm(self, contest: Contest) -> Contest:
         """Every arm states its algorithm, so that an arm called scaffold cannot run FedAvg."""
