@@ -68,6 +68,10 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip("needs four devices: run pytest --four-devices"))
 
 
+def pytest_collection_finish():
+    gc.freeze()  # the imported modules stay to the end, so no collection needs to scan them
+
+
 @pytest.fixture(scope="session", autouse=True)
 def device_count(pytestconfig):
     """A plugin that started JAX before `pytest_configure` would leave the count as it was."""

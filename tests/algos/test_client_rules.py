@@ -232,6 +232,7 @@ def test_fedalign_rescales_its_term_by_the_loss_and_mu_0_is_fedavg():
         follow(sim, lambda w, i, steps: sgd(w, steps, clipped, momentum=0.9), read=vector, rounds=3)
 
 
+@pytest.mark.slow
 def test_fedaligns_term_is_mu_times_the_loss_and_moves_only_the_last_stage():
     data, task = staged_task()
     found = term_and_gradient(fs.fedalign(mu=0.45), task, data)
@@ -249,6 +250,7 @@ def test_the_lipschitz_estimate_is_a_singular_value_and_survives_a_dead_feature_
     assert np.isfinite(slope).all()
 
 
+@pytest.mark.slow
 def test_flops_follow_the_method_on_leafs_cnn():
     data = federation(sizes=(50, 50), shape=(28, 28, 1), classes=10)
     task = fs.make_task("leaf_cnn", data)

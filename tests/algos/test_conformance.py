@@ -120,7 +120,7 @@ COMBINED = [
     ("moon", "fedalign", "scaffold, option 1"),
 ]
 # A check takes seconds, most of them in compiling the plain run's operations one by one.
-QUICK = [("fedavg",), ("centralized",), COMBINED[1]]
+QUICK = [("fedavg",), ("centralized",), COMBINED[3]]
 
 
 def test_every_algorithm_in_the_catalog_has_a_case():

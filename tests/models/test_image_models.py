@@ -179,6 +179,7 @@ def test_the_narrow_stage_trains_only_the_leading_corner_of_the_last_stage():
         assert np.count_nonzero(grad) == np.count_nonzero(corner), name
 
 
+@pytest.mark.slow
 def test_capabilities_that_go_unused_cost_no_flops():
     class OutputsOnly(ResNet10):
         def __call__(self, x):

@@ -113,6 +113,7 @@ def test_disparity_of_a_binary_task_over_three_groups():
     assert sim.evaluate(state)["test_demographic_parity_gap"] == pytest.approx(wanted)
 
 
+@pytest.mark.slow
 def test_class_accuracy_and_sharpness_follow_each_clients_own_model():
     data = replace(federation(), num_classes=4)  # the last class has no examples
     sim = simulate(fs.fedper(personal="bias"), data, training=fs.Training(client_lr=1.0))

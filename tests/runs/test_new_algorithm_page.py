@@ -14,6 +14,8 @@ import fedjax_sim as fs
 from fedjax_sim.cli.main import execute
 from tests import support
 
+pytestmark = pytest.mark.slow
+
 PAGE = (Path(__file__).parents[2] / "docs" / "new-algorithm.md").read_text(encoding="utf-8")
 
 
@@ -59,7 +61,6 @@ def test_its_commands_train_the_pages_formulas_and_cost_them(mine):
         assert summary["flops"] > 4 * 20 * summary["examples_trained"]  # two matrix products
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["test_signs", "test_packed_signs"])
 def test_its_own_tests_pass(mine, name):
     mine[name]()

@@ -108,6 +108,7 @@ def test_a_focal_loss_and_macro_f1_get_a_tuned_comparison_and_a_report(tmp_path,
     assert "macro" in (tmp_path / "sweep" / "report.html").read_text(encoding="utf-8").lower()
 
 
+@pytest.mark.slow
 def test_a_sweep_takes_several_objects_of_one_name(tmp_path):
     schedules = [optax.constant_schedule(rate) for rate in (0.1, 0.3)]
     grid = {"algorithm": [fs.fedprox(mu=0.1), fs.fedprox(mu=2.0)], "client_lr": schedules}

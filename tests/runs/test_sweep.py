@@ -117,6 +117,7 @@ def test_programs_share_their_data_and_keep_the_data_sets_task(monkeypatch):
     assert simulations.of(found[-1]).task.kind == "binary"
 
 
+@pytest.mark.slow
 def test_a_program_is_freed_before_the_next_is_built(tmp_path, monkeypatch):
     built, alive, make = [], [], groups.make_simulation
 
@@ -131,6 +132,7 @@ def test_a_program_is_freed_before_the_next_is_built(tmp_path, monkeypatch):
     assert alive == [0, 1, 0]  # both are built to be checked, and the second again to be run
 
 
+@pytest.mark.slow
 def test_a_grid_arranges_data_that_is_given_as_an_object(tmp_path):
     x = support.federation().splits["train"].fields["x"]
     data = fs.FederatedData.from_arrays(x, x[:, 0] > 0)
