@@ -86,7 +86,7 @@ def uncosted(usual: jax.Array, changed: jax.Array) -> jax.Array:
 
 def without_uncosted(equation: JaxprEqn) -> JaxprEqn:
     """Replaces a call of `uncosted` by its argument `usual`, and keeps any other equation."""
-    if equation.primitive is not primitives.jit_p or equation.params["name"] != uncosted.__name__:
+    if equation.primitive is not primitives.jit_p or equation.params["name"] != "uncosted":
         return equation
     return substitute(equation, lambda usual, changed: jnp.copy(usual))
 
