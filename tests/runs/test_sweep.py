@@ -52,7 +52,7 @@ def test_trials_equal_their_solo_runs_and_a_diverged_one_harms_none(tmp_path, mo
     monkeypatch.setattr(groups, "most_trials", lambda simulation: 7)
     algorithm = {"algorithm": "scaffold+fedprox", "eval_clients": 5}
     grid = {"client_lr": [1e30, 0.05, 0.2, 0.1], "mu": [0.1, 2.0], "seed": [0, 1]}
-    found = sweep(tmp_path / "sweep", grid=grid, **algorithm)
+    found = sweep(tmp_path / "sweep", grid=grid, rank_by="loss", **algorithm)  # accuracies tie
     assert [row.rank for row in found.rows] == [1, 2, 3, 4, 5, 6, None, None]
     assert [row.diverged for row in found.rows] == [0] * 6 + [2, 2]
     assert len({trial.summary.get("val_loss") for trial in found.trials}) == 12 + 1
