@@ -61,6 +61,17 @@ def write_clinics():
     Path("clinics.csv").write_text("\n".join(lines) + "\n")
 
 
+def write_visits():
+    """Three visits of each of 20 patients, with a rare outcome that comes first in the alphabet."""
+    rng = np.random.default_rng(3)
+    lines = ["client,patient_id,dose,outcome,stay"]
+    for row in range(60):
+        patient, dose = row // 3, rng.normal(2, 0.5)
+        outcome, stay = "case" if dose > 2.3 else "control", 30 + 4 * dose + rng.normal()
+        lines.append(f"{'uv'[patient % 2]},{patient / 10},{dose:.2f},{outcome},{stay:.1f}")
+    Path("visits.csv").write_text("\n".join(lines) + "\n")
+
+
 def write_stores(sources):
     """Scaled pictures with a test set on the server, and windows of text in groups."""
     rng = np.random.default_rng(1)
@@ -99,6 +110,7 @@ def write_samples():
             stop_run(row)
 
     write_clinics()
+    write_visits()
     with tempfile.TemporaryDirectory() as sources:
         write_stores(Path(sources))
     command(

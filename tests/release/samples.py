@@ -24,10 +24,11 @@ SHARED_FLAGS = "--eval_every=2 --checkpoint_every=0 --noreport"
 # task's loss in JAX 0.12 than in 0.10, with the release's code too.
 CLINICS = {"dataset": "custom", "data": "clinics.csv"}
 CLINICS_FLAGS = "--dataset=custom --data=clinics.csv"
+VISITS_FLAGS = "--dataset=custom --data=visits.csv"
 SYNTHETIC_FLAGS = "--num_clients=8 --num_features=4 --num_classes=3 --batch_size=16"
 
 COSTS = ("local_steps", "examples_trained", "bytes_down", "bytes_up", "flops")
-SCORES = ("test_loss", "test_accuracy", "test_forgetting", "global_test_loss")
+SCORES = ("test_loss", "test_accuracy", "test_forgetting", "global_test_loss", "test_rmse")
 COLUMNS = (*COSTS, *SCORES, "simulated_seconds", "epsilon")
 
 
@@ -43,9 +44,18 @@ def stopped_scaffold(rounds, **more):
     fs.train(algorithm="scaffold", rounds=rounds, out="stopped_scaffold", **settings)
 
 
+def pictures_in_memory():
+    x = np.random.default_rng(2).integers(256, size=(40, 3, 3, 1), dtype=np.uint8)
+    return fs.FederatedData.from_arrays(x, x[:, :, 0, 0].argmax(axis=1), np.arange(40) % 4)
+
+
 def fedadam_object(rounds):
     settings = {"clients_per_round": 3, "batch_size": 4, **CLINICS, **SHARED}
     fs.train(algorithm=fs.fedadam(b1=0.8), rounds=rounds, out="fedadam_object", **settings)
+
+
+def byte_arrays(rounds):
+    fs.train(data=pictures_in_memory(), client_lr=1e-5, rounds=rounds, out="byte_arrays", **SHARED)
 
 
 def comparison(rounds):
@@ -85,9 +95,13 @@ RUN_FLAGS = {
     "fedadam": f"{CLINICS_FLAGS} --algorithm=fedadam --clients_per_round=3 --batch_size=4",
     "timed_top_k": "--dataset=custom --data=pictures --clients_per_round=3 --batch_size=4 "
     "--compress_top_k=0.25 --fleet=lognormal --flops_per_second=1e6 --client_dropout=0.25",
+    # These two ran on defaults that have changed: the rate, the id as a feature, and the scaling.
+    "table_regression": f"{VISITS_FLAGS} --task=regression --label_column=stay --standardize",
+    "table_classes": f"{VISITS_FLAGS} --label_column=outcome --drop_columns=stay",
 }
 RUNS = {name: Sample(train_command(name, flags)) for name, flags in RUN_FLAGS.items()} | {
     "stopped_scaffold": Sample(stopped_scaffold),
+    "byte_arrays": Sample(byte_arrays, lambda: {"data": pictures_in_memory()}),
     "fedadam_object": Sample(fedadam_object, lambda: {"algorithm": fs.fedadam(b1=0.8)}),
 }
 SWEEPS = {"comparison": Sample(comparison), "stopped_sweep": Sample(stopped_sweep)}
@@ -123,8 +137,9 @@ def read_run(folder):
 def read_state(name):
     """What needs a run's checkpoint and data: the clients' own models, and a new evaluation."""
     run = fs.load_run(name, **RUNS[name].objects())
+    loss = "test_loss" if "test" in run.simulation.data.splits else "eval_train_loss"
     return {
-        "test_loss": run.evaluate()["test_loss"],
+        loss: run.evaluate()[loss],
         "models": {client: flattened(run.model(client)) for client in client_ids(run.simulation)},
     }
 
