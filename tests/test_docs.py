@@ -57,7 +57,7 @@ def test_the_training_page_has_every_data_sets_defaults():
     )
     names = [flag.removeprefix("--") for flag in header[1:]]
     stated = {
-        dataset: [model, *map(float, numbers)]
+        dataset: [model, *(None if "from the data" in cell else float(cell) for cell in numbers)]
         for datasets, model, *numbers in rows
         for dataset in datasets.split(", ")
     }

@@ -119,7 +119,7 @@ class Task:
     """A model with its loss and metrics. `make_task` builds one from a Flax model or a function.
 
     Attributes:
-        kind: "multiclass", "binary", "regression" or "next_token".
+        kind: "multiclass", "binary", "multilabel", "regression" or "next_token".
         init: key -> the initial Model.
         apply: (model, examples, train=...) -> Forward.
         loss: (outputs, examples) -> each example's loss, [rows].

@@ -18,13 +18,13 @@ class Dataset:
         small: What `size="small"` changes in `settings`, following LEAF's READMEs.
         pooled: Whether the data set's files normally name no clients.
         model, task, client_lr, clip_norm, batch_size, clients_per_round, rounds: The data set's
-            defaults for training.
+            defaults for training. A `client_lr` of None follows from the training rows.
     """
 
     reader: str
     model: str
     task: str = "multiclass"
-    client_lr: float = 0.05
+    client_lr: float | None = 0.05
     clip_norm: float | None = None
     batch_size: int = 10
     clients_per_round: int = 10
@@ -107,7 +107,7 @@ DATASETS = {
         rounds=20,
         settings={"standardize": True},
     ),
-    "custom": Dataset("readers.formats:read_any", "logreg"),
+    "custom": Dataset("readers.formats:read_any", "logreg", client_lr=None),
 }
 _TFDS = Dataset("readers.tfds:read", "mlp", settings=_PIXELS, pooled=True)
 

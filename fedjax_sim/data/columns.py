@@ -144,6 +144,23 @@ def as_numbers(values: ArrayLike, name: str) -> np.ndarray:
         return array.astype(np.float32, copy=False)
 
 
+def are_pixels(x: Any, y: Any) -> bool:
+    """Whether the inputs `x` are pictures in bytes, and not masks, counts or token ids."""
+    if x.dtype != np.uint8 or isinstance(x, Windows):
+        return False
+    if not isinstance(x, np.ndarray):  # image files, which are decoded on use
+        return True
+    if x.ndim > 2:
+        return bool(x.max(initial=0) > 1)
+    return bool(x.shape != y.shape and x.max(initial=0) > 127)
+
+
+def are_indicators(y: Any) -> bool:
+    """Whether the labels `y` are a row of zeros and ones for each example, one for each class."""
+    is_matrix = isinstance(y, np.ndarray) and y.ndim == 2 and y.shape[1] > 1
+    return is_matrix and bool(((y == 0) | (y == 1)).all())
+
+
 def as_classes(labels: np.ndarray) -> np.ndarray:
     """Converts labels to int32. Accepts floats such as 4.0, and refuses fractions."""
     if labels.dtype.kind == "f" and (broken := labels[labels != np.floor(labels)]).size:

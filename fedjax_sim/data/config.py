@@ -13,12 +13,13 @@ from fedjax_sim.data import catalog
 from fedjax_sim.data.checks import check_test_set_name
 from fedjax_sim.data.features import Feature
 
-TASKS = ("multiclass", "binary", "regression", "next_token")
-PIXEL_SCALES = {
+TASKS = ("multiclass", "binary", "multilabel", "regression", "next_token")
+PIXEL_SCALES: dict[str, tuple[Any, Any]] = {
     "unit": (1 / 255, 0.0),
     "inverted": (-1 / 255, 1.0),
     "signed": (2 / 255, -1.0),
     "raw": (1.0, 0.0),
+    "none": (None, None),
 }
 # Each partition with the name of its argument, if it takes one.
 PARTITIONS = {
@@ -41,6 +42,8 @@ _RANGES = {
     "min_samples": (0, 2**62),
     "num_clients": (1, 10_000_000),
     "num_classes": (2, 1_000_000),
+    "padding_id": (-1, 1_000_000),
+    "unknown_id": (-1, 1_000_000),
     "split_gap": (0, 2**31),
     "data_seed": (0, 2**63 - 1),
     "vocab_size": (3, 10_000_000),
@@ -64,28 +67,50 @@ class DataConfig:
     variant: str | None = setting(
         None, "For synthetic: leaf, paper, fedprox:A,B or fedprox:iid. For adult: full or fcfl."
     )
-    task: str | None = setting(None, "multiclass, binary, regression or next_token.")
+    task: str | None = setting(None, "multiclass, binary, multilabel, regression or next_token.")
     num_classes: int | None = setting(None, "The number of classes, if not the largest label + 1.")
+    positive_label: str | None = setting(
+        None, "A binary task's positive class (default: 1, true or yes, or else the rarer)."
+    )
+    padding_id: int | None = setting(
+        None, "The token id that pads sequences, or -1 for none (default: found in the data)."
+    )
+    unknown_id: int | None = setting(
+        None, "The id of unknown words, whose prediction is always wrong (default: none)."
+    )
 
     client_column: str | None = setting(None, "The column that names the client (default: client).")
-    label_column: str | None = setting(None, "The column to predict (default: y).")
+    label_column: str | None = setting(
+        None, "The column to predict, or several with commas (default: y)."
+    )
     group_column: str | None = setting(None, "A column to group results by.")
     sensitive_column: str | None = setting(None, "The column of a sensitive attribute.")
     columns: str | None = setting(None, "The feature columns, with commas (default: all others).")
     drop_columns: str | None = setting(None, "Columns to leave out of the features.")
+    id_columns: str | None = setting(
+        None, "Columns of ids, which are no features, or none (default: those named like ids)."
+    )
     categorical_columns: str | None = setting(
         None, "Columns to one-hot encode, beside those that hold no numbers at all."
     )
     impute: str | None = setting(None, "Fill in missing features: mean, median or zero.")
-    standardize: bool | None = setting(None, "Give features mean 0 and deviation 1 in training.")
+    standardize: bool | None = setting(
+        None, "Give features mean 0 and deviation 1 in training (default: on for a table)."
+    )
+    whiten: bool | None = setting(
+        None, "Also decorrelate the features (default: on for a standardized regression)."
+    )
+    standardize_targets: bool | None = setting(
+        None, "Train a regression on standardized targets, and report in their units (default: on)."
+    )
     decimal: str | None = setting(None, "The decimal mark in a CSV file: point or comma.")
     encoding: str | None = setting(
         None, "A CSV file's encoding (default: utf-8; sent140: latin-1)."
     )
     pixel_scale: str | None = setting(
         None,
-        "How a byte k reaches the model: unit (k/255), inverted (1 - k/255), signed (2k/255 - 1) "
-        "or raw (k).",
+        "How a byte k reaches the model: unit (k/255), inverted (1 - k/255), signed (2k/255 - 1), "
+        "raw (k as a float) or none (k as an integer, such as a token id).",
     )
 
     sample_fraction: float | None = setting(None, "Keep this share of the clients, each one whole.")
@@ -161,6 +186,8 @@ class DataConfig:
             value = ",".join(map(str, value))
         elif hasattr(value, "item") and not getattr(value, "ndim", 0):
             value = value.item()
+        if name == "positive_label" and isinstance(value, int | float):
+            value = f"{value:g}"
         if type(value) is int and float in types:
             value = float(value)
         if type(value) not in types:
@@ -178,9 +205,11 @@ class NewDataConfig(DataConfig):
 
     Attributes:
         features: The columns that the training data was encoded from, if it was a table.
+        usual_decimal: The training data's decimal mark, which holds unless a file shows another.
     """
 
     features: tuple[Feature, ...] | None = None
+    usual_decimal: str | None = None
 
 
 def parse_test_sets(text: str | None) -> dict[str, str]:

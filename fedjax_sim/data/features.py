@@ -1,6 +1,7 @@
 """A table's feature columns, and their encoding as the matrix `x`."""
 
-from collections.abc import Mapping, Sequence
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +31,11 @@ class Feature:
 def column_key(name: str) -> str:
     """Normalizes a column's name for matching: case, spaces, hyphens and underscores."""
     return "_".join(name.casefold().replace("-", " ").replace("_", " ").split())
+
+
+def spelling_key(category: str) -> str:
+    """Equal for categories that look alike, as Male and male do."""
+    return unicodedata.normalize("NFKC", category).casefold().rstrip(".")
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,3 +103,17 @@ def encode(features: Sequence[Feature], table: FeatureColumns) -> np.ndarray:
             filled = column if feature.fill is None else np.nan_to_num(column, nan=feature.fill)
             x[:, start] = (filled - feature.mean) / feature.std
     return x
+
+
+def unknown_categories(features: Sequence[Feature], table: FeatureColumns) -> Iterator[str]:
+    """A note for each column of `table` in which `encode` turns some values into all zeros."""
+    for feature in features:
+        if isinstance(column := table.columns[feature.column], Categorical):
+            unknown = column.lookup(dict.fromkeys(feature.categories or (), 0)) < 0
+            if unknown.any():
+                first = (*column.names, "")[column.codes[unknown.argmax()]]
+                yield (
+                    f"In {unknown.sum():,} of the {len(column):,} rows of {table.origin}, "
+                    f"{feature.column!r} is encoded as all zeros: training has no category such "
+                    f"as {first[:40]!r}."
+                )

@@ -18,12 +18,14 @@ from fedjax_sim.data.columns import (
     Column,
     Fields,
     Windows,
+    are_pixels,
     as_array,
     as_classes,
     as_ids,
     as_numbers,
     offsets_of,
 )
+from fedjax_sim.data.config import PIXEL_SCALES
 from fedjax_sim.data.parts import FINETUNE
 from fedjax_sim.data.preprocessing import Preprocessing
 
@@ -34,7 +36,8 @@ POOLED_CLIENT = "all"  # holds the examples of data that has no clients
 class Scaling:
     """Turns a stored `x` into the model's input: `float32(x) * scale + shift`.
 
-    Each batch is scaled on the device, so that stored pixels can stay uint8.
+    Where `scale` is a matrix, it is `float32(x) @ scale + shift`. Each batch is scaled on the
+    device, so that stored pixels can stay uint8.
     """
 
     scale: float | np.ndarray
@@ -141,7 +144,7 @@ class FederatedData:
         """Groups examples by client into one split, "train". `rearrange` splits it further.
 
         Args:
-            x: The inputs, [examples, ...].
+            x: The inputs, [examples, ...]. Pictures in bytes reach the model divided by 255.
             y: The targets. Integers, booleans and text are classes; floats are for regression.
             clients: Each example's client, [examples]. Clients keep their order of appearance.
                 Without clients, the examples are left for `rearrange` or `train` to partition.
@@ -173,13 +176,18 @@ class FederatedData:
         label_names, num_classes = _number_classes(tables, num_classes)
         rows = np.argsort(owners.codes, kind="stable")
         offsets = offsets_of(np.bincount(owners.codes, minlength=len(owners.names)))
+        fitted, scaling = Preprocessing(label_names=label_names), None
+        if are_pixels(tables[0]["x"], tables[0]["y"]):
+            scale, shift = PIXEL_SCALES["unit"]
+            fitted, scaling = fitted.with_scaling(scale, shift), Scaling(scale, shift)
         return cls(
             client_ids=as_ids(owners.names),
             splits={"train": Split({k: v[rows] for k, v in tables[0].items()}, offsets, rows)},
             server_test=None if test is None else tables[1],
             num_classes=num_classes,
             label_names=label_names,
-            preprocessing=Preprocessing(label_names=label_names),
+            scaling=scaling,
+            preprocessing=fitted,
             has_clients=clients is not None,
         )
 
@@ -297,6 +305,8 @@ class FederatedData:
         if self.scaling is not None:
             yield "scale", np.asarray(self.scaling.scale, np.float32)
             yield "shift", np.asarray(self.scaling.shift, np.float32)
+        if (fitted := self.preprocessing).target_std is not None:
+            yield "targets", np.asarray([fitted.target_mean, fitted.target_std], np.float32)
 
 
 def _as_fields(given: Mapping[str, Any]) -> dict[str, Any]:

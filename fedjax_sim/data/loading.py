@@ -7,8 +7,10 @@ from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fedjax_sim.core.errors import UsageError, check_choice
-from fedjax_sim.data import catalog, checks, coding
+from fedjax_sim.data import catalog, checks, coding, labels
 from fedjax_sim.data.config import (
     PIXEL_SCALES,
     TABLE_SETTINGS,
@@ -20,13 +22,21 @@ from fedjax_sim.data.disk import cache_folder, download_folder, key_of
 from fedjax_sim.data.federated import FederatedData
 from fedjax_sim.data.new_data import read_new_data
 from fedjax_sim.data.prepare.assembly import assemble
+from fedjax_sim.data.prepare.scaling import scaling_of
 from fedjax_sim.data.sources import as_pool, read_pool, with_defaults
 from fedjax_sim.data.store import is_store, open_store, save_store
 
 # The settings that still mean something once data has been read.
 _ARRANGING = {
     *("sample_fraction", "min_samples", "partition", "num_clients", "data_seed"),
-    *("split", "split_by", "stratify", "split_gap", "standardize", "pixel_scale"),
+    *("split", "split_by", "stratify", "split_gap"),
+    *("standardize", "whiten", "standardize_targets", "pixel_scale"),
+}
+# The values that only turn a default off. They are no reason to split or refuse prepared data.
+_OFF = {
+    **dict.fromkeys(("standardize", "whiten", "standardize_targets"), (False,)),
+    "pixel_scale": ("raw", "none"),
+    "id_columns": ("none",),
 }
 
 
@@ -59,12 +69,14 @@ def load(config: DataConfig, data: FederatedData | None = None) -> FederatedData
     for name, path in test_sets.items():  # before a load that may take minutes
         if not Path(path).expanduser().exists():
             raise UsageError(f"--test_sets: there is no file or folder {path} for {name!r}.")
+    source = replace(config, positive_label=None, padding_id=None, unknown_id=None)
     if data is not None:
-        data = _from_prepared(data, config, "data that is already a FederatedData")
+        data = _from_prepared(data, source, "data that is already a FederatedData")
     elif config.data is not None and is_store(Path(config.data).expanduser()):
-        data = _from_store(config)
+        data = _from_store(source)
     else:
-        data = _from_source(replace(config, test_sets=None))
+        data = _from_source(replace(source, test_sets=None))
+    data = labels.with_settings(data, config)
     for name, path in test_sets.items():
         data = _with_test_file(data, name, path, config)
     return data
@@ -107,23 +119,22 @@ def rearrange(data: FederatedData, **settings: Any) -> FederatedData:
     for name in settings:
         check_choice("setting of rearrange", name, sorted(_ARRANGING))
     checks.refuse_set_aside(data.splits, "rearrange")
-    labels = data.splits["train"].fields["y"]
-    task = "multiclass" if len(labels.shape) == 1 else "next_token"
+    task = "multiclass" if len(data.splits["train"].fields["y"].shape) == 1 else "next_token"
     given = DataConfig("custom", **settings)
+    # Without --split, an official test set is what the clients are tested on.
+    splits_anew = len(data.splits) == 1 and (
+        data.server_test is None or given.split or given.split_by
+    )
+    if splits_anew and given.split != "1":
+        given = _refitting(data, given)
     resolved = replace(given, task="regression" if data.num_classes is None else task)
     result = assemble(as_pool(data), resolved, given)
-    # Without --split, an official test set is what the clients are tested on.
-    splits_anew = data.server_test is None or given.split or given.split_by
-    if (
-        splits_anew
-        and len(result.splits) > len(data.splits) == 1
-        and (what := _fitted_before_split(data, given))
-    ):
+    if splits_anew and len(result.splits) > 1 and (what := _fitted_before_split(data, given)):
         raise UsageError(
             f"This data got its {what} before any split, so a test split made now may not be "
             "unseen. Load it from its source with --split, or keep it whole with --split=1."
         )
-    rescaled = given.standardize or given.pixel_scale or data.scaling is None
+    rescaled = given.standardize or given.whiten or given.pixel_scale or data.scaling is None
     trained = result.splits["train"].fields  # its `x` and `y` may have gained or lost an axis
     test_sets = {
         name: {
@@ -182,17 +193,39 @@ def _from_prepared(data: FederatedData, config: DataConfig, what: str) -> Federa
     """Applies the settings that arrange data, and refuses those that only a source can follow."""
     unset = asdict(DataConfig(config.dataset, config.data, task=config.task, cache=config.cache))
     changed = {name: value for name, value in asdict(config).items() if value != unset[name]}
+    off = {name for name, value in changed.items() if value in _OFF.get(name, ())}
     for_test_files = {"test_sets", "encoding", *TABLE_SETTINGS} if config.test_sets else set()
-    if idle := sorted(set(changed) - _ARRANGING - for_test_files):
+    if idle := sorted(set(changed) - _ARRANGING - for_test_files - off):
         raise UsageError(f"--{idle[0]} has no effect on {what}. Give it where the source is read.")
     given = {name: value for name, value in changed.items() if name in _ARRANGING}
-    if data.has_clients and not set(given) - {"data_seed"}:
-        return data
+    if data.has_clients and not set(given) - {"data_seed"} - off:
+        return _with_raw_bytes(data, config.pixel_scale) if config.pixel_scale else data
     if len(data.splits) == 1 and data.server_test is None:
         # As from its source: Shakespeare, for one, is split in order and not at random.
         defaults = catalog.lookup(config.dataset).settings
         given = {name: defaults[name] for name in ("split", "split_by") if name in defaults} | given
     return rearrange(data, **given)
+
+
+def _with_raw_bytes(data: FederatedData, pixel_scale: str) -> FederatedData:
+    """Applies the pixel scale "raw" or "none" to data whose inputs are bytes."""
+    x = data.splits["train"].fields["x"]
+    if x.dtype != np.uint8 or data.preprocessing.tokenizer:
+        return data
+    fitted = data.preprocessing.with_scaling(*PIXEL_SCALES[pixel_scale])
+    return replace(data, scaling=scaling_of(fitted), preprocessing=fitted)
+
+
+def _refitting(data: FederatedData, given: DataConfig) -> DataConfig:
+    """`given`, set to fit each standardization of `data` again on the new training rows."""
+    fitted = data.preprocessing
+    again = {
+        "standardize": fitted.is_standardized and not given.pixel_scale,
+        "whiten": np.ndim(fitted.scale or ()) == 2,
+        "standardize_targets": fitted.target_std is not None,
+    }
+    unset: dict[str, Any] = {k: bool(v) for k, v in again.items() if getattr(given, k) is None}
+    return replace(given, **unset) if any(again.values()) else given
 
 
 def _with_test_file(data: FederatedData, name: str, path: str, config: DataConfig) -> FederatedData:
@@ -211,8 +244,11 @@ def _fitted_before_split(data: FederatedData, given: DataConfig) -> str | None:
     known = data.preprocessing
     if known.tokenizer in ("tweet", "comment"):
         return "vocabulary"
-    if known.fill or not known.keeps_columns:
-        return "categories, fill values or means"
-    if known.scale is None or known.shift is None or given.standardize or given.pixel_scale:
+    if known.fill or any(one.categories or one.fill is not None for one in known.features or ()):
+        return "categories or fill values"
+    if (
+        given.standardize or given.whiten
+    ):  # standardizing twice is the same as the second time alone
         return None
-    return None if (*known.scale, *known.shift) in PIXEL_SCALES.values() else "scaling"
+    is_replaced = given.pixel_scale and known.keeps_columns
+    return "scaling" if known.is_standardized and not is_replaced else None

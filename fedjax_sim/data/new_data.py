@@ -15,8 +15,8 @@ import numpy as np
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data import coding
 from fedjax_sim.data.columns import Categorical, Column, as_classes, as_ids, offsets_of
-from fedjax_sim.data.config import DataConfig, NewDataConfig
-from fedjax_sim.data.features import FeatureColumns, encode
+from fedjax_sim.data.config import PIXEL_SCALES, DataConfig, NewDataConfig
+from fedjax_sim.data.features import FeatureColumns, encode, unknown_categories
 from fedjax_sim.data.federated import POOLED_CLIENT, FederatedData, Scaling, Split
 from fedjax_sim.data.parts import SERVER, TEST
 from fedjax_sim.data.pool import Pool
@@ -150,12 +150,15 @@ def _check_input_coding(data: FederatedData, reference: FederatedData, what: str
                 "of the raw examples instead, so that they are read as the training data was."
             )
     scale, shift = _scale_and_shift(data.scaling)
-    if (scale != 1).any() or shift.any():
+    # Pictures get the scale "unit" unasked, so that one says nothing against the training data's.
+    is_default = (used.scale, used.shift) == tuple(zip(PIXEL_SCALES["unit"]))
+    are_bytes = reference.splits["train"].fields["x"].dtype == np.uint8
+    if ((scale != 1).any() or shift.any()) and not (is_default and are_bytes):
         pairs = zip((scale, shift), _scale_and_shift(reference.scaling), strict=True)
         if not all(np.array_equiv(given, wanted) for given, wanted in pairs):
             raise UsageError(
-                f"{what} has another scaling than the training data. Load it without "
-                "--standardize and with --pixel_scale=raw, and it gets the training data's."
+                f"{what} has another scaling than the training data. Load it with "
+                "--nostandardize and --pixel_scale=raw, and it gets the training data's."
             )
 
 
@@ -184,8 +187,11 @@ def _reading_config(path: str, reference: FederatedData, config: DataConfig) -> 
         "task": "regression" if reference.num_classes is None else None,
         "impute": "zero" if fitted.fill else None,  # lets readers pass on missing values
         "sequence_length": fitted.sequence_length,
+        "id_columns": config.id_columns if dataset == "custom" else None,
+        "encoding": config.encoding or fitted.encoding,
     }
-    return with_defaults(NewDataConfig(**settings, features=fitted.features))
+    reading = NewDataConfig(**settings, features=fitted.features, usual_decimal=fitted.decimal)
+    return with_defaults(reading)
 
 
 def _encode(pool: Pool, reference: FederatedData, config: NewDataConfig) -> Pool:
@@ -214,16 +220,7 @@ def _column_notes(x: Any, fitted: Preprocessing, what: str) -> Iterator[str]:
         return
     if not fitted.features:
         yield f"The inputs of {what} are its columns in this order: {', '.join(x.columns):.200}."
-    for feature in fitted.features or ():
-        if isinstance(column := x.columns[feature.column], Categorical):
-            unknown = column.lookup(dict.fromkeys(feature.categories or (), 0)) < 0
-            if unknown.any():
-                first = (*column.names, "")[column.codes[unknown.argmax()]]
-                yield (
-                    f"In {unknown.sum():,} of the {len(column):,} rows of {what}, "
-                    f"{feature.column!r} is encoded as all zeros: training has no category such "
-                    f"as {first[:40]!r}."
-                )
+    yield from unknown_categories(fitted.features or (), replace(x, origin=what))
 
 
 def _encode_inputs(x: Any, fitted: Preprocessing, what: str) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data.columns import Categorical
+from fedjax_sim.data.features import column_key
 from fedjax_sim.data.parts import SERVER
 from fedjax_sim.data.preprocessing import Preprocessing
 
@@ -26,6 +27,7 @@ class Pool:
         parts: Each example's part (TRAIN, VAL, TEST or SERVER), where the source comes split.
         groups: The group of each client, by its id.
         split_keys: The values of the column that `split_by` names.
+        ids: The values of each column that identifies a person or a record, by its name.
         units: A number for each example. Examples that share one (a comment's chunks) stay in
             one split.
         shards: The number of examples in each file, where there were several.
@@ -39,6 +41,7 @@ class Pool:
     parts: np.ndarray | None = None
     groups: Mapping[str, str] | None = None
     split_keys: Categorical | None = None
+    ids: Mapping[str, Categorical] = field(default_factory=dict)
     units: np.ndarray | None = None
     shards: tuple[int, ...] | None = None
     num_classes: int | None = None
@@ -98,8 +101,10 @@ def join(named_pools: Iterable[tuple[Any, Pool]]) -> Pool:
     filled = [header for header, size in zip(headers, sizes, strict=True) if size] or headers[:1]
     parts = [header.parts for header in filled if header.parts is not None]
     keys = [header.split_keys for header in filled if header.split_keys is not None]
+    marks = {header.preprocessing.decimal for header in filled} - {None}
     return replace(
-        filled[0],
+        filled[0].with_preprocessing(decimal=marks.pop() if len(marks) == 1 else None),
+        ids=_join_ids(headers, sizes),
         fields={name: growing.result() for name, growing in columns.items()} or dict(NO_FIELDS),
         clients=clients if clients.names else None,
         parts=np.concatenate(parts) if parts else None,
@@ -108,6 +113,21 @@ def join(named_pools: Iterable[tuple[Any, Pool]]) -> Pool:
         shards=tuple(sizes),
         notes=tuple(dict.fromkeys(note for header in headers for note in header.notes)),
     )
+
+
+def _join_ids(pools: list[Pool], sizes: list[int]) -> dict[str, Categorical]:
+    """Concatenates each column of ids. The rows of a pool that lacks it get no id."""
+    keyed = [{column_key(name): ids for name, ids in pool.ids.items()} for pool in pools]
+    names = {column_key(name): name for pool in reversed(pools) for name in pool.ids}
+    return {
+        name: Categorical.concatenate(
+            [
+                own.get(key) or Categorical(np.full(size, -1, np.int32), ())
+                for own, size in zip(keyed, sizes, strict=True)
+            ]
+        )
+        for key, name in names.items()
+    }
 
 
 def _describe(pool: Pool) -> str:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,10 @@ import numpy as np
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data import tokens
 from fedjax_sim.data.columns import as_numbers
+from fedjax_sim.data.config import PIXEL_SCALES
 from fedjax_sim.data.features import Feature
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,13 @@ class Preprocessing:
         vocabulary: The token of each id.
         sequence_length: The number of tokens in an example.
         scale, shift: The model's input is `x * scale + shift`. Each has one value, or one for
-            each index of the last axis.
+            each index of the last axis. Where `scale` is a matrix, it is `x @ scale + shift`.
+        scaling_chosen: False for arrays in memory and rows of integers, whose default scaling
+            depends on the model.
+        target_mean, target_std: A regression predicts `target_mean + target_std * outputs`.
+        positive_label: The name of the positive one of two classes, once that is chosen.
+        padding_id, unknown_id: Those token ids, once they are chosen. -1 stands for none.
+        decimal, encoding: The decimal mark and the text encoding of the training files.
     """
 
     version: int = FORMAT_VERSION
@@ -41,8 +48,16 @@ class Preprocessing:
     tokenizer: str | None = None
     vocabulary: tuple[str, ...] | None = None
     sequence_length: int | None = None
-    scale: tuple[float, ...] | None = None
+    scale: tuple[Any, ...] | None = None
     shift: tuple[float, ...] | None = None
+    scaling_chosen: bool = False
+    target_mean: tuple[float, ...] | None = None
+    target_std: tuple[float, ...] | None = None
+    positive_label: str | None = None
+    padding_id: int | None = None
+    unknown_id: int | None = None
+    decimal: str | None = None
+    encoding: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """A dictionary for `json.dump`."""
@@ -51,17 +66,26 @@ class Preprocessing:
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> "Preprocessing":
         """The inverse of `to_dict`, also after a trip through JSON."""
-        if saved.get("version") != FORMAT_VERSION:
+        if saved.get("version") not in range(1, FORMAT_VERSION + 1):
             raise UsageError(
                 f"This preprocessing has format version {saved.get('version')}, and this release "
-                f"reads version {FORMAT_VERSION}."
+                f"reads versions up to {FORMAT_VERSION}."
             )
-        values = _with_tuples(saved)
+        values = {"scaling_chosen": True, **_with_tuples(saved), "version": FORMAT_VERSION}
         if values.get("features") is not None:
             values["features"] = tuple(
                 Feature(**_with_tuples(feature)) for feature in values["features"]
             )
         return cls(**values)
+
+    def with_scaling(self, scale: Any, shift: Any) -> "Preprocessing":
+        """A copy with this `scale` and `shift`, each a number or an array. None is no scaling."""
+        if scale is None:
+            return replace(self, scale=None, shift=None)
+        scale, shift = np.atleast_1d(np.asarray(scale, float), np.asarray(shift, float))
+        if scale.ndim == 1:
+            scale, shift = np.broadcast_arrays(scale, shift)
+        return replace(self, **_with_tuples({"scale": scale.tolist(), "shift": shift.tolist()}))
 
     def apply(self, raw: Any) -> np.ndarray:
         """Converts further raw rows into the model's inputs, scaling included.
@@ -75,15 +99,21 @@ class Preprocessing:
         if self.features:
             from fedjax_sim.data.tables.features import encode_rows  # pyarrow is slow to import
 
-            x = encode_rows(raw, self.features)
+            x = encode_rows(raw, self.features, self.decimal, self.encoding)
         else:
             x = as_numbers(raw, "x")
         if x.ndim == 1 or (x.dtype == np.uint8 and x.ndim == 3):
             x = x[..., None]
         x = self.fill_missing(x)
         if self.scale is not None and self.shift is not None:
-            scale, shift = np.array([self.scale, self.shift], np.float32)
-            x = x.astype(np.float32) * scale + shift
+            scale, shift = np.array(self.scale, np.float32), np.array(self.shift, np.float32)
+            if len(shift) not in (1, x.shape[-1]):
+                raise UsageError(
+                    f"The rows have the shape {x.shape[1:]}, and the last axis of the training "
+                    f"data's has length {len(shift)}."
+                )
+            x = x.astype(np.float32)
+            x = (x @ scale if scale.ndim == 2 else x * scale) + shift
         return x
 
     def fill_missing(self, x: np.ndarray) -> np.ndarray:
@@ -111,6 +141,12 @@ class Preprocessing:
         return all(feature == Feature(feature.column) for feature in self.features or ())
 
     @property
+    def is_standardized(self) -> bool:
+        """Whether the inputs are scaled by means and deviations of the training rows."""
+        is_fixed = self.scale is None or (*self.scale, *(self.shift or ())) in PIXEL_SCALES.values()
+        return not is_fixed or any((one.mean, one.std) != (0, 1) for one in self.features or ())
+
+    @property
     def feature_names(self) -> tuple[str, ...]:
         """A name for each column of `x`, such as "age" or "ward=B", where it came from a table."""
         names: list[str] = []
@@ -123,4 +159,7 @@ class Preprocessing:
 
 
 def _with_tuples(saved: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: tuple(v) if isinstance(v, list) else v for key, v in saved.items()}
+    def frozen(value: Any) -> Any:
+        return tuple(map(frozen, value)) if isinstance(value, list) else value
+
+    return {key: frozen(value) for key, value in saved.items()}

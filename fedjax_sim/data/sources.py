@@ -21,6 +21,7 @@ Config = TypeVar("Config", bound=DataConfig)
 # The settings that only some data sets have, each with those data sets.
 _ONLY_FOR = {
     "variant": ("synthetic", "adult"),
+    "id_columns": ("custom",),
     "vocabulary": ("sent140", "reddit"),
     "vocab_size": ("sent140", "reddit"),
     "sequence_length": ("shakespeare", "sent140", "reddit"),

@@ -74,7 +74,9 @@ def decode(fields: Mapping[str, Any], scaling: Scaling | None) -> dict[str, jax.
     for name, stored in fields.items():
         if name == "x" and scaling is not None:
             scale, shift = (jnp.asarray(term, float) for term in (scaling.scale, scaling.shift))
-            decoded[name] = jnp.asarray(stored, float) * scale + shift
+            x = jnp.asarray(stored, float)
+            x = jnp.matmul(x, scale, precision="highest") if scale.ndim == 2 else x * scale
+            decoded[name] = x + shift
         else:
             real = jnp.issubdtype(stored.dtype, jnp.floating)
             decoded[name] = jnp.asarray(stored, float if real else int)

@@ -23,3 +23,4 @@ MODELS: dict[str, Callable[[ModelSpec, nnx.Rngs], nnx.Module]] = {
     "resnet10": resnet.ResNet10,
     "resnet18": resnet.ResNet18,
 }
+TEXT_MODELS = ("leaf_lstm", "bag_logreg", "sent140_lstm", "reddit_lstm")  # they take token ids

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from fedjax_sim.core.errors import UsageError
 
-PADDING, UNKNOWN = 0, 1  # the ids that open every vocabulary of words
+UNKNOWN = 1  # the id that follows padding in every vocabulary of words
 
 
 @dataclass(frozen=True, kw_only=True)

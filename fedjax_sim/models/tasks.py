@@ -65,7 +65,7 @@ def build_task(
             returned, buffers = network.apply(model, examples.x, examples.key, train)
         extras = _by_name(returned)
         outputs = extras.pop("outputs").reshape(len(examples.x), *objective.output_shape)
-        return Forward(outputs, buffers, extras)
+        return Forward(objective.finish(outputs), buffers, extras)
 
     returned, in_training = _trace_shapes(network, x, train=True)
     _, in_evaluation = _trace_shapes(network, x, train=False)

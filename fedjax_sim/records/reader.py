@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from fedjax_sim.core.errors import UsageError, check_choice
 from fedjax_sim.records import files, sheets
+from fedjax_sim.records.migration import migrated
 from fedjax_sim.records.scores import ScoreNames
 
 UNFINISHED = "unfinished"  # the status of a run without a summary
@@ -42,6 +43,9 @@ class RunFolder:
             )
         if not isinstance(version, int) or not isinstance(self.config.get("settings"), dict):
             raise UsageError(f"{folder} is not a run folder: its {files.CONFIG} is not a run's.")
+        if version == 1:
+            fitted = folder / files.PREPROCESSING
+            self.config = migrated(self.config, read_json(fitted) if fitted.exists() else {})
         self.score_names = ScoreNames.from_config(self.config)
         ended = (folder / files.SUMMARY).exists()
         self.summary = read_json(folder / files.SUMMARY) if ended else {}
@@ -50,6 +54,11 @@ class RunFolder:
     def settings(self) -> Mapping[str, Any]:
         """The run's settings, by the names of their flags."""
         return self.config["settings"]
+
+    @property
+    def defaults(self) -> Mapping[str, Any]:
+        """The defaults that the run began with, for settings whose default is now another."""
+        return self.config.get("defaults", {})
 
     @property
     def objects(self) -> list[str]:

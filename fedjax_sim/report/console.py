@@ -75,6 +75,8 @@ def show_summary(summary: Mapping[str, Any]) -> None:
     console.width = console.measure(table, options=console.options.update_width(1000)).maximum
     console.print(table)
     lines = {key: _score(value) for key, value in summary.items() if _has_own_line(key, names)}
+    if "positive_label" in summary:
+        lines["Positive class"] = summary["positive_label"]
     lines |= {
         "Clients": f"{summary['num_clients']:,}, with {summary['num_examples']:,} examples",
         "Client FLOPs": "unknown: the cost of a step depends on its data, or is hidden from XLA"

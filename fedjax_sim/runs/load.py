@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +14,7 @@ from fedjax_sim.core.errors import UsageError, check_choice
 from fedjax_sim.core.settings import check_count
 from fedjax_sim.core.task import Model, Task
 from fedjax_sim.core.training import Training
+from fedjax_sim.data import labels
 from fedjax_sim.data.config import DataConfig
 from fedjax_sim.data.federated import FederatedData
 from fedjax_sim.data.preprocessing import Preprocessing
@@ -35,6 +37,7 @@ from fedjax_sim.runs.settings.processes import Hosts
 from fedjax_sim.runs.tasks import make_task, vocab_size
 
 _NAME_CODE = {one.name for one in all_settings() if one.metadata["imports"]}
+_ALSO_SETTINGS = ("decimal", "encoding", *labels.SETTINGS)  # among the fields of Preprocessing
 
 
 def load_run(
@@ -94,7 +97,11 @@ class LoadedRun(RunFolder):
     @cached_property
     def preprocessing(self) -> Preprocessing:
         """What was fitted on the training rows, with `label_names` and `feature_names`."""
-        return Preprocessing.from_dict(read_json(self.folder / files.PREPROCESSING))
+        fitted = Preprocessing.from_dict(read_json(self.folder / files.PREPROCESSING))
+        # The settings say the same as the file, which in format 1 does not hold these.
+        unset = [name for name in _ALSO_SETTINGS if getattr(fitted, name) is None]
+        values: dict[str, Any] = {name: self.settings.get(name) for name in unset}
+        return replace(fitted, **values)
 
     @cached_property
     def simulation(self) -> Simulation:
@@ -150,6 +157,8 @@ class LoadedRun(RunFolder):
     def predict(self, rows: Any, client: str | int | None = None) -> np.ndarray:
         """For each raw row, its most likely class by name where classes have names, or its value.
 
+        A multilabel task gives a row of zeros and ones.
+
         Args:
             rows: For a table, a CSV or Parquet file, a data frame or `{column: values}`. For
                 text, a list of strings. Otherwise an array shaped like the `x` that was read.
@@ -163,8 +172,7 @@ class LoadedRun(RunFolder):
 
     def _build(self) -> Simulation:
         data, made_in_python = self._given.get("data"), "data" in self.objects
-        without_source = self.settings.get("dataset") == "custom" and not self.settings.get("data")
-        if data is None and (made_in_python or without_source):
+        if data is None and made_in_python:
             raise UsageError(
                 f"The data of {self.folder} was made in Python. Give it to load_run as data=."
             )
@@ -211,7 +219,10 @@ class LoadedRun(RunFolder):
         """Stands in for the training data where only its shapes and its coding matter."""
         if "examples" not in self.config:
             raise UsageError(f"{self.folder / files.CONFIG} does not describe the run's examples.")
-        return stand_in(self.config["examples"], self.preprocessing)
+        fitted = self.preprocessing
+        if self.settings.get("loss"):  # with which `make_task` standardized no targets
+            fitted = replace(fitted, target_mean=None, target_std=None)
+        return stand_in(self.config["examples"], fitted)
 
     @cached_property
     def _predictor(self) -> Predictor:
@@ -232,7 +243,9 @@ class LoadedRun(RunFolder):
             left_out.update(one.name for one in declared(Training))
         resolved = self.config["resolved"]
         settings = {name: self._setting(name) for name in self.settings.keys() - left_out}
-        settings |= {"chunk_size": resolved["chunk_size"], "task": resolved["task"], "debug": False}
+        settings |= {"chunk_size": resolved["chunk_size"], "debug": False}
+        if not isinstance(settings["model"], Task):
+            settings["task"] = resolved["task"]
         # The recorded paths may be relative to another folder.
         settings["data"] = resolved.get("data", self.settings.get("data"))
         settings["test_sets"] = resolved.get("test_set_paths") or None

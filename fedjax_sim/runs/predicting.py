@@ -9,7 +9,9 @@ import numpy as np
 
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.task import Examples, Model, Task
-from fedjax_sim.data.federated import FederatedData, Scaling, Split
+from fedjax_sim.data.columns import as_numbers
+from fedjax_sim.data.federated import FederatedData, Split
+from fedjax_sim.data.prepare.scaling import scaling_of
 from fedjax_sim.data.preprocessing import Preprocessing
 from fedjax_sim.engine.columns import decode
 
@@ -21,7 +23,8 @@ class Predictor:
 
     def __init__(self, task: Task, reference: FederatedData) -> None:
         self.task, self._fitted = task, reference.preprocessing
-        self._shape = reference.splits["train"].fields["x"].shape[1:]
+        trained = reference.splits["train"].fields["x"]
+        self._shape, self._stored_type = trained.shape[1:], trained.dtype
 
         @jax.jit
         def outputs(model: Model, x: jax.Array, count: jax.Array) -> jax.Array:
@@ -35,6 +38,8 @@ class Predictor:
         outputs, kind, fitted = self._outputs(model, rows), self.task.kind, self._fitted
         if kind == "regression":
             return outputs
+        if kind == "multilabel":
+            return (outputs >= 0).astype(int)
         classes = (outputs >= 0).astype(int) if kind == "binary" else outputs.argmax(axis=-1)
         names = fitted.label_names or (fitted.vocabulary if kind == "next_token" else None)
         return classes if names is None else np.array(names)[classes]
@@ -43,11 +48,15 @@ class Predictor:
         if self.task.kind == "regression":
             raise UsageError("A regression has no classes. Use predict.")
         logits = self._outputs(model, rows)
+        if self.task.kind == "multilabel":
+            return np.asarray(jax.nn.sigmoid(logits))
         if self.task.kind == "binary":
             logits = np.stack([np.zeros_like(logits), logits], axis=-1)
         return np.asarray(jax.nn.softmax(logits))
 
     def _outputs(self, model: Model, rows: Any) -> np.ndarray:
+        if not (self._fitted.features or self._fitted.tokenizer):
+            self._check_scale(as_numbers(rows, "x"))
         x = self._fitted.apply(rows)
         # A picture may come flat, or without its one channel.
         plain = [tuple(size for size in shape if size > 1) for shape in (x.shape[1:], self._shape)]
@@ -67,6 +76,21 @@ class Predictor:
             pieces.append(np.asarray(self._run(model, padded, len(x) - first)))
         return np.concatenate(pieces)[: len(x)]
 
+    def _check_scale(self, x: np.ndarray) -> None:
+        """Refuses pictures that are likely to be on another scale than the training data's."""
+        scales_bytes = self._stored_type == np.uint8 and self._fitted.scale not in (None, (1.0,))
+        if scales_bytes and (x.dtype.kind in "fb" or (x != x.astype(np.uint8)).any()):
+            raise UsageError(
+                "The model was trained on bytes, which it scales itself, and these rows are of "
+                f"type {x.dtype}. Give whole numbers from 0 to 255, as uint8."
+            )
+        is_unscaled = self._stored_type.kind == "f" and self._fitted.scale is None
+        if is_unscaled and x.dtype == np.uint8 and x.max(initial=0) > 127:
+            raise UsageError(
+                "These rows are bytes, and the model was trained on floats. Convert the bytes to "
+                "floats on the training data's scale."
+            )
+
 
 def stand_in(examples: Mapping[str, Any], fitted: Preprocessing) -> FederatedData:
     """Data of one example, with the shapes and the coding that config.json gives as `examples`."""
@@ -77,12 +101,11 @@ def stand_in(examples: Mapping[str, Any], fitted: Preprocessing) -> FederatedDat
     if examples["vocab_size"] and fitted.vocabulary is None:
         # The user's own token ids, whose number follows from the largest.
         fields["x"] = np.full(fields["x"].shape, examples["vocab_size"] - 1)
-    scaled = fitted.scale is not None
     return FederatedData(
         client_ids=np.array(["0"]),
         splits={"train": Split(fields, np.array([0, 1]))},
         num_classes=examples["num_classes"],
         label_names=fitted.label_names,
-        scaling=Scaling(np.array(fitted.scale), np.array(fitted.shift)) if scaled else None,
+        scaling=scaling_of(fitted),
         preprocessing=fitted,
     )

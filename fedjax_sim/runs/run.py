@@ -162,7 +162,8 @@ class Run:
         """Refuses another run, and finds out where this one stands."""
         if earlier is None:
             return
-        resuming.check_settings(earlier, self._settings)
+        self._description["defaults"] = dict(earlier.defaults)
+        resuming.check_settings(earlier, self._description["settings"])
         resuming.check_simulation(earlier, self._description)
         if resuming.has_ended(earlier, self.options.rounds):
             if (last := earlier.summary["rounds"]) in self._checkpoints.rounds():
@@ -253,7 +254,7 @@ class Run:
         costs = simulation.costs() if status == "finished" else {}
         guess = self._against_constant_guess() if status == "finished" else {}
         num_params = trees.size(simulation.model(self.state).params)
-        progress = self._settled()
+        progress, positive = self._settled(), self._description["resolved"]["positive_label"]
         best = {"best_round": progress.best_round, f"best_{key}": progress.best_score}
         if guarantee := simulation.algorithm.guarantee:
             costs = {
@@ -267,6 +268,7 @@ class Run:
                 "num_clients": simulation.data.num_clients,
                 "num_examples": simulation.data.num_examples,
                 "num_params": num_params,
+                **({"positive_label": positive} if positive is not None else {}),
                 **progress.scores,
                 **guess,
                 **(best if key else {}),

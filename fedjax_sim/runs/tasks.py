@@ -1,7 +1,7 @@
 """Makes a Task that fits a data set."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,12 +10,15 @@ import numpy as np
 
 from fedjax_sim.core.errors import UsageError, check_choice, check_kind
 from fedjax_sim.core.task import Examples, Metric, Task
+from fedjax_sim.data.columns import are_indicators
+from fedjax_sim.data.config import parse_names
 from fedjax_sim.data.federated import FederatedData
+from fedjax_sim.data.labels import positive_class, special_ids
 from fedjax_sim.engine.backend.jax_settings import configure_jax
 from fedjax_sim.engine.checks import check_kinds
 from fedjax_sim.engine.columns import decode
 from fedjax_sim.models.catalog import MODELS
-from fedjax_sim.models.objectives import OBJECTIVES
+from fedjax_sim.models.objectives import OBJECTIVES, Labels, Objective
 from fedjax_sim.models.spec import ModelSpec
 from fedjax_sim.models.tasks import build_task, check_scores
 from fedjax_sim.runs.names import resolve
@@ -27,7 +30,7 @@ def make_task(
     kind: str | None = None,
     *,
     loss: Callable[[jax.Array, Examples], jax.Array] | str | None = None,
-    metrics: Mapping[str, Metric] | str | None = None,
+    metrics: Mapping[str, Metric] | Sequence[str] | str | None = None,
     summed_loss: bool | None = None,
 ) -> Task:
     """Gives a model its purpose on some data.
@@ -38,31 +41,31 @@ def make_task(
             starts from the weights it has; all the others are drawn from the simulation's seed.
             A Task gives that Task, with the loss and metrics given here.
         data: Tells the shapes of inputs and outputs.
-        kind: "multiclass", "binary", "regression" or "next_token". By default regression if the
-            data has no classes, next_token if each label is a sequence of them, else multiclass.
-        loss: (outputs, examples) -> [rows], in place of that kind's loss.
-        metrics: More metrics by name. These and the loss may be named as "module:name".
+        kind: "multiclass", "binary", "multilabel", "regression" or "next_token". By default
+            multilabel if each label is a row of zeros and ones, regression if the data has no
+            classes, next_token if each label is a sequence of them, and else multiclass.
+        loss: (outputs, examples) -> [rows], or its "module:name", in place of that kind's loss.
+            A regression's targets are then not standardized.
+        metrics: More metrics: a dict of Metrics, or names in a list or with commas. A name is that
+            of a standard metric, such as "macro_f1" or "top_5_accuracy", or a dict's "module:name".
         summed_loss: Train on a batch's summed loss. By default the model's own attribute of that
             name, or False.
     """
     check_kinds(data=data)
-    loss, metrics = _imported("loss", loss), _imported("metrics", metrics)
-    _check_objects(loss, metrics)
+    loss = _imported_loss(loss)
     configure_jax()  # building a model compiles its initializers
     fields = data.splits["train"].fields
-    label_shape = fields["y"].shape[1:]
     if isinstance(model, Task):
         if kind not in (None, model.kind):
             raise UsageError(f"The Task is {model.kind}, and cannot be made {kind}.")
-        return _revised(model, _sample(data), loss, metrics or {}, summed_loss)
-    if kind is None:
-        of_classes = "next_token" if math.prod(label_shape) > 1 else "multiclass"
-        kind = "regression" if data.num_classes is None else of_classes
-    check_choice("task", kind, OBJECTIVES)
-    objective = OBJECTIVES[kind](data.num_classes, label_shape)
+        more = _metrics(metrics, lambda: _objective(model.kind, data))
+        return _revised(model, _sample(data), loss, more, summed_loss)
+    kind = kind or _default_kind(data)
+    standard = objective = _objective(kind, data, standardize_targets=loss is None)
+    more = _metrics(metrics, lambda: standard)
     # A kind's own way to report its loss does not hold for the user's loss.
     kept = {name: one for name, one in objective.metrics.items() if not loss or name != "loss"}
-    objective = objective._replace(loss=loss or objective.loss, metrics={**kept, **(metrics or {})})
+    objective = objective._replace(loss=loss or objective.loss, metrics={**kept, **more})
     spec = ModelSpec(
         input_shape=fields["x"].shape[1:],
         num_outputs=math.prod(objective.output_shape) // objective.positions,
@@ -91,18 +94,63 @@ def _sample(data: FederatedData) -> Examples:
     return Examples(decode(blank, data.scaling), jax.random.key(0))
 
 
-def _imported(what: str, given: Any) -> Any:
-    if isinstance(given, str) and ":" not in given:
-        raise UsageError(f"{what} is {given!r}, and should read module:name, as in mine:{what}.")
-    return resolve(what, given, {}) if isinstance(given, str) else given
+def _default_kind(data: FederatedData) -> str:
+    y = data.splits["train"].fields["y"]
+    if (data.num_classes or 2) <= 2 and data.vocabulary is None and are_indicators(y):
+        return "multilabel"
+    if data.num_classes is None:
+        return "regression"
+    return "next_token" if math.prod(y.shape[1:]) > 1 else "multiclass"
 
 
-def _check_objects(loss: Any, metrics: Any) -> None:
+def _objective(kind: str, data: FederatedData, *, standardize_targets: bool = True) -> Objective:
+    check_choice("task", kind, OBJECTIVES)
+    y, fitted = data.splits["train"].fields["y"], data.preprocessing
+    labels = Labels(data.num_classes, y.shape[1:])
+    if kind == "multilabel" and not are_indicators(y):
+        raise UsageError(
+            "A multilabel task needs a row of zeros and ones as each example's label, in an array "
+            f"of shape [examples, classes]. These labels have the shape {y.shape}, or other values."
+        )
+    if kind == "binary" and data.num_classes == 2:
+        labels = labels._replace(positive=positive_class(data))
+    elif kind == "next_token" and len(y.shape) == 2:
+        padding, unknown = special_ids(data)
+        labels = labels._replace(padding=padding, unknown=unknown)
+    elif standardize_targets:
+        labels = labels._replace(mean=fitted.target_mean, std=fitted.target_std)
+    return OBJECTIVES[kind](labels)
+
+
+def _imported_loss(loss: Any) -> Any:
+    if isinstance(loss, str):
+        if ":" not in loss:
+            raise UsageError(f"loss is {loss!r}, and should read module:name, as in mine:loss.")
+        loss = resolve("loss", loss, {})
     check_kind("loss", loss, Callable | None, "a function of (outputs, examples)")
-    check_kind("metrics", metrics, Mapping | None, "a dict from names to Metrics")
-    for name, metric in (metrics or {}).items():
+    return loss
+
+
+def _metrics(given: Any, objective: Callable[[], Objective]) -> dict[str, Metric]:
+    """The Metrics that the argument `metrics` of `make_task` stands for."""
+    names = parse_names(given) if isinstance(given, str) else given
+    if isinstance(names, list | tuple) and all(isinstance(name, str) for name in names):
+        found: dict[str, Metric] = {}
+        for name in names:
+            if ":" in name:
+                found |= _checked(resolve("metrics", name, {}))
+            else:
+                found[name] = objective().metric(name)
+        return found
+    return {} if given is None else _checked(given)
+
+
+def _checked(metrics: Any) -> dict[str, Metric]:
+    check_kind("metrics", metrics, Mapping, "a dict from names to Metrics")
+    for name, metric in metrics.items():
         wanted = "a Metric, as from Metric.of_means(statistic)"
         check_kind(f"The metric {name!r}", metric, Metric, wanted)
+    return dict(metrics)
 
 
 def _revised(

@@ -60,16 +60,17 @@ def train(
 def make_run(config: RunConfig) -> Run:
     """The Run of some settings. A folder with other settings is refused before any data loads."""
     config = built = with_algorithm_defaults(config)
-    options, settings = config.options, config.settings()
+    options = config.options
     with hosts.refusing_together():  # one host may lack the data
         if options.out is not None and (
             earlier := resuming.find_run(Path(options.out).expanduser())
         ):
-            resuming.check_settings(earlier, settings)
+            config = config.with_defaults(earlier.defaults)
+            resuming.check_settings(earlier, config.settings())
             recorded = earlier.config.get("resolved", {}).get("chunk_size", 0)
             built = replace(config, chunk_size=config.chunk_size or recorded)  # it affects rounding
         simulation = make_simulation(built)
-    return Run(simulation, options, settings)
+    return Run(simulation, options, config.settings())
 
 
 def _execute(run: Run, callback: Callback | None) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data.config import DataConfig
 from fedjax_sim.data.federated import FederatedData
 from fedjax_sim.data.loading import load, load_data, rearrange
+from fedjax_sim.data.prepare.scaling import with_default_scaling
 
 X, Y = np.arange(600.0).reshape(300, 2), np.arange(300) % 3
 TEST = -X[:60], Y[:60]
@@ -27,8 +28,9 @@ def test_arrays_are_arranged_exactly_as_the_same_arrays_in_files(tmp_path, offic
         np.savez(tmp_path / "test.npz", x=TEST[0], y=TEST[1])
     expected = load_data("custom", tmp_path, cache=False, **settings).fingerprint
     arrays = FederatedData.from_arrays(X, Y, test=TEST if official else None)
-    assert rearrange(arrays, **settings).fingerprint == expected
-    assert load(DataConfig("custom", **settings), arrays).fingerprint == expected
+    config = DataConfig("custom", **settings)
+    for data in (rearrange(arrays, **settings), load(config, arrays)):
+        assert with_default_scaling(data, config).fingerprint == expected
 
 
 def test_without_settings_only_data_without_clients_is_changed():

@@ -101,7 +101,7 @@ def test_hugging_face_splits_and_class_names_are_kept(tmp_path):
         table = table.replace_schema_metadata({"huggingface": json.dumps(names)})
         pq.write_table(table, tmp_path / f"{part}-00000-of-00001.parquet")
     data = load_data("custom", tmp_path, label_column="label", partition="iid", num_clients=2)
-    assert (data.label_names, data.scaling.scale) == (("cat", "dog"), 1)
+    assert (data.label_names, data.scaling.scale) == (("cat", "dog"), 1 / 255)
     np.testing.assert_array_equal(data.server_test["x"], PAGES[..., None])
 
 

@@ -79,7 +79,7 @@ def test_a_column_keeps_its_kind_from_training(read):
 
 def test_labels_that_are_numbers_keep_their_coding_where_only_one_occurs(read):
     visits = VISITS.replace(",no\n", ",1\n").replace(",yes\n", ",2\n")
-    assert examples(read("age,ward,ill\n3,north,1\n", visits, task="binary"))[1] == [0]
+    assert examples(read("age,ward,ill\n3,north,2\n", visits, task="binary"))[1] == [0]
     with pytest.raises(UsageError, match="label '0', which is not a class"):
         read("age,ward,ill\n3,north,0\n", visits, task="binary")
     assert examples(read("age,ward,ill\n3,north,0.5\n", visits, task="regression"))[1] == [0.5]
@@ -104,7 +104,7 @@ def test_a_table_that_does_not_fit_is_refused_by_name(read, new, message):
 
 def test_a_matrix_stands_for_a_tables_columns_only_if_encoding_changes_none(read, tmp_path):
     np.savez(tmp_path / "n.npz", x=[[7.0]], ill=["no"])
-    plain = {"drop_columns": "id,ward", "standardize": None}
+    plain = {"drop_columns": "id,ward", "standardize": False}
     assert examples(read(tmp_path / "n.npz", **plain)) == ([[7]], [0])
     with pytest.raises(UsageError, match="no column 'age'"):
         read(tmp_path / "n.npz", drop_columns="id,ward")

@@ -33,7 +33,8 @@ HEADER, ROWS = CLEAN.split("\n", 1)
 
 
 def load(path, **settings):
-    return load_data("custom", path, **{"split": "1", "cache": False, **settings})
+    unchanged = {"split": "1", "standardize": False, "cache": False}
+    return load_data("custom", path, **unchanged | settings)
 
 
 def assert_is_the_clean_table(data):
@@ -121,7 +122,7 @@ def test_a_folder_has_one_table_for_each_client_each_saved_in_its_own_way(tmp_pa
         ("client,day,y\na,2024-01-31,0\na,2024-02-01,1\n", "'2024-01-31' in 'day' is not a plain"),
         ("client;cost;y\na;1,234;0\na;2,500;1\n", "'1,234'.*--decimal"),
         ("client;cost;y\na;1.234;0\na;17;1\n", "'1.234'.*--decimal"),
-        ("client,id,y\n" + "".join(f"a,p{i},0\n" for i in range(30)), "'id'.*like an id"),
+        ("client,name,y\n" + "".join(f"a,p{i},0\n" for i in range(30)), "'name'.*like an id"),
         (CLEAN.replace("north", "n\xf6rth").encode("cp1252"), "--encoding"),
         (CLEAN.encode("utf-16-le"), "--encoding"),
         ("client,v,split,y\na,1,train,0\na,2,dev,1\n", "line 3, client 'a'.*'dev' is not train"),
@@ -312,12 +313,15 @@ def test_what_was_fitted_on_all_rows_is_not_split_afterwards(tmp_path, write):
     table = write("t.csv", "client,v,y\n" + "".join(f"a,{v},0\n" for v in range(10)))
     np.savez(arrays := tmp_path / "t.npz", x=np.arange(10.0)[:, None], y=[0] * 10, client=[0] * 10)
     for file in (table, arrays):
-        for settings in ({"standardize": True}, {"impute": "mean"}):
+        for settings, later in (({"standardize": True}, False), ({"impute": "mean"}, None)):
             whole = load(file, **settings)
             assert rearrange(whole, split="1", partition="iid", num_clients=2).num_clients == 2
             with pytest.raises(UsageError, match="before any split"):
-                rearrange(whole)
-    data = rearrange(load(table), standardize=True)
-    trained = data.splits["train"].fields["x"]
-    expected = (9 - trained.mean()) / trained.std()
-    assert data.preprocessing.apply({"v": [9]}).item() == pytest.approx(expected, rel=1e-5)
+                rearrange(whole, standardize=later)
+    for data in (
+        rearrange(load(table), standardize=True),
+        rearrange(load(table, standardize=True)),
+    ):
+        trained = data.splits["train"].source_rows  # which are also the values
+        expected = (9 - trained.mean()) / trained.std()
+        assert data.preprocessing.apply({"v": [9]}).item() == pytest.approx(expected, rel=1e-5)

@@ -45,7 +45,7 @@ def test_a_prepared_store_opens(name):
 
 
 def test_a_saved_partition_gives_each_client_the_same_examples():
-    data = fs.load_data(**samples.CLINICS, partition="file:partition.json")
+    data = fs.load_data(**samples.CLINICS, partition="file:partition.json", standardize=False)
     assert_matches(samples.read_data(data), of_release("partition"))
 
 

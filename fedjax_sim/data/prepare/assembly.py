@@ -12,18 +12,19 @@ from fedjax_sim.data.columns import (
     Categorical,
     Column,
     Windows,
+    are_indicators,
     as_classes,
     as_ids,
     as_numbers,
     offsets_of,
 )
 from fedjax_sim.data.config import DataConfig, parse_partition
-from fedjax_sim.data.federated import FederatedData, Scaling, Split
+from fedjax_sim.data.federated import FederatedData, Split
 from fedjax_sim.data.parts import SERVER, SPLIT_NAMES, TRAIN
 from fedjax_sim.data.pool import Pool
 from fedjax_sim.data.prepare import features, partition_file, vocabulary
 from fedjax_sim.data.prepare.layout import Layout, arrange
-from fedjax_sim.data.preprocessing import Preprocessing
+from fedjax_sim.data.prepare.scaling import may_be_ids, scaling_of
 
 _MAX_TEXT_CLASSES = 10_000
 _CLIENT_SETTINGS = ("partition", "num_clients", "sample_fraction", "min_samples", "data_seed")
@@ -37,6 +38,8 @@ def assemble(pool: Pool, config: DataConfig, given: DataConfig) -> FederatedData
         config: The settings, with the data set's defaults filled in.
         given: Only the settings that the user gave.
     """
+    if given.task is None and config.task == "multiclass" and are_indicators(pool.fields["y"]):
+        config = replace(config, task="multilabel")
     pool = number_labels(pool, config)
     labels = getattr(pool.fields["y"], "codes", pool.fields["y"])
     name, argument = parse_partition(config.partition or "natural")
@@ -68,12 +71,19 @@ def number_labels(pool: Pool, config: DataConfig) -> Pool:
                 f"The labels have {len(names):,} different texts, past the limit of "
                 f"{_MAX_TEXT_CLASSES:,}. Check --label_column."
             )
+    if config.task == "multilabel":
+        if not are_indicators(labels):
+            raise UsageError(
+                "--task=multilabel needs a row of zeros and ones as each example's label: an array "
+                "of shape [examples, classes], or several columns, as in --label_column=a,b,c."
+            )
+        return replace(pool.with_fields(y=as_classes(labels)), num_classes=2)
     if labels.shape[1:] == (1,) and config.task != "next_token":
         labels = labels[:, 0]
     if labels.ndim > 1 and config.task != "next_token":
         raise UsageError(
             f"Each label has shape {labels.shape[1:]}, and --task={config.task} needs one class "
-            "number. Turn one-hot labels into numbers, or choose regression or next_token."
+            "number. Turn one-hot labels into numbers, or choose another --task."
         )
     labels = as_classes(labels)
     if names is None and (low := labels.min()) < (high := labels.max()):
@@ -117,27 +127,22 @@ def build(
         rows = rows[np.argsort(clients, kind="stable")].astype(_index_type(len(pool)))
         sizes = np.bincount(clients, minlength=len(layout.client_ids))
         splits[SPLIT_NAMES[part]] = Split(gather(pool.fields, rows), offsets_of(sizes), rows)
-    official = np.flatnonzero(pool.parts == SERVER)
+    official, fitted = np.flatnonzero(pool.parts == SERVER), pool.preprocessing
+    waits_for_model = config.data is None or may_be_ids(pool.fields["x"])
+    if not (config.dataset == "custom" and waits_for_model) or config.standardize is False:
+        fitted = replace(fitted, scaling_chosen=True)
     return FederatedData(
         client_ids=layout.client_ids,
         splits=splits,
         server_test=gather(pool.fields, official) if len(official) else None,
         num_classes=pool.num_classes,
         label_names=pool.preprocessing.label_names,
-        scaling=_scaling(pool.preprocessing),
+        scaling=scaling_of(fitted),
         groups=client_groups(pool, layout),
-        preprocessing=pool.preprocessing,
+        preprocessing=fitted,
         notes=pool.notes + layout.notes,
         client_settings=client_settings or {},
     )
-
-
-def _scaling(fitted: Preprocessing) -> Scaling | None:
-    if fitted.scale is None or fitted.shift is None:
-        return None
-    if len(fitted.scale) == 1:
-        return Scaling(fitted.scale[0], fitted.shift[0])
-    return Scaling(np.array(fitted.scale, np.float32), np.array(fitted.shift, np.float32))
 
 
 def client_groups(pool: Pool, layout: Layout) -> np.ndarray | None:

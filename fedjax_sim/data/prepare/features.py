@@ -1,27 +1,43 @@
 """Features as numbers: one-hot coding, imputing and scaling, all fitted on the training rows."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data.columns import Categorical
-from fedjax_sim.data.config import PIXEL_SCALES, DataConfig
+from fedjax_sim.data.config import DataConfig
 from fedjax_sim.data.features import Feature, FeatureColumns, encode
 from fedjax_sim.data.pool import Pool
+from fedjax_sim.data.prepare import scaling
 
 MAX_CATEGORIES = 10_000
-_BLOCK_VALUES = 2**22
+_UNSCALED = (None, "raw", "none")
 
 
 def fit(pool: Pool, train: np.ndarray, config: DataConfig) -> Pool:
     """Fits encoding, imputing and scaling on the rows `train`, and returns a numeric pool."""
+    x, y = pool.fields["x"], pool.fields["y"]
+    is_table = isinstance(x, FeatureColumns)
+    if not is_table:
+        pool = _with_plain_array(pool, train, config)
+    if config.dataset == "custom" and config.data is not None:  # the user's own files
+        keep = scaling.may_be_ids(x)
+        config = scaling.with_defaults(config, pool.fields["x"], y, train, keep_inputs=keep)
+    if is_table:
+        columns = tuple(_fit_column(k, v, train, config) for k, v in x.columns.items())
+        pool = pool.with_fields(x=encode(columns, x)).with_preprocessing(features=columns)
+        pool = pool.with_notes(_features_note(columns))
+    elif not (config.standardize or x.dtype == np.uint8 or config.pixel_scale in _UNSCALED):
+        pool = pool.with_notes("The inputs are not bytes, so they are used as they are, unscaled.")
+    fitted = scaling.fit(pool.preprocessing, pool.fields["x"], y, train, config, is_table=is_table)
+    return replace(pool, preprocessing=fitted)
+
+
+def _with_plain_array(pool: Pool, train: np.ndarray, config: DataConfig) -> Pool:
+    """Imputes an array `x`, and adds the axis that single features and grey pictures lack."""
     x = pool.fields["x"]
-    if isinstance(x, FeatureColumns):
-        fitted = tuple(_fit_column(k, v, train, config) for k, v in x.columns.items())
-        pool = pool.with_fields(x=encode(fitted, x)).with_preprocessing(features=fitted)
-        return pool.with_notes(_features_note(fitted))
     if len(x.shape) == 1:
         x = x[:, None]
     if config.impute is not None and x.dtype.kind == "f":
@@ -32,17 +48,7 @@ def fit(pool: Pool, train: np.ndarray, config: DataConfig) -> Pool:
         pool = pool.with_preprocessing(fill=tuple(fill))
     if isinstance(x, np.ndarray) and x.dtype == np.uint8 and x.ndim == 3:
         x = x[..., None]
-    pool = pool.with_fields(x=x)
-    if config.standardize:
-        mean, std = _moments(x, train)
-        scale, shift = (1 / std).tolist(), (-mean / std).tolist()
-        return pool.with_preprocessing(scale=tuple(scale), shift=tuple(shift))
-    if x.dtype == np.uint8 and (config.pixel_scale or pool.preprocessing.scale is None):
-        factor, offset = PIXEL_SCALES[config.pixel_scale or "raw"]
-        return pool.with_preprocessing(scale=(factor,), shift=(offset,))
-    if config.pixel_scale not in (None, "raw"):
-        return pool.with_notes("The inputs are not bytes, so they are used as they are, unscaled.")
-    return pool
+    return pool.with_fields(x=x)
 
 
 def _features_note(features: Sequence[Feature]) -> str:
@@ -84,19 +90,3 @@ def _fill(what: str, values: np.ndarray, method: str) -> float:
     if not len(known):
         raise UsageError(f"--impute={method}: no training row has a value for {what}.")
     return float(known.mean() if method == "mean" else np.median(known))
-
-
-def _moments(x: Any, train: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and deviation for each index of the last axis, a block at a time."""
-    width = x.shape[-1]
-    step = max(1, _BLOCK_VALUES // int(np.prod(x.shape[1:])))
-    # Sums are taken around one real value, or a large mean would cancel a small deviation.
-    origin = x[train[:1]].reshape(-1, width)[0].astype(np.float64)
-    count, total, squares = 0, np.zeros(width), np.zeros(width)
-    for start in range(0, len(train), step):
-        block = x[train[start : start + step]].reshape(-1, width) - origin
-        count += len(block)
-        total += block.sum(axis=0)
-        squares += np.square(block).sum(axis=0)
-    std = np.sqrt(np.maximum(squares / count - (total / count) ** 2, 0))
-    return origin + total / count, np.where(std > 0, std, 1.0)

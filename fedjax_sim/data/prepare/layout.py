@@ -1,5 +1,6 @@
 """Layout: the client and the split of each example, decided before any example is copied."""
 
+import shlex
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -192,6 +193,8 @@ def _split(
         raise UsageError("--split_gap needs --split_by=order.")
     if len(fractions) == 1:
         return layout
+    if config.split_by is None:
+        _refuse_repeated_ids(pool, layout)
     clients, count = layout.clients, len(layout.client_ids)
     # A window shares tokens with this many of those that follow it.
     overlap = getattr(pool.fields["x"], "length", 0)
@@ -226,6 +229,23 @@ def _split(
             "every part. --split_by=client keeps them."
         )
     return layout
+
+
+def _refuse_repeated_ids(pool: Pool, layout: Layout) -> None:
+    """Refuses the default split where it would put the rows of one id on both sides."""
+    for name, column in pool.ids.items():
+        codes = column.codes[layout.rows]
+        counts = np.bincount(codes + 1)[1:]
+        of_client = np.zeros(len(layout.client_ids), codes.dtype)
+        of_client[layout.clients] = codes
+        # An id with one value in each client names the client or its group, and no person in it.
+        if counts.max(initial=0) > 1 and (of_client[layout.clients] != codes).any():
+            raise UsageError(
+                f"The column {name!r} looks like an id, and {column.names[counts.argmax()][:40]!r} "
+                f"is in {counts.max():,} rows, which a split at random would put on both sides. "
+                f"Pass --split_by={shlex.quote(name)} to keep each id's rows together, or "
+                "--split_by=example if the rows are independent."
+            )
 
 
 def _keys(pool: Pool, by: str) -> np.ndarray:

@@ -48,7 +48,9 @@ def read_layout(file: Path, pool: Pool, labels: np.ndarray, given: DataConfig) -
         raise UsageError(f"{file} was saved from other data: this has {len(labels):,} examples.")
     if (uses := np.bincount(rows)).max() > 1:
         raise UsageError(f"{file} uses row {uses.argmax()} more than once.")
-    if saved.get("labels_sha256") not in (None, hash_labels(labels[rows])):
+    # Two classes may have been saved with their numbers swapped, to make the positive one 1.
+    numberings = [labels[rows], *([1 - labels[rows]] if pool.num_classes == 2 else [])]
+    if saved.get("labels_sha256") not in (None, *map(hash_labels, numberings)):
         raise UsageError(f"{file} was saved from other data: the labels of its rows differ.")
     layout = Layout(rows, np.repeat(clients, sizes), np.repeat(parts, sizes).astype(np.int8), ids)
     trained = rows[layout.parts == TRAIN]

@@ -1,6 +1,5 @@
 """From a Table to a Pool: which column is the client, which the label, and which are features."""
 
-import unicodedata
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,10 +9,11 @@ import numpy as np
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data.columns import Categorical, as_numbers
 from fedjax_sim.data.config import DataConfig, NewDataConfig, parse_names
-from fedjax_sim.data.features import Feature, FeatureColumns, column_key
+from fedjax_sim.data.features import Feature, FeatureColumns, column_key, spelling_key
 from fedjax_sim.data.files import PART_NAMES
 from fedjax_sim.data.pool import Pool
 from fedjax_sim.data.preprocessing import Preprocessing
+from fedjax_sim.data.readers.ids import id_columns, read_ids
 from fedjax_sim.data.tables import cells
 from fedjax_sim.data.tables.features import numeric_columns, read_features
 from fedjax_sim.data.tables.table import Table
@@ -44,6 +44,7 @@ def header_names(config: DataConfig, defaults: DefaultColumns) -> list[str]:
     others = parse_names(config.columns) + parse_names(config.categorical_columns)
     if isinstance(config, NewDataConfig):
         others += [feature.column for feature in config.features or ()]
+    others += parse_names(config.label_column)
     return [*defaults.client, *defaults.label, *others]
 
 
@@ -64,10 +65,10 @@ def to_pool(table: Table, config: DataConfig, defaults: DefaultColumns) -> Pool:
     defaults = defaults.overridden_by(config)
     if client := table.find(*defaults.client):
         table = with_clients(table, client)
-    label = table.require(*defaults.label, flag="label_column")
+    labels = _label_columns(table, config, defaults)
     dropped = {table.find(name) for name in parse_names(config.drop_columns)}
     split = _split_column(table, config)
-    candidates = [name for name in table.columns if name not in {client, label, split, *dropped}]
+    candidates = [name for name in table.columns if name not in {client, *labels, split, *dropped}]
     has_arrays = not all(cells.is_scalar(table.columns[name]) for name in candidates)
     extras = _attribute_columns(table, config, candidates if has_arrays else ())
     candidates = [name for name in candidates if name not in extras.values()]
@@ -75,25 +76,36 @@ def to_pool(table: Table, config: DataConfig, defaults: DefaultColumns) -> Pool:
         named_column(table, name, "categorical_columns", config)
         for name in parse_names(config.categorical_columns)
     }
+    ids = [name for name in id_columns(table, config) if name not in (client, *labels)]
+    if unused := [name for name in ids if name in candidates and name not in declared]:
+        candidates = [name for name in candidates if name not in unused]
     if fitted := _fitted_features(table, config, has_arrays):
         chosen, notes = numeric_columns(table, fitted), table.notes
     else:
-        chosen, notes = _feature_columns(table, config, candidates, dropped, label)
+        chosen, notes = _feature_columns(table, config, candidates, dropped, labels)
+        if unused and not (config.columns or has_arrays):
+            notes += (f"Left out as ids, unless --columns lists them: {', '.join(unused[:10])}.",)
     undeclared = [
         name
-        for name in (*chosen, label)
+        for name in (*chosen, *labels)
         if name not in declared and cells.is_scalar(table.columns[name])
     ]
-    table = cells.with_plain_numbers(table, undeclared, config.decimal)
+    usual = config.usual_decimal if isinstance(config, NewDataConfig) else None
+    table = cells.with_plain_numbers(table, undeclared, config.decimal, usual)
     fields = {
         "x": read_features(table, fitted) if fitted else _inputs(table, chosen, declared, config),
-        "y": _labels(table, label, label in declared, config),
+        "y": _labels(table, labels, declared, config),
         **{role: _required_categories(table, name) for role, name in extras.items()},
     }
     pool = Pool(
         fields,
         table.clients,
-        preprocessing=Preprocessing(label_names=table.class_names.get(label)),
+        ids=read_ids(table, [name for name in ids if name not in extras.values()]),
+        preprocessing=Preprocessing(
+            label_names=table.class_names.get(labels[0]) if len(labels) == 1 else None,
+            decimal=table.decimal,
+            encoding=config.encoding,
+        ),
         notes=notes,
     )
     return pool if split is None else _with_split(pool, table, split)
@@ -120,10 +132,17 @@ def check_spelling(pool: Pool, config: DataConfig, defaults: DefaultColumns) -> 
 def _similar_spellings(column: Any) -> str | None:
     seen: dict[str, str] = {}
     for value in column.names if isinstance(column, Categorical) else ():
-        plain = unicodedata.normalize("NFKC", value).casefold().rstrip(".")
-        if (other := seen.setdefault(plain, value)) != value:
+        if (other := seen.setdefault(spelling_key(value), value)) != value:
             return f"{other!r} and {value!r}"
     return None
+
+
+def _label_columns(table: Table, config: DataConfig, defaults: DefaultColumns) -> list[str]:
+    """The label's column, or the several that `label_column` lists."""
+    listed = parse_names(config.label_column)
+    if len(listed) < 2 or table.find(*defaults.label):
+        return [table.require(*defaults.label, flag="label_column")]
+    return list(dict.fromkeys(table.require(name, flag="label_column") for name in listed))
 
 
 def _attribute_columns(
@@ -143,12 +162,16 @@ def _attribute_columns(
 
 
 def _feature_columns(
-    table: Table, config: DataConfig, candidates: list[str], dropped: set[str | None], label: str
+    table: Table,
+    config: DataConfig,
+    candidates: list[str],
+    dropped: set[str | None],
+    labels: list[str],
 ) -> tuple[list[str], tuple[str, ...]]:
     """Chooses the columns of `x`. Also returns the table's notes, with one on unused columns."""
     chosen = [table.require(name, flag="columns") for name in parse_names(config.columns)]
-    if label in chosen:
-        raise UsageError(f"--columns has the label {label!r}, which would give the answer away.")
+    if both := [name for name in labels if name in chosen]:
+        raise UsageError(f"--columns has the label {both[0]!r}, which would give the answer away.")
     notes = table.notes
     arrays = [name for name in candidates if not cells.is_scalar(table.columns[name])]
     if not chosen and arrays:
@@ -209,10 +232,17 @@ def _required_categories(table: Table, name: str) -> Categorical:
 
 
 def _labels(
-    table: Table, name: str, declared: bool, config: DataConfig
+    table: Table, names: list[str], declared: set[str | None], config: DataConfig
 ) -> np.ndarray | Categorical:
     labels: np.ndarray | Categorical
-    if declared:
+    if len(names) > 1:
+        columns = {
+            one: cells.numbers(table, one, "Several labels must be numbers.") for one in names
+        }
+        for one, column in columns.items():
+            cells.require_values(table, one, column, _FILL_IN)
+        return np.stack(list(columns.values()), axis=1)
+    if (name := names[0]) in declared:
         return _required_categories(table, name)
     if not cells.is_scalar(table.columns[name]):
         labels = as_numbers(table.columns[name][:], name)

@@ -92,11 +92,13 @@ def require_values(table: Table, name: str, column: np.ndarray | Categorical, re
         raise UsageError(f"{table.where(row)}: a value of {name!r} is missing. {remedy}")
 
 
-def with_plain_numbers(table: Table, names: Sequence[str], decimal: str | None) -> Table:
+def with_plain_numbers(
+    table: Table, names: Sequence[str], decimal: str | None, usual: str | None = None
+) -> Table:
     """Rewrites numbers such as 1.234,5 and 1,234.5 in the columns `names` as 1234.5.
 
     `decimal` is "point" or "comma". With None the mark is inferred from the numbers, and a file
-    with only ambiguous ones, such as 1,234, is refused.
+    with only ambiguous ones, such as 1,234, has the `usual` mark or is refused.
     """
     marked = f"[.,\u2212{_SPACERS}]"
     cells = {
@@ -104,7 +106,8 @@ def with_plain_numbers(table: Table, names: Sequence[str], decimal: str | None) 
         for name in names
         if _is_text(raw := _arrow(table, name)) and pc.any(_matches(raw.unique(), marked)).as_py()
     }
-    mark = _MARKS[decimal] if decimal else _infer_decimal_mark(table, cells)
+    decimal = decimal or _infer_decimal(table, cells, usual)
+    mark = _MARKS[decimal or "point"]
     for name, column in cells.items():
         if pc.any(_matches(column, rf"[,{_SPACERS}]" if mark == "." else r"\d")).as_py():
             plain = pc.replace_substring_regex(column, f"[{_thousands_mark(mark)}{_SPACERS}]", "")
@@ -113,10 +116,10 @@ def with_plain_numbers(table: Table, names: Sequence[str], decimal: str | None) 
             if (invalid := _mask(pc.and_not(_matches(column, _NUMBER), valid))).any():
                 raise _not_a_number(table, name, int(invalid.argmax()))
             cells[name] = pc.if_else(valid, plain, column)
-    return replace(table, columns={**table.columns, **cells})
+    return replace(table, columns={**table.columns, **cells}, decimal=decimal)
 
 
-def _infer_decimal_mark(table: Table, cells: dict[str, pa.Array]) -> str:
+def _infer_decimal(table: Table, cells: dict[str, pa.Array], usual: str | None) -> str | None:
     first: dict[str, str] = {}  # for each reading, the first cell that allows only that one
     for name, column in cells.items():
         if "." in first and not pc.any(pc.match_substring(column, ",")).as_py():
@@ -131,12 +134,12 @@ def _infer_decimal_mark(table: Table, cells: dict[str, pa.Array]) -> str:
                 first[kind] = f"{table.where(row)} has {column[row].as_py()!r} in {name!r}"
     if "." in first and "," in first:
         raise UsageError(f"The decimal mark is not the same: {first['.']}, and {first[',']}.")
-    if set(first) == {"?"}:
+    if set(first) == {"?"} and usual is None:
         raise UsageError(
             f"{first['?']}, whose mark could be for decimals or for thousands. Say what the "
             "decimal mark is with --decimal=point or --decimal=comma."
         )
-    return "," if "," in first else "."
+    return "comma" if "," in first else "point" if "." in first else usual
 
 
 def _number_pattern(mark: str) -> str:

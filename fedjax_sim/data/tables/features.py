@@ -1,6 +1,9 @@
 """Reads the feature columns that were fitted on the training data from a further table."""
 
+import logging
 import os
+import re
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,14 +13,27 @@ import pyarrow as pa
 
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data.columns import Categorical
-from fedjax_sim.data.features import Feature, FeatureColumns, encode
+from fedjax_sim.data.features import (
+    Feature,
+    FeatureColumns,
+    encode,
+    spelling_key,
+    unknown_categories,
+)
 from fedjax_sim.data.files import suffix
 from fedjax_sim.data.tables import cells, csv, parquet
 from fedjax_sim.data.tables.table import Table
 
+_log = logging.getLogger(__name__)
 
-def encode_rows(rows: Any, features: Sequence[Feature]) -> np.ndarray:
-    """Encodes a CSV or Parquet file, a data frame or `{column: values}` as [rows, features]."""
+
+def encode_rows(
+    rows: Any, features: Sequence[Feature], decimal: str | None, encoding: str | None
+) -> np.ndarray:
+    """Encodes a CSV or Parquet file, a data frame or `{column: values}` as [rows, features].
+
+    `decimal` and `encoding` are those of the training files. Unknown categories log a warning.
+    """
     if not isinstance(rows, str | os.PathLike):
         try:
             arrow = pa.table(rows)
@@ -27,9 +43,12 @@ def encode_rows(rows: Any, features: Sequence[Feature]) -> np.ndarray:
     elif suffix(Path(rows)) in parquet.SUFFIXES:
         table = parquet.read_table(Path(rows))
     else:
-        table = csv.read_table(Path(rows), [feature.column for feature in features])
-    table = cells.with_plain_numbers(table, numeric_columns(table, features), None)
-    return encode(features, read_features(table, features))
+        table = csv.read_table(Path(rows), [feature.column for feature in features], encoding)
+    table = cells.with_plain_numbers(table, numeric_columns(table, features), None, decimal)
+    columns = read_features(table, features)
+    for note in unknown_categories(features, columns):
+        _log.warning(note)
+    return encode(features, columns)
 
 
 def numeric_columns(table: Table, features: Sequence[Feature]) -> list[str]:
@@ -43,10 +62,33 @@ def read_features(table: Table, features: Sequence[Feature]) -> FeatureColumns:
     for feature in features:
         name = table.require(feature.column)
         if feature.categories is not None:
-            columns[feature.column] = cells.categories(table, name)
+            columns[feature.column] = _as_in_training(table, name, feature.categories)
             continue
         columns[feature.column] = cells.numbers(table, name, "It was a number in training.")
         if feature.fill is None:
             remedy = "The training data was not imputed, so there is nothing to put in its place."
             cells.require_values(table, name, columns[feature.column], remedy)
     return FeatureColumns(columns, table.origin)
+
+
+def _as_in_training(table: Table, name: str, categories: Sequence[str]) -> Categorical:
+    """Reads a column of categories, and spells each as its look-alike in `categories` is."""
+    column, known, by_key = cells.categories(table, name), set(categories), defaultdict(list)
+    for category in categories:
+        by_key[_loose_key(category)].append(category)
+    spelled = {}
+    for code, value in enumerate(column.names):
+        alike = [value] if value in known else by_key.get(_loose_key(value), [value])
+        if len(alike) > 1:
+            raise UsageError(
+                f"{table.where(int(np.argmax(column.codes == code)))}: {value[:80]!r} in {name!r} "
+                f"could be {alike[0]!r} or {alike[1]!r}, which differ in training."
+            )
+        spelled[value] = alike[0]
+    index = {value: code for code, value in enumerate(dict.fromkeys(spelled.values()))}
+    return Categorical(column.lookup({k: index[v] for k, v in spelled.items()}), tuple(index))
+
+
+def _loose_key(category: str) -> str:
+    """Like `spelling_key`, and also equal for 2 and 2.0, as a spreadsheet may write a number."""
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", spelling_key(category))

@@ -24,6 +24,7 @@ class Table:
         clients: Each row's client, once that is known.
         class_names: The names that the file gives to the numbers in a column, by column.
         semicolons: Whether it is a text file as saved where the decimal mark is a comma.
+        decimal: "point" or "comma", once a setting or the numbers have shown the decimal mark.
         notes: What the user should be told about the reading.
     """
 
@@ -33,6 +34,7 @@ class Table:
     clients: Categorical | None = None
     class_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     semicolons: bool = False
+    decimal: str | None = None
     notes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:

@@ -15,8 +15,8 @@ import numpy as np
 import fedjax_sim
 from fedjax_sim.core.jaxprs import reads_arguments
 from fedjax_sim.core.task import Model, Task
+from fedjax_sim.data import labels
 from fedjax_sim.data.config import parse_test_sets
-from fedjax_sim.data.federated import FederatedData
 from fedjax_sim.data.preprocessing import Preprocessing
 from fedjax_sim.engine.scalars import hparams_at
 from fedjax_sim.engine.simulation import Simulation
@@ -37,11 +37,19 @@ def describe(
     training, hardware = simulation.training, simulation.hardware
     metrics, fields = simulation.task.metrics, data.splits["train"].fields
     guarantee = simulation.algorithm.guarantee
+    fitted = preprocessing_of(simulation)
+    rate = {"client_lr": training.client_lr} if settings["client_lr"] is None else {}
     return {
-        "settings": dict(settings),
+        "settings": {**settings, **rate},
+        "defaults": {},
         "objects": [name for name, value in settings.items() if holds_object(value)],
         "resolved": {
             "task": simulation.task.kind,
+            "client_lr_from_data": bool(rate),
+            "standardize": fitted.is_standardized,
+            "whiten": np.ndim(fitted.scale or ()) == 2,
+            "standardize_targets": fitted.target_std is not None and settings["loss"] is None,
+            **{name: getattr(fitted, name) for name in labels.SETTINGS},
             "algorithm": simulation.algorithm.name,
             "hparams": {name: _plain(value) for name, value in hparams.items()},
             "constants": constants_of(simulation),
@@ -83,13 +91,18 @@ def hparams_after(rounds: int, simulation: Simulation) -> dict[str, float]:
     return hparams_at(simulation.algorithm, simulation.training, max(rounds - 1, 0))
 
 
-def preprocessing_of(data: FederatedData) -> Preprocessing:
-    """With the label names and scaling in force, which data built in Python may have set apart."""
-    scale = shift = None
-    if data.scaling is not None:
-        terms = np.broadcast_arrays(*np.atleast_1d(data.scaling.scale, data.scaling.shift))
-        scale, shift = (tuple(term.astype(float).tolist()) for term in terms)
-    return replace(data.preprocessing, label_names=data.label_names, scale=scale, shift=shift)
+def preprocessing_of(simulation: Simulation) -> Preprocessing:
+    """The data's preprocessing, with the label names, scaling and special labels in force."""
+    data, kind = simulation.data, simulation.task.kind
+    fitted = replace(data.preprocessing, label_names=data.label_names).with_scaling(None, None)
+    if data.scaling is not None:  # which data built in Python may have set apart
+        fitted = fitted.with_scaling(data.scaling.scale, data.scaling.shift)
+    if kind == "binary" and data.num_classes == 2:
+        return replace(fitted, positive_label=labels.class_names(data)[labels.positive_class(data)])
+    if kind == "next_token":
+        padding, unknown = labels.special_ids(data)
+        return replace(fitted, padding_id=padding, unknown_id=unknown)
+    return fitted
 
 
 def _draws_from_key(task: Task) -> bool:

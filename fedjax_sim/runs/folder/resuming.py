@@ -50,14 +50,19 @@ def find_run(folder: Path) -> RunFolder | None:
 
 
 def check_settings(earlier: RunFolder, settings: Mapping[str, Any]) -> None:
-    """Refuses settings that would give other results than the folder's. It needs no data."""
+    """Refuses settings that would give other results than the folder's. It needs no data.
+
+    A `client_lr` that is yet to follow from the data is not compared.
+    """
     now = dict(settings)
     # What the folder does not know came with a later release, and was then as its default is.
     before = {one.name: one.default for one in all_settings()} | dict(earlier.settings)
     for side in (before, now):
+        side |= {k: v for k, v in earlier.defaults.items() if side.get(k) is None}
         if isinstance(side["hparams"], str):
             side["hparams"] = parse_hparams(side["hparams"])
-    _refuse(earlier, before, now, but=MAY_CHANGE.union(_RESOLVED))
+    pending = ["client_lr"] if now["client_lr"] is None else []
+    _refuse(earlier, before, now, but=MAY_CHANGE.union(_RESOLVED, pending))
 
 
 def check_data(earlier: RunFolder, now: str, advice: str = _ADVICE) -> None:

@@ -90,7 +90,7 @@ class Saver:
             last_kept=self._saved,
             tensorboard=options.tensorboard,
         )
-        self.writer.write_preprocessing(preprocessing_of(data).to_dict())
+        self.writer.write_preprocessing(preprocessing_of(simulation).to_dict())
 
     def keep_initial(self, model: Model) -> None:
         """Saves the model that the run started from, which clients hold until they first train."""

@@ -16,13 +16,16 @@ from fedjax_sim.data.catalog import training_defaults
 from fedjax_sim.data.federated import FederatedData
 from fedjax_sim.data.finetuning import FINETUNE, set_aside
 from fedjax_sim.data.loading import load
+from fedjax_sim.data.prepare.scaling import with_default_scaling
 from fedjax_sim.engine.simulation import Simulation
 from fedjax_sim.engine.stepper import check_read
+from fedjax_sim.models.catalog import MODELS, TEXT_MODELS
 from fedjax_sim.runs.diagnostics import disparity
 from fedjax_sim.runs.settings import stages
 from fedjax_sim.runs.settings.algorithms import make_algorithm, needs_data
 from fedjax_sim.runs.settings.config import RunConfig
 from fedjax_sim.runs.settings.processes import connect
+from fedjax_sim.runs.settings.rates import default_client_lr
 from fedjax_sim.runs.tasks import make_task
 
 
@@ -34,19 +37,19 @@ def load_data_of(config: RunConfig) -> FederatedData:
 def make_simulation(config: RunConfig, data: FederatedData | None = None) -> Simulation:
     """Checks all settings, and compiles no round. `data` is `load_data_of(config)`, if at hand."""
     # Most algorithms need no data, and a mistake in one should not wait for a download.
-    loaded = cache(lambda: load_data_of(config) if data is None else data)
+    loaded = cache(lambda: _scaled(config, load_data_of(config) if data is None else data))
     algorithm = _algorithm(config, loaded)
     fleet, sampler = stages.make_fleet(config), stages.make_sampler(config)
     data = _for_finetuning(config, loaded()) if config.options.finetune_steps else loaded()
-    cohort = config.clients_per_round
+    task, cohort = _task(config, data), config.clients_per_round
     sets_own = algorithm.full_participation or algorithm.everyone_by_default or algorithm.guarantee
     if cohort is None and not sets_own:
         cohort = min(training_defaults(config.data.dataset)["clients_per_round"], _trainers(data))
     simulation = Simulation(
-        _task(config, data),
+        task,
         data,
         _private(algorithm, config, data, cohort),
-        _training(config),
+        _training(config, task, data),
         clients_per_round=cohort,
         seed=config.seed,
         sampler=sampler,
@@ -63,7 +66,7 @@ def make_variant(config: RunConfig, base: Simulation) -> Simulation:
     """The Simulation of settings that differ from `base`'s only in the seed and traced numbers."""
     algorithm = _algorithm(config, lambda: base.data)
     algorithm = _private(algorithm, config, base.data, base.clients_per_round)
-    variant = base.variant(algorithm, _training(config), config.seed)
+    variant = base.variant(algorithm, _training(config, base.task, base.data), config.seed)
     _check_tuned(config, variant)
     return variant
 
@@ -96,17 +99,37 @@ def settings_of(simulation: Simulation) -> dict[str, Any]:
     }
 
 
+def _scaled(config: RunConfig, data: FederatedData) -> FederatedData:
+    """Scales arrays for a reference model of numbers. A user's model may rely on their scale."""
+    takes_numbers = isinstance(config.model, str) and config.model in MODELS.keys() - TEXT_MODELS
+    is_custom = config.data.dataset == "custom"
+    return with_default_scaling(data, config.data) if is_custom and takes_numbers else data
+
+
 def _task(config: RunConfig, data: FederatedData) -> Task:
     kind = config.data.task
-    if config.own_data is None and not isinstance(config.model, Task):
+    if (
+        config.data.dataset != "custom"
+        and config.own_data is None
+        and not isinstance(config.model, Task)
+    ):
         kind = kind or training_defaults(config.data.dataset)["task"]
     gaps = disparity(data) if "disparity" in config.options.diagnostic_names else None
     task = make_task(config.model, data, kind, loss=config.loss, metrics=config.metrics)
+    # These settings may have swapped the classes since the user made the Task.
+    may_be_swapped = config.data.positive_label or config.data.task == "binary"
+    if isinstance(config.model, Task) and may_be_swapped and task.kind == "binary":
+        task = make_task(task, data, metrics=["f1"])
     return make_task(task, data, metrics=gaps)
 
 
-def _training(config: RunConfig) -> Training:
+def _training(config: RunConfig, task: Task, data: FederatedData) -> Training:
     training, rounds = config.training, config.options.rounds
+    if training.client_lr is None:
+        cohort = config.clients_per_round or training_defaults("custom")["clients_per_round"]
+        cohort = min(cohort, _trainers(data))
+        rate = default_client_lr(task, data, training.batch_size, cohort)
+        training = replace(training, client_lr=rate)
     return replace(
         training,
         lr_schedule=with_length(training.lr_schedule, rounds),

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import Field, dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields, replace
 from typing import Any
 
 from fedjax_sim.core.errors import UsageError, check_choice, check_kind
@@ -35,8 +35,11 @@ class RunConfig:
     loss: str | Callable[..., Any] | None = setting(
         None, "module:function of (outputs, examples), in place of the task's loss.", imports=True
     )
-    metrics: str | Mapping[str, Any] | None = setting(
-        None, "module:name of a dict of further Metrics by name.", imports=True
+    metrics: str | Sequence[str] | Mapping[str, Any] | None = setting(
+        None,
+        "Further metrics, with commas: macro_f1, balanced_accuracy, top_K_accuracy, perplexity, or "
+        "module:name of a dict of Metrics.",
+        imports=True,
     )
     algorithm: str | Any = setting(
         "fedavg", "An algorithm's name, several joined by +, or module:function.", imports=True
@@ -87,6 +90,9 @@ class RunConfig:
         defaults = dict(training_defaults(dataset))
         # These two depend on the data too, and are settled once it is loaded.
         del defaults["clients_per_round"], defaults["task"]
+        if dataset == "custom" and given.get("task") == "next_token" and "model" not in given:
+            of_text = training_defaults("reddit")  # since logreg cannot predict a sequence
+            defaults |= {name: of_text[name] for name in ("model", "client_lr", "clip_norm")}
         if training is not None:
             check_kind("training", training, Training, "a Training, as in Training(client_lr=0.1)")
             defaults |= vars(training)
@@ -107,6 +113,15 @@ class RunConfig:
             labels=labels,
             **of(cls),
         )
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "RunConfig":
+        """These settings, with a run folder's own `defaults` for those that are not set."""
+
+        def filled(group: Any) -> Any:
+            unset = [one.name for one in declared(type(group)) if getattr(group, one.name) is None]
+            return replace(group, **{name: defaults[name] for name in unset if name in defaults})
+
+        return replace(self, data=filled(self.data), training=filled(self.training))
 
     def values(self) -> dict[str, Any]:
         """The flat settings, with their defaults."""

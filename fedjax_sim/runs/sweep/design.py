@@ -12,9 +12,18 @@ from typing import Any, TypeVar
 from fedjax_sim.core.errors import UsageError, check_choice, check_kind
 from fedjax_sim.core.settings import check_count, setting
 from fedjax_sim.core.training import Training
+from fedjax_sim.data.config import DataConfig
+from fedjax_sim.records import files
+from fedjax_sim.records.reader import RunFolder
 from fedjax_sim.records.sweeps import FINAL, SEEDS, TRIALS, TUNE, Trial, spell
 from fedjax_sim.runs.hparams import UnknownHyperparameterError, parse_hparams
-from fedjax_sim.runs.settings.config import MAY_CHANGE, SETTING_NAMES, RunConfig, all_settings
+from fedjax_sim.runs.settings.config import (
+    MAY_CHANGE,
+    SETTING_NAMES,
+    RunConfig,
+    all_settings,
+    declared,
+)
 from fedjax_sim.runs.settings.recording import recorded
 from fedjax_sim.runs.sweep import grids
 from fedjax_sim.runs.sweep.grids import Axes, Grid
@@ -131,6 +140,7 @@ class Design:
         # A trial keeps its folder when a later grid would have given it another label.
         existing = (folder / TRIALS).iterdir() if (folder / TRIALS).is_dir() else ()
         self._names = {ending(path): path.name for path in existing}
+        self._migrated = _migrated_runs(folder / TRIALS / name for name in self._names.values())
         self.first = {contest: self._first(contest) for contest in self.contests}
         _check_distinct(self.trials)
 
@@ -185,6 +195,17 @@ class Design:
         stage, seeds = (TUNE, contest.tuning) if contest.tuning else (FINAL, contest.final or {})
         return [self._planned(contest, one, stage) for one in grids.points(contest.choices | seeds)]
 
+    def _defaults_for(self, config: RunConfig) -> Mapping[str, Any]:
+        """The defaults that this sweep began with, as the trial with the nearest data had them."""
+        own = vars(config.data)
+
+        def agreement(run: RunFolder) -> int:
+            wanted = own | {k: v for k, v in run.defaults.items() if own.get(k) is None}
+            return sum(run.settings.get(name) == wanted[name] for name in own)
+
+        runs = [run for run in self._migrated if run.settings["dataset"] == config.data.dataset]
+        return max(runs, key=agreement).defaults if runs else {}
+
     def _planned(self, contest: Contest, point: Mapping[str, Any], stage: str) -> Planned:
         paired = {"data_seed": point["seed"]} if self.vary_partition else {}
         point = {**point, **paired}
@@ -199,11 +220,9 @@ class Design:
         several = [name for name in varied if name not in ("seed", *paired) and len(axes[name]) > 1]
         ignored = {"seed", "out", *MAY_CHANGE} - set(several)
         # Defaults are left out, so that a release with one more setting still finds its folders.
-        identity = {
-            name: value
-            for name, value in config.settings().items()
-            if name not in ignored and value != _DEFAULTS[name]
-        }
+        stated = {name for name, value in config.settings().items() if value != _DEFAULTS[name]}
+        config = config.with_defaults(self._defaults_for(config))
+        identity = {k: v for k, v in config.settings().items() if k in stated - ignored}
         identity |= dict.fromkeys(paired, "seed")  # so that all seeds have one digest
         if "training" in several:  # whose fields alone may not tell two schedules apart
             identity["training"] = recorded(varied["training"])
@@ -219,6 +238,14 @@ class Design:
             point,
             replace(config, options=replace(config.options, out=folder)),
         )
+
+
+def _migrated_runs(folders: Iterable[Path]) -> list[RunFolder]:
+    """Of the trials that began under other defaults than today's, one for each kind of data."""
+    runs = (RunFolder(folder) for folder in sorted(folders) if (folder / files.CONFIG).is_file())
+    names = [one.name for one in declared(DataConfig)]
+    by_data = {str([run.settings.get(name) for name in names]): run for run in runs if run.defaults}
+    return list(by_data.values())
 
 
 def ending(folder: Path, *, with_seed: bool = True) -> str | None:

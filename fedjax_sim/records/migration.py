@@ -1,0 +1,44 @@
+"""Brings an older config.json up to date, by writing down the defaults that its run had."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+
+def migrated(config: Mapping[str, Any], preprocessing: Mapping[str, Any]) -> dict[str, Any]:
+    """The content of a config.json of format 1, as format 2 would have recorded that run.
+
+    "defaults" gets the value of each setting whose default has changed since. A command that
+    leaves such a setting out gets that value when it resumes the run.
+
+    Args:
+        config: The content of config.json.
+        preprocessing: The content of preprocessing.json, which may be empty.
+    """
+    settings, defaults = dict(config["settings"]), _defaults_of_format_1(config, preprocessing)
+    settings |= {name: value for name, value in defaults.items() if settings.get(name) is None}
+    if defaults and settings.get("data") is None:  # which is how format 1 records data in memory
+        settings["data"] = "<FederatedData>"
+    return {**config, "settings": settings, "defaults": defaults}
+
+
+def _defaults_of_format_1(config: Mapping[str, Any], fitted: Mapping[str, Any]) -> dict[str, Any]:
+    """Only those of a user's own data have changed."""
+    task, examples = config.get("resolved", {}).get("task"), config.get("examples", {})
+    is_custom, defaults = config["settings"].get("dataset") == "custom", dict[str, Any]()
+    if is_custom:
+        defaults |= {"client_lr": 0.05, "id_columns": "none"}
+        defaults |= dict.fromkeys(("standardize", "whiten", "standardize_targets"), False)
+        if math.prod(examples.get("shapes", {}).get("y", ())) > 1:  # which may now be multilabel
+            defaults["task"] = task
+        if task == "binary" and examples.get("num_classes") == 2:
+            defaults["positive_label"] = (fitted.get("label_names") or ("0", "1"))[1]
+    if fitted and fitted.get("tokenizer") is None:
+        if task == "next_token":
+            defaults |= {"padding_id": 0, "unknown_id": 1}
+        if examples.get("dtypes", {}).get("x") == "uint8":
+            if fitted.get("scale") is None:
+                defaults["pixel_scale"] = "none"
+            elif is_custom and fitted["scale"] == [1.0]:
+                defaults["pixel_scale"] = "raw"
+    return defaults
