@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import jax
 import numpy as np
 
-from fedjax_sim.core.task import Examples, Metric
+from fedjax_sim.core.task import Examples, Metric, Model
 from fedjax_sim.data.federated import FederatedData, Fields, offsets_of
 from fedjax_sim.engine.columns import decode
 from fedjax_sim.engine.compiled import Engine
@@ -23,6 +23,7 @@ _FEWEST_EXAMPLES = 5  # with fewer, the standard error is itself too uncertain
 _MOST_LABELS = 2**22  # that the guess is fitted on
 _SLICE_NUMBERS = 2**21  # inputs or outputs that are scored at once
 _PROBED_TOKENS = 3
+_WITH_CLASS_AXIS = ("multiclass", "next_token")
 
 
 class Scored(NamedTuple):
@@ -52,10 +53,12 @@ def compare(simulation: Simulation, scored: Mapping[str, Scored]) -> dict[str, A
     main = next((name for name in MAIN_METRICS if name in metrics), "loss")
     deciding = [name for name in dict.fromkeys((main, "loss")) if name in metrics]
     if simulation.engine not in _GUESSES:
-        _GUESSES[simulation.engine] = _Guess(simulation)
+        _GUESSES[simulation.engine] = _Guess(simulation) if _has_plain_outputs(simulation) else None
+    if (guess := _GUESSES[simulation.engine]) is None:
+        return {}
     scores, worse = dict[str, float](), list[str]()
     for prefix, (fields, rows, statistics) in scored.items():
-        guessed = _GUESSES[simulation.engine].values(fields, rows)
+        guessed = guess.values(fields, rows)
         scores |= {f"{prefix}_{name}": value.overall for name, value in guessed.items()}
         for name in deciding:
             own = _value(metrics[name], statistics[name])
@@ -104,7 +107,21 @@ class _Guess:
 
 
 # The trials of a sweep share an engine, and so the guess is scored once for all of them.
-_GUESSES: WeakKeyDictionary[Engine, _Guess] = WeakKeyDictionary()
+_GUESSES: WeakKeyDictionary[Engine, _Guess | None] = WeakKeyDictionary()
+
+
+def _has_plain_outputs(simulation: Simulation) -> bool:
+    """Whether outputs have the shape that the task's kind implies. A Task built by hand may not."""
+    task, data = simulation.task, simulation.data
+    stored = {name: one[np.zeros(1, int)] for name, one in data.splits["train"].fields.items()}
+
+    def forward(model: Model, stored: dict[str, Any]) -> jax.Array:
+        examples = Examples(decode(stored, data.scaling), jax.random.key(0))
+        return task.apply(model, examples, train=False).outputs
+
+    outputs = jax.eval_shape(lambda one: forward(task.init(jax.random.key(0)), one), stored)
+    classes = (data.num_classes,) * (task.kind in _WITH_CLASS_AXIS)
+    return getattr(outputs, "shape", None) == (*stored["y"].shape, *classes)
 
 
 def _best_output(kind: str, data: FederatedData, statistics: Callable[..., Any]) -> np.ndarray:
@@ -116,7 +133,7 @@ def _best_output(kind: str, data: FederatedData, statistics: Callable[..., Any])
     if kind == "regression" or data.num_classes is None:
         return labels.mean(axis=0, dtype=np.float64)
     # Half an example is added to each class, so that an unseen class has a finite loss.
-    if kind not in ("multiclass", "next_token"):  # one logit for each label
+    if kind not in _WITH_CLASS_AXIS:  # one logit for each label
         positives = np.count_nonzero(labels, axis=0)
         return np.asarray(np.log((positives + 0.5) / (len(labels) - positives + 0.5)))
     counts = np.bincount(labels.ravel(), minlength=data.num_classes)

@@ -1,5 +1,7 @@
 """A run's summary compares it with a constant guess, and says when it is clearly worse."""
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -73,6 +75,12 @@ def test_the_guess_for_a_regression_is_the_mean_in_training(scale):
         np.sqrt(np.mean((test - train.mean()) ** 2)), rel=1e-4
     )
     assert found["worse_than_constant"] == ["test_rmse"]
+
+
+def test_a_task_with_outputs_of_its_own_shape_has_no_guess():
+    data = data_of(np.arange(COUNT) % 3)
+    task = replace(fs.make_task("logreg", data), kind="regression")  # three outputs, one target
+    assert constant_guess.compare(fs.Simulation(task, data, fs.fedavg()), {}) == {}
 
 
 @pytest.mark.slow
