@@ -130,13 +130,13 @@ def _best_output(kind: str, data: FederatedData, statistics: Callable[..., Any])
     count, *shape = fields["y"].shape
     step = -(-count * math.prod(shape) // _MOST_LABELS)
     labels = np.asarray(fields["y"][np.arange(0, count, step)])
-    if kind == "regression" or data.num_classes is None:
+    if kind not in ("binary", "multilabel", *_WITH_CLASS_AXIS):
         return labels.mean(axis=0, dtype=np.float64)
     # Half an example is added to each class, so that an unseen class has a finite loss.
     if kind not in _WITH_CLASS_AXIS:  # one logit for each label
         positives = np.count_nonzero(labels, axis=0)
         return np.asarray(np.log((positives + 0.5) / (len(labels) - positives + 0.5)))
-    counts = np.bincount(labels.ravel(), minlength=data.num_classes)
+    counts = np.bincount(labels.ravel(), minlength=data.num_classes or 0)
     if kind == "next_token":  # padding is common, and is the token that the loss does not count
         common = np.argsort(-counts)[:_PROBED_TOKENS]
         probes = {name: column[np.zeros(len(common), int)] for name, column in fields.items()}

@@ -77,6 +77,15 @@ def test_the_guess_for_a_regression_is_the_mean_in_training(scale):
     assert found["worse_than_constant"] == ["test_rmse"]
 
 
+@pytest.mark.slow
+def test_the_guess_for_several_labels_is_each_ones_frequency():
+    data = data_of((np.random.default_rng(0).random((COUNT, 2)) < [0.2, 0.9]).astype(int))
+    _, test = labels(data)
+    found = compared(data, "multilabel", jnp.tile(jnp.array([1.0, -1.0]), (len(test), 1)))
+    assert found["constant_guess"]["test_accuracy"] == approx(np.mean(test == [0, 1]))
+    assert found["worse_than_constant"] == ["test_accuracy"]
+
+
 def test_a_task_with_outputs_of_its_own_shape_has_no_guess():
     data = data_of(np.arange(COUNT) % 3)
     task = replace(fs.make_task("logreg", data), kind="regression")  # three outputs, one target
@@ -85,7 +94,9 @@ def test_a_task_with_outputs_of_its_own_shape_has_no_guess():
 
 @pytest.mark.slow
 def test_the_guess_for_text_is_the_commonest_token_that_is_not_padding():
-    tokens = np.random.default_rng(0).choice(5, (400, 3), p=[0.5, 0, 0.1, 0.3, 0.1])
+    rng = np.random.default_rng(0)
+    tokens = rng.choice(5, (400, 3), p=[0, 0.1, 0.2, 0.5, 0.2])
+    tokens[np.arange(3) >= rng.choice([1, 1, 1, 2, 3], (400, 1))] = 0  # padding fills the ends
     data = data_of(tokens, tokens)
     _, test = labels(data)
     model = fs.Function(
