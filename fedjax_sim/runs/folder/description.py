@@ -21,7 +21,7 @@ from fedjax_sim.data.preprocessing import Preprocessing
 from fedjax_sim.engine.scalars import hparams_at
 from fedjax_sim.engine.simulation import Simulation
 from fedjax_sim.runs.model_files import fingerprint
-from fedjax_sim.runs.settings.recording import holds_object
+from fedjax_sim.runs.settings.recording import holds_object, recorded
 from fedjax_sim.runs.tasks import vocab_size
 
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy", "orbax-checkpoint")
@@ -38,7 +38,7 @@ def describe(
     metrics, fields = simulation.task.metrics, data.splits["train"].fields
     guarantee = simulation.algorithm.guarantee
     fitted = preprocessing_of(simulation)
-    rate = {"client_lr": training.client_lr} if settings["client_lr"] is None else {}
+    rate = {"client_lr": recorded(training.client_lr)} if settings["client_lr"] is None else {}
     return {
         "settings": {**settings, **rate},
         "defaults": {},
