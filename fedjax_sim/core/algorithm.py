@@ -22,7 +22,7 @@ import jax
 import numpy as np
 
 from fedjax_sim.core import keys, trees
-from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.errors import UsageError, check_kind
 from fedjax_sim.core.hparams import Check, check_changes, check_defaults, check_hparams
 from fedjax_sim.core.plan import Plan, Sampler, uniform
 from fedjax_sim.core.schedules import Schedule
@@ -284,7 +284,14 @@ class Algorithm:
         return replace(self, hparams={**self.hparams, **changes})
 
     def __add__(self, other: "Algorithm") -> "Algorithm":
+        check_addend(other)
         raise UsageError(
             f"{self.name} cannot be combined with {other.name}: {self.name} defines its own round "
             "and is not a variant of federated averaging."
         )
+
+
+def check_addend(other: Any) -> None:
+    """Refuses to add anything but an Algorithm to one."""
+    wanted = "an Algorithm, as from calling fedprox() or compose(part)"
+    check_kind("What is added to an algorithm", other, Algorithm, wanted)

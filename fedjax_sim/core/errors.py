@@ -23,7 +23,8 @@ def check_choice(what: str, value: str, choices: Iterable[str]) -> None:
     if value not in choices:
         nearest = difflib.get_close_matches(str(value), choices, n=1)
         hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-        raise UsageError(f"Unknown {what} {value!r}.{hint} Choose from: {', '.join(choices)}.")
+        offer = f"Choose from: {', '.join(choices)}" if choices else "There is none"
+        raise UsageError(f"Unknown {what} {value!r}.{hint} {offer}.")
 
 
 def check_kind(name: str, value: Any, kind: Any, wanted: str) -> None:

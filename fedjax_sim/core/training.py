@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fedjax_sim.core.errors import UsageError, check_choice
+from fedjax_sim.core.errors import UsageError, check_choice, check_kind
 from fedjax_sim.core.schedules import Schedule, at_round, check_schedule, factor
 from fedjax_sim.core.settings import check_count, check_number, setting
 
@@ -86,6 +86,9 @@ class Training:
             check_count(warmup, getattr(self, warmup))
             check_schedule(schedule, getattr(self, schedule), getattr(self, warmup))
         check_choice("compute_dtype", self.compute_dtype, ("float32", "bfloat16"))
+        for name in ("client_optimizer", "server_optimizer"):
+            wanted = "a name, or a function of the rate, such as optax.adam itself"
+            check_kind(name, getattr(self, name), str | Callable, wanted)
         if self.local_epochs and self.local_steps:
             raise UsageError("Give local_epochs or local_steps, not both.")
         if self.client_momentum and self.client_optimizer != "sgd":

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fedjax_sim.core.errors import UsageError, check_choice
+from fedjax_sim.core.errors import UsageError, check_choice, check_kind
 from fedjax_sim.data.columns import Fields, as_array
 from fedjax_sim.data.parts import FINETUNE, SPLIT_NAMES
 
@@ -21,11 +21,13 @@ def as_client_arrays(
     clients: Mapping[Any, Mapping[str, ArrayLike]],
 ) -> dict[str, dict[str, np.ndarray]]:
     """Converts each client's fields to arrays, and checks that all have the same shapes."""
+    check_kind("clients", clients, Mapping, "a dict from each client's id to its fields")
     if not clients:
         raise UsageError("The data has no clients.")
     arrays: dict[str, dict[str, np.ndarray]] = {}
     for client, given in clients.items():
         name = str(client)
+        check_kind(f"Client {name!r}", given, Mapping, "a dict of fields, as {'x': x, 'y': y}")
         if name in arrays:
             raise UsageError(f"The client id {name!r} is repeated.")
         try:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, get_args
 
-from fedjax_sim.core.errors import UsageError, check_choice
+from fedjax_sim.core.errors import UsageError, check_choice, check_kind
 from fedjax_sim.core.settings import check_count, check_number, setting
 from fedjax_sim.data import catalog
 from fedjax_sim.data.checks import check_test_set_name
@@ -181,6 +181,9 @@ class DataConfig:
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
         elif isinstance(value, Mapping) and name == "test_sets":
+            for path in value.values():
+                wanted = "a path; FederatedData.with_test_set takes arrays"
+                check_kind("Each of test_sets", path, str | os.PathLike, wanted)
             value = ",".join(f"{key}:{path}" for key, path in value.items()) or None
         elif isinstance(value, list | tuple):
             value = ",".join(map(str, value))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.errors import UsageError, check_kind
 from fedjax_sim.core.settings import check_count, check_number
 from fedjax_sim.data.columns import Column, Windows, offsets_of
 from fedjax_sim.data.federated import FederatedData, Split
@@ -31,6 +31,7 @@ def set_aside(data: FederatedData, fraction: float = 0.5, seed: int = 0) -> Fede
     >>> {name: int((split.sizes > 0).sum()) for name, split in data.splits.items()}
     {'train': 7, 'test': 3, 'finetune': 3}
     """
+    check_kind("data", data, FederatedData, "a FederatedData, as from FederatedData.from_arrays")
     check_number("The fraction to fine-tune on", fraction, most=1, positive=True)
     check_count("seed", seed, most=2**63 - 1)
     if fraction == 1:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_sim.core.errors import UsageError, check_choice
+from fedjax_sim.core.errors import UsageError, check_choice, check_kind
 from fedjax_sim.data import catalog, checks, coding, labels
 from fedjax_sim.data.config import (
     PIXEL_SCALES,
@@ -116,6 +116,7 @@ def rearrange(data: FederatedData, **settings: Any) -> FederatedData:
         data: The data. If it has no clients yet, the default partition is IID into 100.
         settings: Those of `load_data` that choose clients, partitions, splits and scaling.
     """
+    check_kind("data", data, FederatedData, "a FederatedData, as from FederatedData.from_arrays")
     for name in settings:
         check_choice("setting of rearrange", name, sorted(_ARRANGING))
     checks.refuse_set_aside(data.splits, "rearrange")

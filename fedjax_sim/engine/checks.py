@@ -90,18 +90,47 @@ def check_traceable(engine: Engine) -> None:
 def listed_rounds(rounds: Iterable[int]) -> list[int]:
     """The numbers of some rounds, as `Simulation.inputs` takes them."""
     check_kind("rounds", rounds, Iterable, "the rounds' numbers, as in range(20)")
-    listed = np.asarray(list(rounds)).tolist()
+    listed = list(rounds)
     if not listed:
         raise UsageError("rounds must hold at least one round.")
     for round in listed:
-        check_kind("Each of rounds", round, numbers.Integral, "a whole number")
-        check_count("Each of rounds", round)
-    return listed
+        if isinstance(round, jax.core.Tracer):
+            raise UsageError("Plans are drawn on the host, so a round's number cannot be traced.")
+        check_kind(
+            "A round's number", round, numbers.Integral | np.ndarray | jax.Array, "a whole number"
+        )
+        check_count("A round's number", int(round))
+    return list(map(int, listed))
+
+
+def check_own(engine: Engine, state: State) -> None:
+    """Refuses anything but one state of this simulation. It may be traced."""
+    check_state(state, stores=False)
+    if np.ndim(state.round):
+        raise UsageError(
+            "This holds several states, as from vmap. Take one with jax.tree.map(lambda a: a[0], "
+            "states)."
+        )
+    if jax.tree.structure(state.server) != engine.server_structure:
+        name = engine.program.algorithm.name
+        raise UsageError(f"This state is of another algorithm or model than {name} has here.")
+
+
+def check_concrete(engine: Engine, state: State, method: str) -> None:
+    """As `check_own`, for a method that needs the state's values on the host."""
+    check_own(engine, state)
+    leaves = (state.round, *jax.tree.leaves(state.server))
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+        raise UsageError(
+            f"{method} works on the host, so it cannot be under jit, vmap or grad. There, use "
+            "round and model."
+        )
 
 
 def check_round_arguments(engine: Engine, fixed: Fixed, state: State, inputs: Inputs) -> None:
     """Refuses what `Simulation.round` cannot take."""
     check_kind("fixed", fixed, Fixed, "what sim.fixed() gives")
+    check_own(engine, state)
     check_state(state)
     check_kind("inputs", inputs, Inputs, "one round of what sim.inputs(rounds) gives")
     if jnp.ndim(inputs.scalars.hparams) != 1:

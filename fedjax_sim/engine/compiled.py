@@ -65,6 +65,7 @@ class Engine:
     ) -> None:
         self.program, self.shapes, self.devices, self.cohort = trained, shapes, devices, cohort
         self._by_client, self._client_ids, self.asked_chunk_size = program, client_ids, chunk_size
+        self.server_structure = jax.tree.structure(shapes.initial.server)
         self.sizing = Sizing(trained, shapes, devices)
         self.sizing.check_fits(cohort)
         self.chunking = self.sizing.chunking(cohort, 1 if devices.debug else chunk_size)
@@ -91,6 +92,12 @@ class Engine:
     def hparams_read(self) -> set[str]:
         """The traced numbers that some hook reads from its context."""
         return self.shapes.hparams_read(self.cohort)
+
+    @cached_property
+    def digests(self) -> dict[str, str]:
+        """Hashes of what the task's parts, and then all the hooks, compile to."""
+        hooks = self.shapes.digest(self.cohort)
+        return self.shapes.task_digests() | {"the algorithm, or an optimizer,": hooks}
 
     @cached_property
     def costs(self) -> dict[str, float]:

@@ -1,7 +1,7 @@
 """Traces an algorithm's hooks without compiling them: for shapes, costs and early refusals."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -87,10 +87,19 @@ class Shapes:
         A hook that reads a number from `context.training` or from its closure, and not from
         `context.hparams`, gives another digest for each value.
         """
-        digest = hashlib.sha256(repr([route.batches for route in self._program.routes]).encode())
-        for hook, *args in self._hooks(cohort):
-            digest.update(jax.jit(hook).lower(*args).as_text().encode())
-        return digest.hexdigest()
+        return _digest(self._hooks(cohort), repr([one.batches for one in self._program.routes]))
+
+    def task_digests(self) -> dict[str, str]:
+        """Such a hash for each part of the task, under the name that a message gives it."""
+        task, sample = self._program.task, self._context.sample
+        model = jax.eval_shape(task.init, sample.key)
+        modes = [(partial(task.apply, train=train), model, sample) for train in (False, True)]
+        outputs = jax.eval_shape(*modes[0]).outputs
+        found = {"the model": _digest([(task.init, sample.key), *modes])}
+        found["the loss"] = _digest([(task.loss, outputs, sample)])
+        for name, metric in task.metrics.items():
+            found[f"the metric {name!r}"] = _digest([(metric.statistic, outputs, sample)])
+        return found
 
     def hparams_read(self, cohort: int) -> set[str]:
         """The names in `context.hparams` that go into the result of some hook."""
@@ -130,6 +139,15 @@ class Shapes:
         yield algorithm.diagnose, state, context
         if algorithm.client_model:
             yield algorithm.client_model, state, replace(self.costs.client, down=None)
+
+
+def _digest(calls: Iterable[tuple[Any, ...]], more: str = "") -> str:
+    """A hash of the programs that some functions lower to, each on its abstract arguments."""
+    digest = hashlib.sha256(more.encode())
+    for function, *args in calls:
+        # A new, nameless function: JAX would reuse the trace of one whose globals have changed.
+        digest.update(jax.jit(lambda *a, f=function: f(*a)).lower(*args).as_text().encode())
+    return digest.hexdigest()[:16]
 
 
 def _any_client(context: Context) -> Client:

@@ -60,6 +60,9 @@ class Simulation:
         differentiable: Lets `jax.grad` through `round`, which then has loops of static length and
             no kernel rewrites. It does not change `step`.
 
+    Attributes:
+        training_in_force: `training` with the algorithm's defaults filled in.
+
     Raises:
         UsageError: The settings do not fit each other or the data. Nothing has been compiled.
     """
@@ -88,12 +91,14 @@ class Simulation:
         self.task, self.data, self.sampler, self.fleet = task, data, sampler, fleet
         self.differentiable, self._asked_cohort = differentiable, clients_per_round
         self._set(algorithm, training or Training(), seed)
-        if debug and self.training.compute_dtype != "float32":
+        if debug and self.training_in_force.compute_dtype != "float32":
             raise UsageError(
                 "debug runs every step as it is written, so it takes no compute_dtype."
             )
-        program = Program(algorithm, task, self.training, data.splits, data.scaling)
+        program = Program(algorithm, task, self.training_in_force, data.splits, data.scaling)
         trained = pooled(program) if algorithm.pooled else program
+        if not (data.has_clients or algorithm.pooled):
+            raise UsageError("The data has no clients yet. Partition it with rearrange(data, ...).")
         shapes = Shapes(trained)
         self.hardware = fleet.equip(data) if fleet else None
         planner = self._planner(trained, shapes)
@@ -149,7 +154,7 @@ class Simulation:
 
     def plan(self, round: int) -> Plan:
         """The plan of the step from a state that has completed `round` rounds."""
-        return self.stepper.planner.draw(self.seed, int(round))
+        return self.stepper.planner.draw(self.seed, *checks.listed_rounds([round]))
 
     def step(self, state: State, plan: Plan | None = None) -> tuple[State, Metrics]:
         """Runs one round, by `self.plan(state.round)` unless another plan is given.
@@ -157,6 +162,7 @@ class Simulation:
         Raises:
             DivergedError: A loss or the server's state is not finite. `state` is still usable.
         """
+        checks.check_concrete(self.engine, state, "step")
         check_state(state)
         return self.stepper.step(state, plan)
 
@@ -217,6 +223,7 @@ class Simulation:
                 with these settings.
             clients: The indices of the only clients to score.
         """
+        checks.check_concrete(self.engine, state, "evaluate")
         check_kind("finetune", finetune, Training | None, "a Training")
         if not len(self.data.splits.get(split, ())):
             raise UsageError(f"The data has no {split!r} split. It has {list(self.data.splits)}.")
@@ -236,6 +243,7 @@ class Simulation:
 
         With the name of one of the data's `test_sets`, it scores that, as "NAME_test_accuracy".
         """
+        checks.check_concrete(self.engine, state, "evaluate_server")
         fields = self.data.server_test
         if test_set is not None:
             check_choice("test set", test_set, self.data.test_sets)
@@ -255,7 +263,8 @@ class Simulation:
 
     def model(self, state: State, client: int | None = None) -> Model:
         """The global model, or the one that the client with this index is evaluated with."""
-        check_state(state, stores=False)
+        checks.check_own(self.engine, state)
+        check_count("client", client, most=self.data.num_clients - 1)
         scalars = self.stepper.scalars(state.round)
         if client is None or self.algorithm.client_model is None:
             return self.engine.global_model(state.server, scalars)
@@ -287,7 +296,7 @@ class Simulation:
         """
         other = copy.copy(self)
         other._set(algorithm, training, seed)
-        if (traced := tuple(hparams_at(algorithm, other.training, 0))) != self.traced:
+        if (traced := tuple(hparams_at(algorithm, other.training_in_force, 0))) != self.traced:
             raise UsageError(f"A program that takes {self.traced} cannot run {traced}.")
         other.stepper = other._stepper(other._planner(self.engine.program, self.engine.shapes))
         other.joint_scorer = None
@@ -295,14 +304,16 @@ class Simulation:
 
     def digest(self) -> str:
         """A hash of what this simulation's own algorithm and training settings would compile to."""
-        program = replace(self.engine.program, algorithm=self.algorithm, training=self.training)
+        program = replace(
+            self.engine.program, algorithm=self.algorithm, training=self.training_in_force
+        )
         return Shapes(program).digest(self.clients_per_round)
 
     def _set(self, algorithm: Algorithm, training: Training, seed: int) -> None:
         checks.check_kinds(algorithm=algorithm, training=training)
         check_count("seed", seed)
-        self.algorithm, self.seed = algorithm, seed
-        self.training = training.with_defaults(algorithm.defaults)
+        self.algorithm, self.training, self.seed = algorithm, training, seed
+        self.training_in_force = training.with_defaults(algorithm.defaults)
 
     def _planner(self, program: Program, shapes: Shapes) -> Planner:
         algorithm, count = self.algorithm, self._asked_cohort
@@ -312,7 +323,7 @@ class Simulation:
     def _stepper(self, planner: Planner) -> Stepper:
         engine, algorithm = self.engine, self.algorithm
         ledger = Ledger(engine.program, engine.shapes.costs, self.hardware, algorithm.guarantee)
-        return Stepper(engine, algorithm, self.training, self.seed, planner, ledger)
+        return Stepper(engine, algorithm, self.training_in_force, self.seed, planner, ledger)
 
     def _score_globally(self, state: State, fields: Mapping[str, Any], rows: Any) -> Statistics:
         if self.joint_scorer and (found := self.joint_scorer(state, fields, rows)):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from numbers import Real
 from typing import Any
 
 import jax
@@ -9,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedjax_sim.core.algorithm import Algorithm
-from fedjax_sim.core.errors import DivergedError, UsageError, check_choice, describe_kind
+from fedjax_sim.core.errors import DivergedError, UsageError, check_choice, check_kind
 from fedjax_sim.core.plan import Plan
-from fedjax_sim.core.training import Training
+from fedjax_sim.core.training import TRACED, Training
 from fedjax_sim.engine.compiled import Engine
 from fedjax_sim.engine.inputs import Inputs, Limits, stack_cohorts
 from fedjax_sim.engine.metrics import Ledger, Metrics
@@ -101,14 +102,26 @@ class Stepper:
         for name, value in hparams.items():
             check_choice("hyperparameter", name, traced)
             check_read(self._engine, name)
-            if not _is_real(value) or jnp.shape(value) not in ((), (len(rounds),)):
-                raise UsageError(
-                    f"{name} must be a number, or an array with one for each of the {len(rounds)} "
-                    f"rounds, not {describe_kind(value)} of shape {getattr(value, 'shape', ())}."
-                )
+            value = self._checked(name, value, len(rounds))
             factors = np.array([self._training.factors(round).get(name, 1.0) for round in rounds])
             values = jnp.asarray(values).at[:, traced.index(name)].set(value * factors)
         return RoundScalars(counters, values)
+
+    def _checked(self, name: str, value: Any, rounds: int) -> Any:
+        """A value for `overridden` as an array."""
+        wanted = f"a number, or an array with one for each of the {rounds} rounds"
+        check_kind(name, value, Real | list | tuple | np.ndarray | jax.Array, wanted)
+        value = value if isinstance(value, jax.Array) else np.asarray(value, float)
+        if value.shape not in ((), (rounds,)):
+            raise UsageError(f"{name} must be {wanted}, not an array of shape {value.shape}.")
+        if name in TRACED and isinstance(value, np.ndarray) and (value < 0).any():
+            raise UsageError(f"{name} cannot be negative.")
+        if self._algorithm.guarantee and name in self._algorithm.hparams:
+            raise UsageError(
+                f"Another {name} could void the guarantee of {self._algorithm.name}. Build the "
+                "algorithm with that value."
+            )
+        return value
 
     def _prepare(self, round: int) -> Prepared:
         return self._engine.runner.prepare(self.planner.draw(self._seed, round), self._seed, round)
@@ -121,7 +134,3 @@ def check_read(engine: Engine, name: str) -> None:
             f"{engine.program.algorithm.name} never reads context.hparams[{name!r}], so another "
             f"value of {name} would change nothing."
         )
-
-
-def _is_real(value: Any) -> bool:
-    return isinstance(value, int | float | np.number | np.ndarray | jax.Array)

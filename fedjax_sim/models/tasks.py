@@ -46,7 +46,10 @@ def build_task(
     if callable(model) and not isinstance(model, _MODELS):
         _check_builder(model)
         rebuild = partial(model, spec)
-        model = rebuild(nnx.Rngs(0))
+        try:
+            model = rebuild(nnx.Rngs(0))
+        except TypeError as error:
+            raise UsageError(f"A model's builder takes (spec, rngs), and fails: {error}") from error
     if isinstance(model, nnx.Module):
         network = adapters.from_nnx(model, rebuild)
     elif isinstance(model, linen.Module):

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from fedjax_sim.core.errors import UsageError, check_choice
+from fedjax_sim.core.errors import UsageError, check_choice, check_kind
 from fedjax_sim.records import files, sheets
 from fedjax_sim.records.migration import migrated
 from fedjax_sim.records.scores import ScoreNames
@@ -29,6 +29,7 @@ class RunFolder:
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
+        check_kind("A run folder", folder, str | os.PathLike, "a path")
         self.folder = folder = Path(folder).expanduser()
         if not folder.exists():
             raise UsageError(f"{folder} does not exist.")

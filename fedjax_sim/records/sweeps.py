@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.errors import UsageError, check_kind
 from fedjax_sim.records import files, grid_marks, resolved
 from fedjax_sim.records.reader import read_json
 from fedjax_sim.records.scores import ScoreNames
@@ -243,6 +243,7 @@ def is_sweep(folder: str | os.PathLike[str]) -> bool:
 
 def read_sweep(folder: str | os.PathLike[str]) -> Sweep:
     """Reads a sweep folder, also while its trials run. It needs no JAX."""
+    check_kind("A sweep folder", folder, str | os.PathLike, "a path")
     folder = Path(folder).expanduser()
     if not is_sweep(folder):
         raise UsageError(f"{folder} is not a sweep folder: it has no {MANIFEST}.")

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.errors import UsageError, check_kind
 from fedjax_sim.core.task import Examples, Metric, Task
 from fedjax_sim.data.federated import FederatedData
+from fedjax_sim.engine.checks import check_kinds
 from fedjax_sim.engine.metrics import Metrics
 from fedjax_sim.engine.simulation import Simulation
 from fedjax_sim.engine.state.state import State
@@ -31,6 +32,7 @@ def class_accuracy(simulation: Simulation, state: State, split: str = "test") ->
         state: Each client's examples are scored by the model that `evaluate` gives it.
         split: "train", "val", "test", or "global_test" for the server's test set.
     """
+    check_kind("simulation", simulation, Simulation, "a Simulation")
     _check_classifies(simulation.task, "Accuracy by class")
     if split == SERVER:
         return _by_class(simulation.data, split, simulation.evaluate_server(state))
@@ -65,6 +67,7 @@ def disparity(data: FederatedData) -> dict[str, Metric]:
     predicting class 1 in any group minus the lowest. "equal_opportunity_gap" is the same among the
     examples of class 1. A gap is undefined where fewer than two groups have such examples.
     """
+    check_kinds(data=data)
     groups = _groups(data)
 
     def gap(only_positives: bool) -> Metric:

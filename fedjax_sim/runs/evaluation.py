@@ -31,7 +31,7 @@ class Scoring:
 
     def __init__(self, options: RunOptions, simulation: Simulation) -> None:
         self._options, self._simulation = options, simulation
-        self._finetuning = options.finetuning(simulation.training)
+        self._finetuning = options.finetuning(simulation.training_in_force)
         self.diagnostics = Diagnostics(options.diagnostic_names, simulation)
         splits = simulation.data.splits
         held_out = [split for split in ("val", "test") if len(splits.get(split, ()))]

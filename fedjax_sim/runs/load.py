@@ -26,7 +26,8 @@ from fedjax_sim.runs.diagnostics import disparity
 from fedjax_sim.runs.evaluation import Scoring
 from fedjax_sim.runs.folder import resuming
 from fedjax_sim.runs.folder.checkpoints import Checkpoints
-from fedjax_sim.runs.folder.description import constants_of
+from fedjax_sim.runs.folder.code import check_code, describe_code
+from fedjax_sim.runs.folder.description import constants_of, describe
 from fedjax_sim.runs.model_files import read_model
 from fedjax_sim.runs.new_scores import new_examples, score_model
 from fedjax_sim.runs.predicting import Predictor, stand_in
@@ -55,7 +56,7 @@ def load_run(
         checkpoint: Whose models to give: "last", "best" (see `keep_best`), or a round.
         allow_imports: Import the `module:function` that the folder names for a model, an
             algorithm or a sampler. That runs the module's code, so trust the folder first.
-        simulation: The Simulation that `train` was given, if it was given one.
+        simulation: The one that `train` or `sweep` was given. Only its objects are taken.
         settings: What the folder cannot hold, as `train` was given it: `data` that has moved or
             was a FederatedData, and a `model`, `algorithm` or schedule that was an object.
     """
@@ -84,8 +85,11 @@ class LoadedRun(RunFolder):
         given: Mapping[str, Any],
     ) -> None:
         super().__init__(folder)
-        self._allow_imports, self._given_simulation = allow_imports, simulation
-        self._given = (settings_of(simulation) if simulation else {}) | dict(given)
+        self._allow_imports, self._given = allow_imports, dict(given)
+        if simulation is not None:  # the folder's own numbers and names hold, as a trial needs
+            offered = settings_of(simulation) | vars(simulation.training)
+            self._given = {k: offered[k] for k in self.objects if k in offered} | self._given
+        self._from_simulation = simulation is not None
         if isinstance(self._given.get("task"), Task):
             self._given["model"] = self._given.pop("task")
         self._checkpoints = Checkpoints(self.folder)
@@ -106,10 +110,17 @@ class LoadedRun(RunFolder):
     @cached_property
     def simulation(self) -> Simulation:
         """The run's Simulation. It loads the data, and refuses any other than the run's."""
-        simulation = self._given_simulation or self._build()
+        simulation = self._build()
         resuming.check_data(self, simulation.data.fingerprint, "Give that data to load_run.")
-        advice = "Give the run's own algorithm and files to load_run."
+        advice = "Give the run's own objects and files to load_run."
         resuming.check_constants(self, constants_of(simulation), advice)
+        if self._from_simulation:
+            settings = self._config.settings()
+            resuming.check_objects(self, describe(settings, simulation, None), advice)
+            check_code(self.folder, describe_code(settings, simulation), advice)
+            for round in self._checkpoints.rounds()[-1:]:
+                progress = self._checkpoints.progress(round)
+                resuming.check_schedules(self, progress, simulation, advice)
         return simulation
 
     @cached_property

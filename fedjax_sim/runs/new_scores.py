@@ -57,6 +57,6 @@ def _test_examples(data: FederatedData) -> FederatedData:
 
 def score_model(task: Task, model: Model, data: FederatedData) -> dict[str, float]:
     """The task's metrics on what `new_examples` gave, as "test_accuracy" and so on."""
-    simulation = Simulation(task, data, fedavg(), clients_per_round=1)
+    simulation = Simulation(task, replace(data, has_clients=True), fedavg(), clients_per_round=1)
     scores = simulation.evaluate(simulation.init(model), "train")
     return {"test" + key.removeprefix("train"): value for key, value in scores.items()}

@@ -22,6 +22,7 @@ from fedjax_sim.runs import constant_guess, interrupts
 from fedjax_sim.runs.evaluation import Scoring
 from fedjax_sim.runs.folder import resuming
 from fedjax_sim.runs.folder.checkpoints import Checkpoints
+from fedjax_sim.runs.folder.code import CODE, check_code, describe_code
 from fedjax_sim.runs.folder.description import describe, hparams_after
 from fedjax_sim.runs.folder.disk_space import check_space
 from fedjax_sim.runs.folder.initial_model import initial_model
@@ -68,8 +69,9 @@ class Run:
                 out = self.folder = Path(options.out).expanduser()
                 earlier = resuming.find_run(out)
             self._scoring = Scoring(options, simulation)
-            self._initial = initial_model(options.init_from, simulation.task, out)
+            self._initial = initial_model(options.init_from, simulation, out)
         self._description = describe(settings, simulation, self._initial)
+        self._code = describe_code(settings, simulation)
         with hosts.refusing_together():
             resuming.check_processes(self._description)
             self._take_stock(earlier)
@@ -165,6 +167,7 @@ class Run:
         self._description["defaults"] = dict(earlier.defaults)
         resuming.check_settings(earlier, self._description["settings"])
         resuming.check_simulation(earlier, self._description)
+        check_code(earlier.folder, self._code, "Choose another out, or undo the change.")
         if resuming.has_ended(earlier, self.options.rounds):
             if (last := earlier.summary["rounds"]) in self._checkpoints.rounds():
                 resuming.check_schedules(earlier, self._checkpoints.progress(last), self.simulation)
@@ -203,6 +206,9 @@ class Run:
             if writes and not self.status:
                 saver = Saver(self.folder, options, simulation, self._description, self._resumes)
                 self._saver = held.enter_context(closing(saver))
+                if self._code is not None:
+                    with files.writing(self.folder):
+                        files.write_json(self.folder / CODE, self._code)
                 if self._initial is not None:
                     saver.keep_initial(self._initial)
                 saver.prune(self.state, self._progress)

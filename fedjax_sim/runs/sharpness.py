@@ -9,7 +9,7 @@ import numpy as np
 from scipy.linalg import eigh_tridiagonal
 
 from fedjax_sim.core import keys, trees
-from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.errors import UsageError, check_kind
 from fedjax_sim.core.settings import check_count
 from fedjax_sim.core.task import Examples, Model, Params, Task
 from fedjax_sim.engine.backend.platforms import backend_for
@@ -37,6 +37,7 @@ def sharpness(
             client's examples. By default the global model is measured, on everyone's.
         examples: The most training examples to take the mean over.
     """
+    check_kind("simulation", simulation, Simulation, "a Simulation")
     check_count("examples", examples, least=1)
     check_count("client", client, most=simulation.data.num_clients - 1)
     data, train = simulation.data, simulation.data.splits["train"]

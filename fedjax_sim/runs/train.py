@@ -50,10 +50,12 @@ def train(
         check_choice("setting", name, SETTING_NAMES)
         if name not in _OPTIONS and value is not None:
             raise UsageError(
-                f"{name} cannot change a Simulation that is built already. Build it with that, or "
-                "give train the settings in its place."
+                f"{name} cannot change a Simulation that is built already. Put it into the "
+                "Simulation's data, task, algorithm or training, or give train only settings."
             )
-    config = RunConfig.from_settings(settings | described)
+    config = RunConfig.from_settings(
+        settings | described | {"training": simulation.training_in_force}
+    )
     return _execute(Run(simulation, config.options, config.settings()), callback)
 
 

@@ -87,7 +87,7 @@ def test_the_order_of_a_sum_does_not_matter():
     for a, b, c in permutations((fs.fedprox(), fs.robust("median"), fs.fedgh())):
         with pytest.raises(fs.UsageError, match="both set how updates are aggregated"):
             a + b + c
-    with pytest.raises(TypeError, match="unsupported operand"):
+    with pytest.raises(fs.UsageError, match="not the function fedprox"):
         fs.robust("median") + fs.fedprox
 
 

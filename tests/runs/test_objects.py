@@ -83,7 +83,7 @@ def test_objects_as_settings_build_the_simulation_that_they_describe():
     sim = make_simulation(RunConfig.from_settings(settings))
     assert sim.task is task
     assert sim.algorithm.hparams["tau"] == 0.5
-    assert sim.training == fs.Training(client_lr=0.3, batch_size=4, server_lr=0.01)
+    assert sim.training_in_force == fs.Training(client_lr=0.3, batch_size=4, server_lr=0.01)
     expected = fs.Fleet("lognormal", dropout=0.25, seed=3).equip(sim.data)
     assert sim.hardware.fingerprint == expected.fingerprint
     assert sim.engine.devices.mesh.devices.tolist() == [device]
@@ -183,3 +183,70 @@ def test_only_settings_that_were_objects_count_as_such(tmp_path):
     config["settings"]["personal"] = "<head>"
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert "personal" not in fs.load_run(tmp_path).objects
+
+
+def test_arms_of_a_simulation_get_their_own_defaults_and_keep_its_stages(tmp_path, monkeypatch):
+    def trials(algorithm, *arms):
+        with pytest.raises(Planned) as caught:
+            fs.sweep(support.simulate(algorithm), arms=dict.fromkeys(arms, ""), out=tmp_path)
+        return [planned.config for planned in caught.value.args[0].trials]
+
+    class Planned(Exception):
+        def __init__(self, design, *others):
+            super().__init__(design)
+            raise self
+
+    monkeypatch.setattr("fedjax_sim.runs.sweep.sweep.Sweeper", Planned)
+    own = fs.fedadam(tau=0.5)
+    plain, adam = trials(own, "FedAvg", "FedAdam")
+    assert (plain.training.server_lr, adam.training.server_lr) == (1, 0.01)
+    assert adam.algorithm is own
+    with pytest.raises(fs.UsageError, match="would run fedavg without the stages"):
+        trials(own + fs.compression(bits=4), "FedAvg", "Ours")
+
+
+def test_a_simulation_gives_a_loaded_run_its_objects_and_not_its_numbers(tmp_path):
+    sim = simulation()
+    trial = sim.variant(sim.algorithm, replace(sim.training, client_lr=0.3), 5)
+    fs.train(trial, rounds=1, out=tmp_path)
+    loaded = fs.load_run(tmp_path, simulation=sim).simulation
+    assert (loaded.seed, loaded.training.client_lr) == (5, 0.3)
+    for other, message in [
+        (support.simulate(fs.fedprox(), task=sim.task), 'algorithm was "scaffold"'),
+        (support.simulate(fs.scaffold()), "the loss has changed"),
+    ]:
+        with pytest.raises(fs.UsageError, match=message):
+            fs.load_run(tmp_path, simulation=other).evaluate()
+
+
+def test_wrong_objects_outside_train_get_a_message():
+    sim, pair = simulation(), (np.zeros((4, 2)), np.arange(4) % 2)
+    state, flat = sim.init(), fs.Metric.of_means(counts, lambda means: means[0] / means[1])
+    scored = support.simulate(
+        fs.fedavg(), task=fs.make_task(sim.task, sim.data, metrics={"f": flat})
+    )
+    private = support.simulate(fs.privacy(clip=1, noise=1, rate=4 / 7))
+    for call, message in [
+        (lambda: fs.rearrange(pair), "must be a FederatedData"),
+        (lambda: fs.set_aside(sim.task), "must be a FederatedData"),
+        (lambda: fs.FederatedData.from_clients([pair]), "must be a dict"),
+        (lambda: fs.FederatedData.from_clients({"a": pair}), "dict of fields"),
+        (lambda: fs.load_data(test_sets={"a": pair}), "with_test_set takes arrays"),
+        (lambda: support.simulate(fs.fedavg(), fs.FederatedData.from_arrays(*pair)), "no clients"),
+        (lambda: fs.compose(fs.fedprox()), "must be a Part"),
+        (lambda: fs.fedavg() + fs.Part(name="mine"), "must be an Algorithm"),
+        (lambda: fs.local() + "fedprox", "must be an Algorithm"),
+        (lambda: fs.Training(client_optimizer=optax.adam(0.1)), "optax.adam itself"),
+        (lambda: fs.diagnostics.sharpness(state, sim), "must be a Simulation"),
+        (lambda: fs.load_run(sim), "must be a path"),
+        (lambda: fs.read_sweep(None), "must be a path"),
+        (lambda: sim.plan(state), "must be a whole number"),
+        (lambda: sim.model(state, 99), "at most 6"),
+        (lambda: scored.step(state), "of another algorithm"),
+        (lambda: sim.evaluate(jax.vmap(lambda _: state)(np.zeros(2))), "several states"),
+        (lambda: jax.jit(sim.step)(state), "use round"),
+        (lambda: private.inputs([0], dp_noise=0), "could void the guarantee"),
+        (lambda: scored.evaluate(scored.init()), r"here \(1, 2, 3\), and returns \[groups\]"),
+    ]:
+        with pytest.raises(fs.UsageError, match=message):
+            call()

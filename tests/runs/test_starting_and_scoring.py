@@ -116,3 +116,10 @@ def test_token_ids_that_the_model_lacks_are_refused(tmp_path):
     fs.train(data=data, model="bag_logreg", rounds=0, out=tmp_path)
     with pytest.raises(fs.UsageError, match="token id 10, and the model's end at 9"):
         fs.load_run(tmp_path).evaluate(fs.FederatedData.from_arrays(x + 1, x[:, 0] % 4 // 2))
+
+
+def test_a_run_whose_features_mean_something_else_is_no_start(tmp_path):
+    shared = {"dataset": "custom", "data": table(tmp_path / "a.csv", 60)[0], "rounds": 0}
+    fs.train(**shared, columns="age,ward", out=tmp_path / "first")
+    with pytest.raises(fs.UsageError, match=r"feature number 0 is 'age'.*params\.npz"):
+        fs.train(**shared, columns="ward,age", init_from=tmp_path / "first", out=tmp_path / "next")

@@ -14,9 +14,17 @@ from fedjax_sim.algos.compose.composite import Composite
 from fedjax_sim.algos.compose.optimizers import server_optimizer
 from fedjax_sim.algos.compose.part import Local, Part
 from fedjax_sim.core import keys, trees
-from fedjax_sim.core.algorithm import Algorithm, Client, Context, Pass, Upload, Uploads
+from fedjax_sim.core.algorithm import (
+    Algorithm,
+    Client,
+    Context,
+    Pass,
+    Upload,
+    Uploads,
+    check_addend,
+)
 from fedjax_sim.core.batch import Batch, Gradient
-from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.errors import UsageError, check_kind
 from fedjax_sim.core.plan import uniform
 from fedjax_sim.core.schedules import Schedule
 from fedjax_sim.core.task import Examples, Forward, Model, Params
@@ -58,6 +66,7 @@ class Composed(Composite):
         return compose(*combining.with_hparams(self.parts, hparams))
 
     def __add__(self, other: Algorithm) -> Algorithm:
+        check_addend(other)
         if not isinstance(other, Composed):
             return other + self
         self.check_addable()
@@ -71,6 +80,8 @@ def compose(*parts: Part) -> Algorithm:
     Raises:
         UsageError: Two of the parts cannot be combined. The message gives the reason.
     """
+    for part in parts:
+        check_kind("Each argument of compose", part, Part, "a Part; algorithms combine with +")
     combining.check(parts)
     hooks = _Hooks(parts)
     passes = [Pass(begin=hooks.begin, step=hooks.step, batches=hooks.owner("batches").batches)]

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from fedjax_sim.algos.compose.averaging import Payload, compose
 from fedjax_sim.algos.compose.composite import Composite, fields_of
-from fedjax_sim.core.algorithm import Algorithm, Aside
+from fedjax_sim.core.algorithm import Algorithm, Aside, check_addend
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.hparams import Check
 from fedjax_sim.core.schedules import Schedule
@@ -68,8 +68,7 @@ class Staged(Composite):
         return staged(*stages, method=self.method and self.method.with_hparams(**others))
 
     def __add__(self, other: Algorithm) -> Algorithm:
-        if not isinstance(other, Algorithm):
-            return NotImplemented
+        check_addend(other)
         self.check_addable()
         if isinstance(other, Staged):
             other.check_addable()

@@ -147,11 +147,30 @@ def scored_clients(split: Split, clients: ArrayLike | None, name: str) -> np.nda
     return chosen[split.sizes[chosen] > 0]
 
 
+def values(task: Task, name: str, found: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """A metric's value for each group of examples."""
+    shape = (len(offsets) - 1,)
+    rule = (
+        f"The metric {name!r} must give one value for each group of examples. In Metric.of_means, "
+        f"finish is given an array [groups, ...], here {shape + found.shape[1:]}, and returns "
+        "[groups]"
+    )
+    try:
+        result = np.asarray(task.metrics[name].value(found, offsets))
+    except (IndexError, TypeError) as error:
+        raise UsageError(f"{rule}. It fails: {error}") from error
+    if result.shape != shape:
+        raise UsageError(f"{rule}, not {result.shape}.")
+    return result
+
+
 def overall(task: Task, found: Statistics, prefix: str) -> dict[str, float]:
     """Each metric on all the examples together."""
     return {
-        f"{prefix}_{name}": float(metric.value(found[name], np.array([0, len(found[name])]))[0])
-        for name, metric in task.metrics.items()
+        f"{prefix}_{name}": float(
+            values(task, name, found[name], np.array([0, len(found[name])]))[0]
+        )
+        for name in task.metrics
     }
 
 
@@ -162,7 +181,7 @@ def by_client(
     table = {"client": clients, "num_examples": split.sizes[clients]}
     offsets = offsets_of(table["num_examples"])
     summary = overall(task, found, prefix)
-    for name, metric in task.metrics.items():
-        table[name] = metric.value(found[name], offsets)
+    for name in task.metrics:
+        table[name] = values(task, name, found[name], offsets)
         summary |= statistics.describe(f"{prefix}_{name}", table[name], table["num_examples"])
     return Metrics(summary, table, found)

@@ -77,7 +77,7 @@ def describe(
             "vocab_size": vocab_size(data),
         },
         "data_fingerprint": data.fingerprint,
-        "versions": _versions(),
+        "versions": versions(),
         "devices": [device.device_kind for device in simulation.engine.devices.mesh.devices.flat],
     }
 
@@ -88,7 +88,7 @@ def constants_of(simulation: Simulation) -> dict[str, Any]:
 
 def hparams_after(rounds: int, simulation: Simulation) -> dict[str, float]:
     """The numbers of the last of so many rounds. They tell one schedule from another."""
-    return hparams_at(simulation.algorithm, simulation.training, max(rounds - 1, 0))
+    return hparams_at(simulation.algorithm, simulation.training_in_force, max(rounds - 1, 0))
 
 
 def preprocessing_of(simulation: Simulation) -> Preprocessing:
@@ -113,7 +113,8 @@ def _draws_from_key(task: Task) -> bool:
 
 
 @cache
-def _versions() -> dict[str, str]:
+def versions() -> dict[str, str]:
+    """Those of the packages that decide a run's results."""
     own = {"fedjax_sim": fedjax_sim.__version__, "python": platform.python_version()}
     return own | {package: version(package) for package in _PACKAGES}
 

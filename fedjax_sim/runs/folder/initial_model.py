@@ -5,22 +5,28 @@ from pathlib import Path
 from typing import Any
 
 from fedjax_sim.core.errors import UsageError, check_kind
-from fedjax_sim.core.task import Model, Task
+from fedjax_sim.core.task import Model
+from fedjax_sim.data.preprocessing import Preprocessing
 from fedjax_sim.engine.checks import fitted_model
+from fedjax_sim.engine.simulation import Simulation
 from fedjax_sim.records import files
-from fedjax_sim.records.reader import RunFolder
+from fedjax_sim.records.reader import RunFolder, read_json
 from fedjax_sim.runs.folder.checkpoints import INITIAL_PARAMS, Checkpoints
+from fedjax_sim.runs.folder.description import preprocessing_of
 from fedjax_sim.runs.model_files import read_model
 
+_CODINGS = {"feature": "feature_names", "class": "label_names", "token": "vocabulary"}
 
-def initial_model(source: Any, task: Task, out: Path | None) -> Model | None:
+
+def initial_model(source: Any, simulation: Simulation, out: Path | None) -> Model | None:
     """The model to start from, or None for the one that the seed draws.
 
     Args:
         source: A run folder, an .npz file, a Model or None.
-        task: Whose model it must fit.
+        simulation: Whose task and data it must fit.
         out: The new run's folder. Its copy serves once the source has been deleted.
     """
+    task = simulation.task
     if source is None or isinstance(source, Model):
         return source and fitted_model(source, task)
     check_kind("init_from", source, str | os.PathLike, "a run folder, an .npz file or a Model")
@@ -34,10 +40,28 @@ def initial_model(source: Any, task: Task, out: Path | None) -> Model | None:
         if out is None or not (out / INITIAL_PARAMS).exists():
             raise UsageError(f"init_from: there is no file or folder {path}.")
         path = out / INITIAL_PARAMS
-    return read_model(latest_params(RunFolder(path)) if path.is_dir() else path, task)
+    if not path.is_dir():
+        return read_model(path, task)
+    file = _latest_params(RunFolder(path))
+    model = read_model(file, task)
+    _check_coding(path, file, preprocessing_of(simulation))
+    return model
 
 
-def latest_params(run: RunFolder) -> Path:
+def _check_coding(run: Path, file: Path, own: Preprocessing) -> None:
+    """Refuses a run whose inputs or outputs have this model's shapes and other meanings."""
+    theirs = Preprocessing.from_dict(read_json(run / files.PREPROCESSING))
+    for what, name in _CODINGS.items():
+        before, now = (list(getattr(side, name) or ()) for side in (theirs, own))
+        for position, (old, new) in enumerate(zip(before, now, strict=False)):
+            if old != new:
+                raise UsageError(
+                    f"init_from: {what} number {position} is {old!r} in {run}, and {new!r} here. "
+                    f"To start from those weights all the same, give {file}."
+                )
+
+
+def _latest_params(run: RunFolder) -> Path:
     """The file of a run's final model, or of its last checkpoint's if it has not ended."""
     checkpoints = Checkpoints(run.folder)
     if run.summary:

@@ -93,10 +93,21 @@ def check_simulation(earlier: RunFolder, description: Mapping[str, Any]) -> None
         )
     names = [name for name in (*_RESOLVED, *_DERIVED) if name in then]
     advice, rounds = _ADVICE, earlier.settings.get("rounds")
+    if then.get("fleet", resolved["fleet"]) != resolved["fleet"]:
+        raise UsageError(f"{earlier.folder} holds a run on another fleet of devices. {advice}")
     if rounds != description["settings"]["rounds"]:  # as the noise for a privacy budget does
         advice = f"If that follows from rounds, they must stay {rounds}. {advice}"
     before, now = ({name: side.get(name) for name in names} for side in (then, resolved))
     _refuse(earlier, before, now, advice=advice)
+
+
+def check_objects(earlier: RunFolder, description: Mapping[str, Any], advice: str) -> None:
+    """Refuses objects that resolve to another algorithm or fleet than the folder's did."""
+    then, names = earlier.config["resolved"], _DERIVED
+    before = {name: then[name] for name in names if name in then}
+    _refuse(
+        earlier, before, {name: description["resolved"][name] for name in before}, advice=advice
+    )
 
 
 def check_processes(description: Mapping[str, Any]) -> None:
@@ -148,14 +159,16 @@ def last_progress(earlier: RunFolder, rounds: int) -> Progress | None:
     return progress
 
 
-def check_schedules(earlier: RunFolder, progress: Progress, simulation: Simulation) -> None:
+def check_schedules(
+    earlier: RunFolder, progress: Progress, simulation: Simulation, advice: str = _ADVICE
+) -> None:
     """Refuses a schedule that gave another number. The settings hold only its name."""
     for name, now in hparams_after(progress.round, simulation).items():
         before = progress.hparams.get(name)  # null if it was infinite
         if before is not None and not math.isclose(before, now, rel_tol=1e-6):
             raise UsageError(
                 f"{earlier.folder} holds a run with another schedule: in round {progress.round} "
-                f"{name} was {before:g}, and would now be {now:g}. {_ADVICE}"
+                f"{name} was {before:g}, and would now be {now:g}. {advice}"
             )
 
 

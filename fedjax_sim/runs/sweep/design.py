@@ -91,6 +91,8 @@ class Job:
 class Design:
     """Checks the arguments of `sweep`, and lays out its trials. It loads and writes nothing.
 
+    `own_algorithm` is that of a Simulation which the sweep was given. An arm of its name runs it.
+
     Attributes:
         first: Each contest's trials that wait for no others: those that tune, or the final ones
             of an arm that has only one setting.
@@ -105,7 +107,9 @@ class Design:
         across: Grid | None,
         seeds: str | Iterable[int] | None,
         vary_partition: bool = False,
+        own_algorithm: Any = None,
     ) -> None:
+        self._own = own_algorithm
         check_kind("vary_partition", vary_partition, bool, "True or False")
         self.folder, self.vary_partition = folder, vary_partition
         self.settings = {name: value for name, value in settings.items() if value is not None}
@@ -179,8 +183,9 @@ class Design:
         if contest.arm is None or "algorithm" in contest.choices | self._across:
             return contest
         from fedjax_sim.algos.catalog import ALGORITHMS  # late, since it starts JAX
+        from fedjax_sim.algos.stages.stage import Staged
 
-        algorithm = contest.arm.lower()
+        algorithm: Any = contest.arm.lower()
         if not all(name.strip() in ALGORITHMS for name in algorithm.split("+")):
             meant = difflib.get_close_matches(algorithm, ALGORITHMS, n=1, cutoff=0.75)
             algorithm = self.settings.get("algorithm", _DEFAULTS["algorithm"])
@@ -189,6 +194,14 @@ class Design:
                     f"The arm {contest.arm!r} would run {algorithm}. If you meant {meant[0]}, call "
                     "it that. Otherwise state its algorithm in its grid."
                 )
+        elif self._own is not None and algorithm == self._own.name:
+            algorithm = self._own
+        elif isinstance(self._own, Staged):
+            raise UsageError(
+                f"The arm {contest.arm!r} would run {algorithm} without the stages of the "
+                f"simulation's {self._own.name}. State each arm's algorithm in its grid, or give "
+                "the stages as settings, such as dp_clip, which apply to all arms."
+            )
         return replace(contest, choices={"algorithm": (algorithm,)} | contest.choices)
 
     def _first(self, contest: Contest) -> list[Planned]:

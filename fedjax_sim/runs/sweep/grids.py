@@ -11,7 +11,7 @@ from typing import Any, get_args
 import numpy as np
 from absl import flags
 
-from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.errors import UsageError, describe_kind
 from fedjax_sim.runs.hparams import parse_hparams
 from fedjax_sim.runs.settings.config import all_settings, declared
 from fedjax_sim.runs.settings.processes import Hosts
@@ -49,7 +49,10 @@ def read_grid(grid: Grid | None, what: str = "grid") -> Axes:
     elif grid is None or isinstance(grid, Mapping):
         entries = [(name, _listed(name, values)) for name, values in (grid or {}).items()]
     else:
-        raise UsageError(f"{what} must be a dict from settings to lists of values, not {grid!r}.")
+        raise UsageError(
+            f"{what} must be a dict from settings to lists of values, such as "
+            f"{{'algorithm': mine, 'mu': [0.1, 1]}}, not {describe_kind(grid)}."
+        )
     axes: Axes = {}
     for name, values in entries:
         if not (isinstance(name, str) and all(part.isidentifier() for part in name.split("."))):

@@ -77,9 +77,12 @@ def sweep(
     check_kind("out", out, str | os.PathLike, "the sweep folder's path")
     check_kind("callback", callback, Callable | None, "a function of a trial and a round's row")
     job = Job(job_index, job_count)
+    own = None
     if simulation is not None:
+        own = None if settings.get("algorithm") else settings_of(simulation)["algorithm"]
         settings = settings_of(simulation) | {k: v for k, v in settings.items() if v is not None}
-    design = Design(Path(out).expanduser(), settings, grid, arms, across, seeds, vary_partition)
+    folder = Path(out).expanduser()
+    design = Design(folder, settings, grid, arms, across, seeds, vary_partition, own)
     found = Sweeper(design, rank_by, job).execute(lambda trials: nullcontext(callback))
     for warning in found.warnings if hosts.is_writer() else ():
         logging.getLogger(__name__).warning(warning)

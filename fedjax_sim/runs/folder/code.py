@@ -1,0 +1,74 @@
+"""Notices that a user's own code has changed, by hashes of what JAX traces it to.
+
+A trace holds the closures, constants and helpers that matter, and no comments or names of
+variables. It also depends on the libraries and the processor, so hashes are compared only where
+those are the same. An upgrade, or a move to another machine, therefore never stops a resume.
+"""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import fedjax_sim
+from fedjax_sim.core.errors import UsageError
+from fedjax_sim.engine.simulation import Simulation
+from fedjax_sim.records.reader import read_json
+from fedjax_sim.runs.folder.description import versions
+from fedjax_sim.runs.settings.recording import holds_object
+
+CODE = "code.json"
+
+_FUNCTIONS = (
+    "model",
+    "loss",
+    "metrics",
+    "algorithm",
+    "client_optimizer",
+    "server_optimizer",
+    "augment",
+)
+
+
+def describe_code(settings: Mapping[str, Any], simulation: Simulation) -> dict[str, Any] | None:
+    """The content of code.json, or None for a run that has no code of the user's."""
+    if not any(holds_object(settings[name]) or ":" in str(settings[name]) for name in _FUNCTIONS):
+        return None
+    device = simulation.engine.devices.mesh.devices.flat[0].device_kind
+    processor = np.show_config(mode="dicts").get("SIMD Extensions")
+    options = (jax.enable_x64.value, jax.default_matmul_precision.value)
+    environment = json.dumps([versions(), _own_source(), device, processor, options])
+    return {
+        "environment": hashlib.sha256(environment.encode()).hexdigest()[:16],
+        "digests": simulation.engine.digests,
+    }
+
+
+def check_code(folder: Path, now: Mapping[str, Any] | None, advice: str) -> None:
+    """Refuses code that traces to something else than the folder's run did."""
+    if now is None or not (folder / CODE).exists():
+        return
+    before = read_json(folder / CODE)
+    if before.get("environment") != now["environment"]:
+        return
+    # The algorithm's hooks contain the model and the loss, and come last.
+    for part, digest in now["digests"].items():
+        if before.get("digests", {}).get(part, digest) != digest:
+            raise UsageError(
+                f"{folder} holds a run with other code: {part} has changed. {advice} If the change "
+                f"cannot affect the results, delete its {CODE}."
+            )
+
+
+@cache
+def _own_source() -> str:
+    """Stands for this package's version, which is the same for all commits between two releases."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(fedjax_sim.__file__).parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,90 @@
+"""A folder refuses a user's code once it has changed, and nothing else about that code."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import fedjax_sim as fs
+from fedjax_sim.runs.folder import code
+from tests.support import federation
+
+SOURCE = """
+import jax, jax.numpy as jnp, numpy as np, optax
+import fedjax_sim as fs
+
+FROZEN, PULL = np.full((6, 6), 0.5, np.float32), 0.1
+
+def net(spec, rngs):
+    return fs.Function(lambda key: jnp.zeros((6, 3)), lambda w, x: jnp.tanh(x @ FROZEN) @ w)
+
+def loss(outputs, examples):
+    return 2 * optax.softmax_cross_entropy_with_integer_labels(outputs, examples.y)
+
+metrics = {"top": fs.Metric.of_means(lambda outputs, examples: outputs.max(axis=1))}
+
+def algo():
+    return fs.compose(fs.Part(name="mine", correction=lambda p, local: fs.trees.scale(PULL, p)))
+"""
+NAMES = {"model": "net", "loss": "loss", "metrics": "metrics", "algorithm": "algo"}
+
+
+def train(source, out, rounds=0):
+    exec(source, names := {})
+    given = {setting: names[name] for setting, name in NAMES.items()}
+    return fs.train(data=federation(), rounds=rounds, out=out, **given)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return Path(train(SOURCE, tmp_path_factory.mktemp("run"))["out"])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "part"),
+    [
+        ("jnp.tanh", "jnp.sin", "the model"),
+        ("0.5", "0.6", "the model"),
+        ("return 2 *", "return 3 *", "the loss"),
+        ("outputs.max", "outputs.min", "the metric 'top'"),
+        ("0.1", "0.2", "the algorithm"),
+    ],
+)
+def test_an_edit_is_refused_and_named(folder, old, new, part):
+    for rounds in (0, 1):
+        with pytest.raises(fs.UsageError, match=f"other code: {part}"):
+            train(SOURCE.replace(old, new), folder, rounds)
+
+
+def test_comments_names_and_an_upgrade_are_no_change(folder, monkeypatch):
+    assert train("# new\n" + SOURCE.replace("PULL", "STRENGTH"), folder)["status"] == "finished"
+    monkeypatch.setattr(code, "versions", lambda: {"jax": "later"})
+    monkeypatch.setattr("fedjax_sim.engine.shapes._digest", lambda *calls: "as that traces it")
+    assert train(SOURCE, folder)["status"] == "finished"
+
+
+DIGESTS = """
+import json
+import fedjax_sim as fs
+from fedjax_sim.algos.catalog import ALGORITHMS
+from tests.algos.test_conformance import CASES
+
+found = {}
+stages = fs.faults("labels") + fs.compression(top_k=0.5) + fs.robust("krum")
+for name, factory in {**ALGORITHMS, "fedavg": lambda: stages + fs.fedper(personal="bias")}.items():
+    task, data = CASES[name].problem()
+    found[name] = fs.Simulation(task, data, factory(**CASES[name].hparams)).engine.digests
+print(json.dumps(found))
+"""
+
+
+@pytest.mark.slow
+def test_the_hashes_of_every_method_are_the_same_in_another_process():
+    def digests(seed):
+        options = {"env": os.environ | {"PYTHONHASHSEED": seed}, "cwd": Path(__file__).parents[2]}
+        return json.loads(subprocess.check_output([sys.executable, "-c", DIGESTS], **options))
+
+    assert digests("1") == digests("2")
