@@ -80,7 +80,7 @@ class Lab:
     def sweep(self, name: str, **settings: Any) -> Any:
         """Runs or resumes the sweep of this name, and returns it."""
         print(f"Sweep {self.folder(name)}", file=sys.stderr)
-        quick = {"report": False} if self.scale == "smoke" else {}
+        quick: dict[str, Any] = {"report": False} if self.scale == "smoke" else {}
         return fs.sweep(out=self.folder(name), **quick, **settings)
 
     def folder(self, name: str) -> Path:

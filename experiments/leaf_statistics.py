@@ -24,7 +24,8 @@ def client_sizes(lab: Lab, name: str) -> np.ndarray:
         return data.sizes
     # LEAF counts comments, and an example here is ten tokens of one.
     train = data.splits["train"]
-    opens = train.fields["x"][:, 0] == data.vocabulary.index("<bos>")
+    assert data.vocabulary is not None
+    opens = np.equal(train.fields["x"][:][:, 0], data.vocabulary.index("<bos>"))
     return np.add.reduceat(opens.astype(int), train.offsets[:-1])
 
 

@@ -4,6 +4,8 @@ Two baselines that LEAF lacks show where the gap comes from: one epoch on the po
 which is about as many examples as each of the others sees, and each client's commonest label.
 """
 
+from typing import Any
+
 import numpy as np
 
 import fedjax_sim as fs
@@ -23,7 +25,10 @@ def commonest_label_accuracy(data: fs.FederatedData) -> float:
 
 
 def run(lab: Lab) -> Result:
-    source = {"dataset": "synthetic", "num_clients": lab.pick(smoke=50, cpu=1000, paper=1000)}
+    source: dict[str, Any] = {
+        "dataset": "synthetic",
+        "num_clients": lab.pick(smoke=50, cpu=1000, paper=1000),
+    }
     both = ["leaf_logreg", "logreg"]
     models = lab.pick(smoke=both[:1], cpu=both, paper=both)
     arms = {

@@ -6,6 +6,7 @@ The surfaces are of FedAvg, which is radius 0, and of the radius that does best 
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import fedjax_sim as fs
@@ -34,11 +35,12 @@ def surface(settings: dict[str, Any], run: fs.LoadedRun, steps: np.ndarray) -> n
     data = settings["data"]
     fields = data.splits["train"].fields
     rows = np.random.default_rng(0).permutation(len(fields["y"]))[:IMAGES]
-    centre = run.model().params
+    centre = jax.device_get(run.model().params)
     u, v = direction(centre, 1), direction(centre, 2)
     task = fs.make_task(settings["model"], data)
-    x = np.float32(fields["x"][rows] * data.scaling.scale + data.scaling.shift)
-    examples = fs.Examples({"x": x, "y": fields["y"][rows]}, jax.random.key(0))
+    assert data.scaling is not None
+    x = jnp.asarray(fields["x"][rows] * data.scaling.scale + data.scaling.shift, jnp.float32)
+    examples = fs.Examples({"x": x, "y": jnp.asarray(fields["y"][rows])}, jax.random.key(0))
 
     @jax.jit
     def loss(a: float, b: float, examples: fs.Examples) -> jax.Array:

@@ -76,7 +76,7 @@ def errors(lab: Lab, tasks: fs.FederatedData, seed: int) -> dict[str, float]:
 
     (svm,) = scores.runs_of(scores.final(joint, "Global"))
     x = data.splits["test"].fields["x"]
-    commonest = np.bincount(data.splits["train"].fields["y"]).argmax()
+    commonest = np.bincount(data.splits["train"].fields["y"][:]).argmax()
     found = {
         "Commonest label": error(data, np.full(len(x), commonest)),
         "Global": error(data, svm.probabilities(x).argmax(axis=1)),

@@ -18,6 +18,7 @@ PUBLISHED = {"iid": (96.67, 91.20, 92.60), "dirichlet_capped:0.5": (100.0, 91.31
 def accuracies(marked: fs.LoadedRun) -> np.ndarray:
     """The paper's measure: each client's model on the whole test set, in percent."""
     test = marked.simulation.data.server_test
+    assert test is not None
     guesses = (marked.probabilities(test["x"], client).argmax(axis=1) for client in range(CLIENTS))
     return np.array([100 * np.mean(guess == test["y"]) for guess in guesses])
 

@@ -111,7 +111,7 @@ def check_own(engine: Engine, state: State) -> None:
             "This holds several states, as from vmap. Take one with jax.tree.map(lambda a: a[0], "
             "states)."
         )
-    if jax.tree.structure(state.server) != engine.server_structure:
+    if engine.server_structure != jax.tree.structure(state.server):
         name = engine.program.algorithm.name
         raise UsageError(f"This state is of another algorithm or model than {name} has here.")
 

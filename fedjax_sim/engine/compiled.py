@@ -65,7 +65,7 @@ class Engine:
     ) -> None:
         self.program, self.shapes, self.devices, self.cohort = trained, shapes, devices, cohort
         self._by_client, self._client_ids, self.asked_chunk_size = program, client_ids, chunk_size
-        self.server_structure = jax.tree.structure(shapes.initial.server)
+        self.server_structure: Any = jax.tree.structure(shapes.initial.server)
         self.sizing = Sizing(trained, shapes, devices)
         self.sizing.check_fits(cohort)
         self.chunking = self.sizing.chunking(cohort, 1 if devices.debug else chunk_size)
