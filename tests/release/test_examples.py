@@ -107,7 +107,11 @@ def test_data_files():
     names = run_page("data-files")
     features = ("age", "ward=east", "ward=north", "ward=south")
     assert names["data"].preprocessing.feature_names == features
-    assert names["x"].tolist() == [[71, 0, 1, 0], [34, 0, 0, 1]]
+    rows = names["data"].splits["train"].source_rows
+    trained = np.genfromtxt("visits.csv", delimiter=",", names=True)["age"][rows]
+    trained = np.nan_to_num(trained, nan=np.nanmedian(trained))
+    old, young = (np.array([71, 34]) - trained.mean()) / trained.std()
+    np.testing.assert_allclose(names["x"], [[old, 0, 1, 0], [young, 0, 0, 1]], rtol=1e-6)
 
 
 def test_devices():
