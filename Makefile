@@ -8,14 +8,13 @@ PYTEST := $(BIN)/python -m pytest --numprocesses=2 --dist=worksteal
 demo: $(VENV)/.installed
 	$(BIN)/fedjax-sim train --dataset=synthetic
 
-# A process has one count of devices, so the tests that need four get a call of their own.
 test: $(VENV)/.installed
 	$(PYTEST) -m 'not slow and not four_devices'
-	$(PYTEST) -m 'not slow' --four-devices
 
+# A process has one count of devices, so the tests that need four get a call of their own.
 test-slow: $(VENV)/.installed
 	$(PYTEST) -m 'slow and not four_devices'
-	$(PYTEST) -m slow --four-devices
+	$(PYTEST) --four-devices
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -96,6 +96,7 @@ def test_local_on_one_client_is_centralized_and_both_keep_adams_step_count():
     assert count == 3 * 9
 
 
+@pytest.mark.slow
 def test_local_chooses_each_clients_rate_on_its_validation_examples_and_sends_nothing():
     rates, training = (0.01, 0.1, 0.5), fs.Training(batch_size=4, client_momentum=0.5)
     sim = simulate(fs.local(rates=rates), training=training, clients_per_round=3)

@@ -219,6 +219,7 @@ def align_gradient(y, x, labels, mu):
     return numeric_gradient(lambda y: terms(y) @ [1, mu * ce / lip], y)
 
 
+@pytest.mark.slow
 def test_fedalign_rescales_its_term_by_the_loss_and_mu_0_is_fedavg():
     mu = Knob(0.45)
     training = fs.Training(batch_size=8, client_momentum=0.9, clip_norm=0.5)

@@ -12,6 +12,8 @@ from fedjax_sim.cli.main import execute
 from fedjax_sim.data.federated import Scaling, Split
 from fedjax_sim.runs.tramark import triggers
 
+pytestmark = pytest.mark.slow  # they share a trained run
+
 NAMES = ("clinic", "lab", "ward")
 HPARAMS = "num_triggers=8,k=0.2,injection_lr=0.01"
 

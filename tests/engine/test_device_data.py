@@ -40,6 +40,7 @@ def test_a_cohorts_table_holds_its_clients_examples_end_to_end(sizes, data):
         np.testing.assert_array_equal(np.asarray(column)[: len(expected)], expected)
 
 
+@pytest.mark.slow
 def test_streaming_from_the_store_changes_nothing(tmp_path, nothing_fits):
     def results(data):
         # It has a pass over the validation split too, and is scored client by client.

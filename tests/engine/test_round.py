@@ -12,7 +12,7 @@ import pytest
 
 import fedjax_sim as fs
 from fedjax_sim.engine.state import stores
-from tests.support import assert_close, federation, logreg, run, simulate
+from tests.support import assert_close, federation, logreg, run, simulate, slow
 
 
 def scan(sim, rounds, model=None, **hparams):
@@ -46,7 +46,7 @@ def test_a_scan_over_20_rounds_equals_20_steps():
 
 @pytest.mark.parametrize(
     "algorithm",
-    [fs.scaffold(), fs.fedgh(), fs.fedavg() + fs.robust("median")],
+    [fs.scaffold(), slow(fs.fedgh()), fs.fedavg() + fs.robust("median")],
     ids=lambda one: one.name,
 )
 def test_a_scan_follows_cohorts_that_vary_in_size_or_deliver_nothing(algorithm):

@@ -53,6 +53,7 @@ def sensitive(values=(0, 1)):
     return replace(data, splits=splits, server_test=data.splits["test"].fields)
 
 
+@pytest.mark.slow
 def test_a_run_logs_all_of_them_as_numpy_has_them(tmp_path):
     data, models = sensitive(), []
 

@@ -14,6 +14,7 @@ from tests import support
 from tests.support import examples, gradient, matrix, softmax_loss_and_gradient
 
 
+@pytest.mark.slow
 def test_unseen_clients_are_scored_before_and_after_fine_tuning_as_in_numpy(tmp_path, capsys):
     settings = {"num_clients": 8, "num_features": 5, "split": "0.5,0.5", "split_by": "client"}
     flags = settings | {"rounds": 2, "client_lr": 0.01, "lr_decay": 0.5, "out": tmp_path}

@@ -31,6 +31,7 @@ def stored(tmp_path, monkeypatch):
     return tmp_path / "run"
 
 
+@pytest.mark.slow
 def test_a_folder_of_format_1_opens_and_resumes(stored, capsys):
     run = fs.load_run(stored)
     assert run.rounds()["round"].to_pylist() == [1, 2]

@@ -22,6 +22,7 @@ def table(path, rows, shift=0.0, seed=0):
     return path, y
 
 
+@pytest.mark.slow
 def test_a_run_from_another_runs_model_resumes_and_loads_without_it(tmp_path):
     """A client keeps its personal arrays as they started until it first trains."""
     sim = support.simulate(fs.fedper(personal="bias"), clients_per_round=1)

@@ -140,6 +140,7 @@ def test_a_grid_arranges_data_that_is_given_as_an_object(tmp_path):
     assert [trial.summary["num_clients"] for trial in found.trials] == [4, 5]
 
 
+@pytest.mark.slow
 def test_a_stopped_sweep_resumes_and_grows_and_refuses_another(tmp_path):
     out, trained = tmp_path / "sweep", []
 
