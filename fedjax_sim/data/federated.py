@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -203,6 +203,16 @@ class FederatedData:
         }
         owners = np.repeat(list(arrays), [len(examples["y"]) for examples in arrays.values()])
         return cls.from_arrays(clients=owners, num_classes=num_classes, **fields)
+
+    def recoded(self, change: Callable[[Fields], Fields], **others: Any) -> "FederatedData":
+        """Returns this data with `change` applied to every split and test set, and `others` set."""
+        return replace(
+            self,
+            splits={k: replace(one, fields=change(one.fields)) for k, one in self.splits.items()},
+            server_test=self.server_test and change(self.server_test),
+            test_sets={name: change(fields) for name, fields in self.test_sets.items()},
+            **others,
+        )
 
     def with_test_set(
         self, name: str, x: Any, y: ArrayLike | None = None, **other_fields: ArrayLike

@@ -115,13 +115,8 @@ def _with_positive_class(data: FederatedData, positive: int) -> FederatedData:
     def swapped(fields: Fields) -> Fields:
         return {**fields, "y": 1 - np.asarray(fields["y"])}
 
-    return replace(
-        data,
-        splits={
-            name: replace(one, fields=swapped(one.fields)) for name, one in data.splits.items()
-        },
-        server_test=data.server_test and swapped(data.server_test),
-        test_sets={name: swapped(fields) for name, fields in data.test_sets.items()},
+    return data.recoded(
+        swapped,
         label_names=names[::-1],
         preprocessing=replace(fitted, label_names=names[::-1]),
     )

@@ -124,13 +124,8 @@ def _match(data: FederatedData, reference: FederatedData, what: str) -> Federate
         group_names=data.preprocessing.group_names,
         sensitive_names=data.preprocessing.sensitive_names,
     )
-    return replace(
-        data,
-        splits={
-            name: replace(split, fields=recode(split.fields)) for name, split in data.splits.items()
-        },
-        server_test=data.server_test and recode(data.server_test),
-        test_sets={name: recode(fields) for name, fields in data.test_sets.items()},
+    return data.recoded(
+        recode,
         num_classes=reference.num_classes,
         label_names=names,
         scaling=reference.scaling,
