@@ -46,7 +46,7 @@ def mean_loss(arrays, x, y, statistics=None):
 @pytest.mark.parametrize("model", [NnxNormed, support.slow(LinenNormed())], ids=["nnx", "linen"])
 @jax.default_matmul_precision("float32")
 def test_stock_batch_norm_on_short_last_batches_matches_an_unpadded_loop(model):
-    sizes = (3, 7, 14)
+    sizes = (3, 7, 15)  # no batch of two, whose variance is mostly rounding in float32
     data = support.federation(sizes)
     sim = simulate(fs.fedavg(), data, fs.make_task(model, data), chunk_size=3)
     start, trained = sim.model(sim.init()), []
