@@ -72,10 +72,8 @@ class Engine:
         self._data = DeviceData(program.splits, devices)
         self.runner = self._make_runner(trained, self.chunking)
 
-        self._plain_server = self._fast_server = partial(server.server_phase, trained)
-        if devices.platform == "cpu" and not devices.debug:
-            self._fast_server = devices.backend.accelerate(self._plain_server)  # type: ignore[assignment]
-        update = devices.compile(self._fast_server, out_shardings=devices.whole)
+        self._server_phase = devices.accelerate(partial(server.server_phase, trained))
+        update = devices.compile(self._server_phase, out_shardings=devices.whole)
         self.round = Round(self.runner, update, trained.main)
 
         nestable = partial(devices.compile, nestable=True)
@@ -116,7 +114,7 @@ class Engine:
     def pure_rounds(self) -> dict[bool, Callable[..., Any]]:
         """`whole_round` for one trial, jitted, by whether it is to be differentiated."""
         _, round = self.whole_round(1)
-        plain = replace(round, server_phase=self._plain_server)
+        plain = replace(round, server_phase=partial(server.server_phase, self.program))
         jit = partial(self.devices.compile, nestable=True)
         return {False: jit(round), True: jit(jax.checkpoint(plain.__call__))}
 
@@ -126,7 +124,7 @@ class Engine:
         width = self.chunking.chunk_size if trials == 1 else self.asked_chunk_size
         chunking = self.sizing.chunking(self.cohort, width, trials)._replace(streams=1)
         runner = self._make_runner(self.program, chunking)
-        return runner, Round(runner.phase, self._fast_server, self.program.main)
+        return runner, Round(runner.phase, self._server_phase, self.program.main)
 
     def _initialize(self, scalars: RoundScalars, model: Model | None) -> server.Initial:
         return server.initialize(self.program, self.program.context(scalars), model)

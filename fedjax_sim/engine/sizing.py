@@ -26,20 +26,7 @@ class Chunking(NamedTuple):
     tiny: bool = False  # whether steps are best compiled with no threads or libraries
 
 
-class _StepModel(NamedTuple):
-    """A rough model of a step's time, in units of the time that one byte of a lane's work takes."""
-
-    overhead: float  # of one iteration, whatever its width
-    largest_lane: float  # bytes above which `vmap` only slows a step down
-    memory_share: float  # of the device that a chunk may fill
-
-
-_CPU = _StepModel(overhead=6e4, largest_lane=1e5, memory_share=0.1)
-_ACCELERATOR = _StepModel(overhead=5e8, largest_lane=math.inf, memory_share=0.4)
-_STREAM_OVERHEAD = 1e6  # in the same units
-_TINY_LANE = 2e4  # bytes, below which a call of a library takes longer than its work
-# From JAX 0.12 on, a CPU runs a loop of tiny steps as one kernel.
-_TINY_OVERHEAD = 2e3 if jax.__version_info__ >= (0, 12) else _CPU.overhead
+_STREAM_OVERHEAD = 1e6  # in the units of StepModel
 _COHORT_SHARE = 0.25  # of memory for a cohort's messages, or its state; both get copied once
 _MOST_TRIALS = 64  # each has an open run folder, and arguments of its own to the compiled round
 _SERVER_COPIES = 6  # a trial's state before and after, both stacked too, and its running sums
@@ -50,7 +37,7 @@ class Sizing:
 
     def __init__(self, program: Program, shapes: Shapes, devices: Devices) -> None:
         self._program, self._shapes, self._devices = program, shapes, devices
-        self._model = _CPU if devices.platform == "cpu" else _ACCELERATOR
+        self._model = devices.backend.step_model
         self._route = program.routes[program.main]
 
     def check_fits(self, cohort: int) -> None:
@@ -70,7 +57,7 @@ class Sizing:
     def widest(self, program: Program) -> int:
         """The most lanes that fit with the largest microbatch of `program`, on the same model."""
         growth = max(route.microbatch for route in program.routes) / self._route.microbatch
-        room = self._model.memory_share * self._devices.memory
+        room = self._devices.backend.chunk_share * self._devices.memory
         return max(1, int(room / (self._lane_bytes * max(growth, 1))))
 
     def narrowed(self, chunking: Chunking, program: Program) -> Chunking:
@@ -104,8 +91,8 @@ class Sizing:
         share = math.ceil(cohort / devices.count)
         typical = np.quantile(work, 1 - (np.arange(share) + 0.5) / share)
 
-        tiny = model is _CPU and lane <= _TINY_LANE
-        overhead = _TINY_OVERHEAD if tiny else model.overhead
+        tiny = lane <= model.tiny_lane
+        overhead = model.tiny_overhead if tiny else model.overhead
 
         def estimate(chunking: Chunking) -> float:
             chunks = typical[:: chunking.chunk_size] * (overhead + chunking.chunk_size * lane)
@@ -132,7 +119,7 @@ class Sizing:
         """Whether steps side by side can be faster than one after another."""
         convolves = any(one.primitive is jax.lax.conv_general_dilated_p for one in self._step)
         small = self._lane_bytes <= self._model.largest_lane
-        return small and not (convolves and self._model is _CPU)
+        return small and (self._model.batches_convolutions or not convolves)
 
     @cached_property
     def _step(self) -> list[JaxprEqn]:

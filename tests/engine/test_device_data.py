@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import fedjax_sim as fs
 from fedjax_sim.data.federated import Split, Windows, offsets_of
 from fedjax_sim.data.store import open_store, save_store
+from fedjax_sim.engine.backend.cpu.backend import CpuBackend
 from fedjax_sim.engine.backend.device_data import DeviceData
 from fedjax_sim.engine.backend.devices import Devices
 from fedjax_sim.engine.trials import Trials
@@ -93,7 +94,7 @@ def test_a_store_is_read_in_place_unless_a_batch_is_taken_in_pieces(
     data = fs.FederatedData.from_arrays(x, np.uint8(x[:, 0] > 0), np.repeat([0, 1, 2], [5, 5, 90]))
     expected = trained(data)[1]
     save_store(data, tmp_path / "store")
-    monkeypatch.setattr("fedjax_sim.engine.backend.device_data._CPU_SHARE", 0)
+    monkeypatch.setattr(CpuBackend, "split_share", 0)
     sim, server = trained(open_store(tmp_path / "store"))
     assert sim.engine.runner.streamed == streamed
     assert_close(server, expected, 1e-6)

@@ -7,6 +7,7 @@ from jax import lax
 import fedjax_sim as fs
 from fedjax_sim.data.federated import Split
 from fedjax_sim.engine.backend.cpu import blockwise, spectral, streams
+from fedjax_sim.engine.backend.cpu.backend import CpuBackend
 from fedjax_sim.engine.evaluation import global_model
 from tests import support
 
@@ -38,7 +39,7 @@ def test_a_cnn_is_blockwise_only_if_its_scores_stay_the_same(
 ):
     monkeypatch.setattr(blockwise, "LARGE_MATRIX", 512)
     monkeypatch.setattr(spectral, "_WORTHWHILE", np.inf)
-    monkeypatch.setattr(global_model, "_SLICE_INPUTS", {"cpu": 1})
+    monkeypatch.setattr(CpuBackend, "slice_inputs", 1)
     monkeypatch.setattr(global_model, "_BLOCKS", 2)
     rng = np.random.default_rng(0)
     x = np.zeros((101, 8, 8, 2), "float32")  # a blank background gives exact zeros

@@ -11,7 +11,7 @@ import optax
 import pytest
 
 import fedjax_sim as fs
-from fedjax_sim.engine.state import stores
+from fedjax_sim.engine.backend.cpu.backend import CpuBackend
 from tests.support import assert_close, federation, logreg, run, simulate, slow
 
 
@@ -147,10 +147,10 @@ def test_rounds_with_other_numbers_are_traced_once():
 def test_what_cannot_be_traced_is_refused_with_the_reason(monkeypatch):
     with pytest.raises(fs.UsageError, match="debug runs clients in a Python loop"):
         simulate(fs.fedavg(), debug=True).inputs(range(2))
-    monkeypatch.setattr(stores, "_DEVICE_SHARE", 0)
+    monkeypatch.setattr(CpuBackend, "state_share", 0)
     with pytest.raises(fs.UsageError, match=r"clients' state is too large.*step or train"):
         simulate(fs.scaffold()).inputs(range(2))
-    monkeypatch.setattr("fedjax_sim.engine.backend.device_data._CPU_SHARE", 0)
+    monkeypatch.setattr(CpuBackend, "split_share", 0)
     with pytest.raises(fs.UsageError, match="its data is too large"):
         simulate(fs.fedavg()).fixed()
 

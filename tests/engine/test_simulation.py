@@ -9,7 +9,7 @@ from flax import nnx
 
 import fedjax_sim as fs
 from fedjax_sim.data.federated import Scaling, Split, Windows
-from fedjax_sim.engine.state import stores
+from fedjax_sim.engine.backend.cpu.backend import CpuBackend
 from tests import support
 from tests.support import assert_close, on_four_devices, run, simulate, slow
 
@@ -66,7 +66,7 @@ def test_a_rerun_is_bit_identical_and_another_seed_is_not(baseline):
 
 
 def test_state_on_the_host_gives_the_same_bits_as_on_the_device(baseline, monkeypatch):
-    monkeypatch.setattr(stores, "_DEVICE_SHARE", 0)
+    monkeypatch.setattr(CpuBackend, "state_share", 0)
     assert_close(outcome(chunk_size=1)[0], baseline[0], 0)
 
 

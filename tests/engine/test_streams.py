@@ -4,7 +4,7 @@ import pytest
 import fedjax_sim as fs
 from fedjax_sim.engine import sizing
 from fedjax_sim.engine.backend.cpu import streams
-from fedjax_sim.engine.evaluation import global_model
+from fedjax_sim.engine.backend.cpu.backend import CpuBackend
 from tests import support
 from tests.support import assert_close, run, simulate, slow
 
@@ -45,7 +45,7 @@ def test_a_stream_may_have_no_client(monkeypatch):
 
 
 def test_scores_keep_their_order_over_streams_and_slices(monkeypatch):
-    monkeypatch.setattr(global_model, "_SLICE_INPUTS", {"cpu": 1})
+    monkeypatch.setattr(CpuBackend, "slice_inputs", 1)
     data = support.federation((100, 7, 230))
     sim = on_streams(monkeypatch, 3, fs.fedavg(), data)
     state, _ = run(sim, 1)

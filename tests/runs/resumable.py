@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from fedjax_sim.core.errors import UsageError
+from fedjax_sim.engine.backend.cpu.backend import CpuBackend
 from fedjax_sim.engine.state import stores
 from fedjax_sim.runs.run import Run
 from fedjax_sim.runs.settings.build import make_simulation, with_algorithm_defaults
@@ -57,7 +58,7 @@ def abandon(run, rounds):
 
 def use_store(kind, setattr):
     """Leaves no room in the stores that would be chosen before this one."""
-    setattr(stores, "_DEVICE_SHARE", 0.05 if kind == "device" else 0)
+    setattr(CpuBackend, "state_share", 0.05 if kind == "device" else 0)
     setattr(stores, "_HOST_SHARE", 0 if kind == "disk" else 0.1)
 
 

@@ -1,7 +1,8 @@
 """Backend: the choices that depend on the platform."""
 
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn
 
@@ -13,6 +14,16 @@ Blockwise = Callable[[Callable[[Tree], Tree], Tree], Tree]
 """(forward, blocks of rows) -> what `jax.vmap(forward)(blocks)` gives, to rounding."""
 
 
+class StepModel(NamedTuple):
+    """A rough model of a step's time, in units of the time that one byte of a lane's work takes."""
+
+    overhead: float  # of one iteration, whatever its width
+    largest_lane: float = math.inf  # bytes above which `vmap` only slows a step down
+    batches_convolutions: bool = True  # whether `vmap` can speed up a step that has any
+    tiny_lane: float = 0  # bytes below which a call of a library takes longer than its work
+    tiny_overhead: float = 0  # `overhead` for such a step
+
+
 class Backend:
     """The choices for a platform with no tuning of its own, such as a TPU.
 
@@ -20,9 +31,23 @@ class Backend:
 
     Attributes:
         rules: The kernel rewrites, in the order in which they are tried.
+        step_model: Decides how many clients run side by side.
+        chunk_share: Of a device's memory, for the intermediate values of a chunk's step.
+        split_share: Of a device's memory, for one split of the data.
+        state_share: Of a device's memory, for the whole population's client state.
+        uses_host_memory: The devices divide the host's memory, and read its arrays in place.
+        slice_inputs: The input numbers that are scored in one call.
+        fixed_slices: Several models that are scored at once each get a slice of full size.
     """
 
     rules: tuple[Rule, ...] = (pooling.strided_slices,)
+    step_model = StepModel(overhead=5e8)
+    chunk_share = 0.4
+    split_share = 0.25
+    state_share = 0.25
+    uses_host_memory = False
+    slice_inputs = 2**20
+    fixed_slices = False
 
     def compiler_options(self, *, tiny: bool) -> dict[str, Any]:
         """XLA's options. `tiny` marks a loop whose steps are too small for threads or libraries."""

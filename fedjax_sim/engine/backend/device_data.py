@@ -10,8 +10,6 @@ from fedjax_sim.data.federated import Split, Windows
 from fedjax_sim.engine import columns
 from fedjax_sim.engine.backend.devices import Devices
 
-# Of a device's memory that one split may take. A CPU's copy saves little over the mapped file.
-_CPU_SHARE, _ACCELERATOR_SHARE = 0.04, 0.25
 _MAPPED_SHARE = 0.5  # for files read in place; beyond it they come from disk, and must come ahead
 
 
@@ -21,12 +19,12 @@ class DeviceData:
     def __init__(self, splits: Mapping[str, Split], devices: Devices) -> None:
         self._splits, self._devices = splits, devices
         self._placed: dict[str, columns.Columns] = {}
-        self._shares_memory = devices.platform == "cpu" and devices.count == 1
+        self._shares_memory = devices.backend.uses_host_memory and devices.count == 1
 
     def fits(self, split: str, *, copied: bool) -> bool:
         """Whether a split can be held whole. `copied` says that a round might make copies of it."""
         fields = self._splits[split].fields.values()
-        share = _CPU_SHARE if self._devices.platform == "cpu" else _ACCELERATOR_SHARE
+        share = self._devices.backend.split_share
         if self._shares_memory and not copied and all(map(columns.is_read_in_place, fields)):
             share = _MAPPED_SHARE
         longest = max(len(one.tokens if isinstance(one, Windows) else one) for one in fields)

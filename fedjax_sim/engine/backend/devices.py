@@ -13,6 +13,7 @@ from fedjax_sim.engine.backend.jax_settings import configure_jax
 from fedjax_sim.engine.backend.platforms import backend_for
 
 AXIS = "clients"  # the mesh's one axis
+_SAVED_SHARE = 0.25  # of the host's memory, which holds the state three times for a checkpoint
 
 
 def host_memory() -> int:
@@ -35,8 +36,7 @@ class Devices:
         self.debug = debug
         self.mesh = Mesh(np.array(chosen), (AXIS,))
         self.count = len(chosen)
-        self.platform: str = chosen[0].platform
-        self.backend = backend_for(self.platform)
+        self.backend = backend_for(chosen[0].platform)
         alone = self.count == 1 and not debug
         self.streams = self.backend.count_streams() if alone else 1  # calls that run at one time
         self.spans_processes = len(self._own) < self.count
@@ -48,9 +48,18 @@ class Devices:
     @property
     def memory(self) -> int:
         """The total bytes of one device. Never the free bytes, which differ from run to run."""
-        if self.platform == "cpu":
+        if self.backend.uses_host_memory:
             return host_memory() // len(self._own)
         return self._own[0].memory_stats()["bytes_limit"]
+
+    @property
+    def state_bytes(self) -> float:
+        """The most bytes of the population's client state that stay on a device."""
+        return min(self.backend.state_share * self.memory, _SAVED_SHARE * host_memory())
+
+    def accelerate(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function` with the platform's kernel rewrites. In debugging mode, as it is written."""
+        return function if self.debug else self.backend.accelerate(function)
 
     def compile(
         self,

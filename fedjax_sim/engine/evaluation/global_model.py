@@ -21,8 +21,6 @@ from fedjax_sim.engine.scalars import RoundScalars
 
 Statistics = dict[str, np.ndarray]  # for each metric, [examples, ...]
 
-_SLICE_INPUTS = {"cpu": 2**16}  # input numbers scored at once; the CPU's caches like few
-_SLICE_INPUTS_ELSEWHERE = 2**20
 _FEWEST_ROWS, _SLICE_ROWS = 16, 2**13
 _TOKEN_WIDTH = 32  # a token id becomes a vector, and counts as this many numbers
 _BLOCKS = 12  # of half a slice each, in one call of a model that is evaluated blockwise
@@ -56,18 +54,16 @@ class GlobalScorer:
 
     def __init__(self, program: Program, devices: Devices) -> None:
         self._program, self._devices = program, devices
-        self._fast = devices.platform == "cpu" and not devices.debug
-        self._one = devices.backend.accelerate(self._plainly) if self._fast else self._plainly
+        self._one = devices.accelerate(self._plainly)
         self._run_several = self._compile(jax.vmap(self._one, (0, None, None, 0), out_axes=1))
         self._stack = devices.compile(lambda *trees: jax.tree.map(lambda *a: jnp.stack(a), *trees))
         x = program.splits["train"].fields["x"]
         tokens = program.scaling is None and x.dtype.kind in "iu"
         inputs = np.prod(x.shape[1:], dtype=int) * (_TOKEN_WIDTH if tokens else 1)
-        budget = _SLICE_INPUTS.get(devices.platform, _SLICE_INPUTS_ELSEWHERE)
-        self._rows = int(np.clip(budget // inputs, _FEWEST_ROWS, _SLICE_ROWS))
+        self._rows = int(np.clip(devices.backend.slice_inputs // inputs, _FEWEST_ROWS, _SLICE_ROWS))
         if program.task.batch_statistics == "always":  # then the slice size affects the scores
             self._rows = 256
-        fixed = devices.platform == "cpu" or program.task.batch_statistics == "always"
+        fixed = devices.backend.fixed_slices or program.task.batch_statistics == "always"
         self._fewest = self._rows if fixed else _FEWEST_ROWS
         self._block = max(self._rows // 2, _FEWEST_ROWS)
         self.slicing: Slicing | None = None
@@ -91,7 +87,7 @@ class GlobalScorer:
     def _choose(self, model: Model, scalars: RoundScalars) -> Slicing:
         """Evaluates in small blocks of rows where that is faster, on as many streams as fit."""
         run, most, unit = self._one, self._rows, 1
-        if not self._fast:
+        if self._devices.debug:
             return Slicing(self._compile(run), most)
         task, sample = self._program.task, jax.eval_shape(self._sample, scalars)
         traced = jax.make_jaxpr(lambda *row: _outputs(task, model, Examples(*row)))(*sample)

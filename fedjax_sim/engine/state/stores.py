@@ -13,9 +13,8 @@ from fedjax_sim.core.trees import Tree
 from fedjax_sim.engine.backend.devices import Devices, host_memory
 from fedjax_sim.engine.state.disk_store import DiskStore
 
-# The shares of total memory that the whole population's state may take. Saving or restoring a
+# The share of the host's memory that the whole population's state may take. Saving or restoring a
 # checkpoint holds it up to three times.
-_DEVICE_SHARE = 0.05
 _HOST_SHARE = 0.1
 
 
@@ -127,7 +126,7 @@ def make_client_store(initial: Tree, count: int, devices: Devices, folder: Path 
 
 def fits_device(initial: Tree, count: int, devices: Devices) -> bool:
     """Whether so many rows like `initial`, whose leaves may be abstract, get a Table."""
-    return trees.nbytes(initial) * count <= _DEVICE_SHARE * devices.memory
+    return trees.nbytes(initial) * count <= devices.state_bytes
 
 
 def one_row(store: Store, index: int) -> Tree:

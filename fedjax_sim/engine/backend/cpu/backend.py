@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 from jax.extend.core import JaxprEqn
 
 from fedjax_sim.core.trees import Tree
 from fedjax_sim.engine.backend import pooling
-from fedjax_sim.engine.backend.base import Backend, Blockwise
+from fedjax_sim.engine.backend.base import Backend, Blockwise, StepModel
 from fedjax_sim.engine.backend.cpu import (
     blockwise,
     convolutions,
@@ -36,6 +37,20 @@ class CpuBackend(Backend):
         products.outer_products,
         products.explicit_transpose,
     )
+    step_model = StepModel(
+        overhead=6e4,
+        largest_lane=1e5,
+        batches_convolutions=False,
+        tiny_lane=2e4,
+        # From JAX 0.12 on, a loop of tiny steps runs as one kernel.
+        tiny_overhead=2e3 if jax.__version_info__ >= (0, 12) else 6e4,
+    )
+    chunk_share = 0.1
+    split_share = 0.04  # a copy saves little over the mapped file
+    state_share = 0.05
+    uses_host_memory = True
+    slice_inputs = 2**16  # which fit in the caches
+    fixed_slices = True
 
     def compiler_options(self, *, tiny: bool) -> dict[str, Any]:
         return dict(_TINY_OPTIONS if tiny else _OPTIONS)
