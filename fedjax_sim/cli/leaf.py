@@ -27,6 +27,7 @@ _QUALIFIERS = {
     "sample_seed": ("--smplseed", "-s", "sampling", ("iid", "niid")),
     "train_fraction": ("--tf", "-t sample or -t user", "split_by", _SPLITS),
     "split_seed": ("--spltseed", "-t sample or -t user", "split_by", _SPLITS),
+    "split_duplicates": ("--split-duplicates", "-t sample or -t user", "split_by", _SPLITS),
 }
 
 
@@ -149,6 +150,11 @@ def _parser() -> _Parser:
         # LEAF's Shakespeare README has -tf, which LEAF itself then ignores.
         names = (f"--{name}", "-tf") if name == "tf" else (f"--{name}",)
         add(*names, dest=dest, type=kind, metavar=_METAVARS[kind], help=purpose)
+    add(
+        *_spellings("split-duplicates"),
+        **switch,
+        help="Keep copies of a picture on both sides, as LEAF does.",
+    )
     add("--nochecksum", **switch, help="Write no meta/dir-checksum.md5.")
     add("--verify", metavar="FILE", help="Only compare the JSON files with these checksums.")
     add("--raw", **switch, help="Has no effect: all_data is never rewritten.")

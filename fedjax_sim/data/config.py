@@ -128,6 +128,9 @@ class DataConfig:
     split_gap: int | None = setting(
         None, "Examples left out between the parts of a split in order."
     )
+    split_duplicates: bool | None = setting(
+        None, "Let the copies of one picture fall on both sides of a split (default: off)."
+    )
     data_seed: int = setting(0, "Draws the sample of clients, the partition and the split.")
 
     test_sets: str | None = setting(

@@ -10,10 +10,13 @@ from fedjax_sim.core.settings import check_count, check_number
 from fedjax_sim.data.columns import Column, Windows, offsets_of
 from fedjax_sim.data.federated import FederatedData, Split
 from fedjax_sim.data.parts import FINETUNE, TEST, TRAIN
-from fedjax_sim.data.prepare import splits
+from fedjax_sim.data.prepare import duplicates, splits
+from fedjax_sim.data.preprocessing import Preprocessing
 
 
-def set_aside(data: FederatedData, fraction: float = 0.5, seed: int = 0) -> FederatedData:
+def set_aside(
+    data: FederatedData, fraction: float = 0.5, seed: int = 0, *, split_duplicates: bool = False
+) -> FederatedData:
     """Moves a share of each held-out client's examples to a split named "finetune".
 
     A held-out client has validation or test examples and no training examples, as after a split by
@@ -25,6 +28,7 @@ def set_aside(data: FederatedData, fraction: float = 0.5, seed: int = 0) -> Fede
         data: The data, once it has been partitioned and split.
         fraction: The share that is moved, rounded down, but at least one example and never all.
         seed: Draws them. Overlapping windows of text are cut in order instead, with a gap.
+        split_duplicates: Whether a client may be scored on a copy of a picture that it sets aside.
 
     >>> from fedjax_sim import load_data
     >>> data = set_aside(load_data(num_clients=10, split="0.7,0.3", split_by="client"))
@@ -46,6 +50,8 @@ def set_aside(data: FederatedData, fraction: float = 0.5, seed: int = 0) -> Fede
     kept, moved = {}, [_select(train, is_scored[_owners(train)])]
     for name, split in scored.items():
         parts = _divide(split, held_out, fraction, rng)
+        if not split_duplicates:
+            parts = _without_split_copies(parts, split, data.preprocessing, rng.spawn(1)[0])
         kept[name] = _select(split, parts == TEST)
         moved.append(_select(split, parts == TRAIN))
     finetune = _join(moved)
@@ -74,6 +80,17 @@ def _divide(
         parts = splits.by_example(owners, shares, rng)
     divided = held_out & (np.bincount(owners[parts == TEST], minlength=len(held_out)) > 0)
     return np.where(divided[owners], parts, TEST)
+
+
+def _without_split_copies(
+    parts: np.ndarray, split: Split, fitted: Preprocessing, rng: np.random.Generator
+) -> np.ndarray:
+    """Keeps a client's copies of one picture together. Other clients never see its fine-tuning."""
+    owners = _owners(split)
+    originals = duplicates.find_originals(split.fields["x"], np.arange(len(split)), fitted)
+    mended = duplicates.reunite(parts, originals * len(split.sizes) + owners, owners, rng)
+    is_scored = np.bincount(owners[mended == TEST], minlength=len(split.sizes)) > 0
+    return np.where(is_scored[owners], mended, TEST)
 
 
 def _owners(split: Split) -> np.ndarray:

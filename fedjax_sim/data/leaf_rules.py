@@ -1,7 +1,8 @@
 """The sampling and splitting rules of LEAF's preprocess.sh.
 
 They draw from Python's generator in the order that LEAF does, so a seed picks the same users and
-examples wherever LEAF meets the shards in the same order.
+examples wherever LEAF meets the shards in the same order. Then the copies of a picture are brought
+to one side of the split, which LEAF does not do.
 """
 
 import os
@@ -20,7 +21,8 @@ from fedjax_sim.data.loading import make_config
 from fedjax_sim.data.parts import TEST, TRAIN
 from fedjax_sim.data.pool import Pool
 from fedjax_sim.data.prepare.assembly import build, number_labels
-from fedjax_sim.data.prepare.layout import OVERLAP_NOTE, Layout
+from fedjax_sim.data.prepare.layout import OVERLAP_NOTE, Layout, without_split_copies
+from fedjax_sim.data.prepare.splits import LEFT_OUT
 from fedjax_sim.data.sources import read_pool, with_defaults
 
 
@@ -42,6 +44,7 @@ def leaf_preprocess(
     train_fraction: float = 0.9,
     sample_seed: int = 0,
     split_seed: int = 0,
+    split_duplicates: bool = False,
     **settings: Any,
 ) -> FederatedData:
     """Samples, filters and splits as preprocess.sh does. Each stage runs only if it is asked for.
@@ -55,6 +58,7 @@ def leaf_preprocess(
         split_by: `-t`, "sample" to split each user or "user" to hold users out.
         train_fraction: `--tf`.
         sample_seed, split_seed: `--smplseed` and `--spltseed`.
+        split_duplicates: Keep LEAF's very split, with copies of a picture on both sides.
         settings: Those of `load_data` that concern reading, such as `pixel_scale`.
     """
     check_choice("sampling (-s)", sampling or "niid", ("iid", "niid"))
@@ -95,6 +99,10 @@ def leaf_preprocess(
         client_ids=as_ids([user.name for user in users]),
         natural=sampling != "iid",
     )
+    if split_by and not split_duplicates:
+        by = "example" if split_by == "sample" else "client"
+        layout = without_split_copies(layout, pool, by, np.random.default_rng(rng.getrandbits(64)))
+        layout = layout.keep(layout.parts != LEFT_OUT)
     if len(users) < sampled:
         layout = layout.with_notes(
             f"Dropped {sampled - len(users):,} of {sampled:,} users as too small."

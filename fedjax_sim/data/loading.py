@@ -29,7 +29,7 @@ from fedjax_sim.data.store import is_store, open_store, save_store
 # The settings that still mean something once data has been read.
 _ARRANGING = {
     *("sample_fraction", "min_samples", "partition", "num_clients", "data_seed"),
-    *("split", "split_by", "stratify", "split_gap"),
+    *("split", "split_by", "stratify", "split_gap", "split_duplicates"),
     *("standardize", "whiten", "standardize_targets", "pixel_scale"),
 }
 # The values that only turn a default off. They are no reason to split or refuse prepared data.
@@ -37,6 +37,7 @@ _OFF = {
     **dict.fromkeys(("standardize", "whiten", "standardize_targets"), (False,)),
     "pixel_scale": ("raw", "none"),
     "id_columns": ("none",),
+    "split_duplicates": (True,),
 }
 
 

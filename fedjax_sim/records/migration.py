@@ -16,14 +16,16 @@ def migrated(config: Mapping[str, Any], preprocessing: Mapping[str, Any]) -> dic
         preprocessing: The content of preprocessing.json, which may be empty.
     """
     settings, defaults = dict(config["settings"]), _defaults_of_format_1(config, preprocessing)
-    settings |= {name: value for name, value in defaults.items() if settings.get(name) is None}
     if defaults and settings.get("data") is None:  # which is how format 1 records data in memory
         settings["data"] = "<FederatedData>"
+    if math.prod(config.get("examples", {}).get("shapes", {}).get("x", ())) >= 8 * 8:
+        defaults["split_duplicates"] = True  # smaller inputs are never taken for pictures
+    settings |= {name: value for name, value in defaults.items() if settings.get(name) is None}
     return {**config, "settings": settings, "defaults": defaults}
 
 
 def _defaults_of_format_1(config: Mapping[str, Any], fitted: Mapping[str, Any]) -> dict[str, Any]:
-    """Only those of a user's own data have changed."""
+    """Those of a user's own data."""
     task, examples = config.get("resolved", {}).get("task"), config.get("examples", {})
     is_custom, defaults = config["settings"].get("dataset") == "custom", dict[str, Any]()
     if is_custom:

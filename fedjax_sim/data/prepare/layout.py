@@ -11,7 +11,7 @@ from fedjax_sim.data.config import DataConfig, parse_partition, parse_split
 from fedjax_sim.data.federated import POOLED_CLIENT
 from fedjax_sim.data.parts import SERVER, TEST, TRAIN, VAL
 from fedjax_sim.data.pool import Pool
-from fedjax_sim.data.prepare import partitions, splits
+from fedjax_sim.data.prepare import duplicates, partitions, splits
 
 DEFAULT_SPLIT = "0.8,0.2"
 DEFAULT_NUM_CLIENTS = 100
@@ -206,8 +206,8 @@ def _split(
     if pool.units is not None and layout.natural and by in ("example", "order"):
         _, first, unit_of = np.unique(pool.units[rows], return_index=True, return_inverse=True)
         rows, clients = rows[first], clients[first]
+    strata = labels[rows] if config.stratify else None
     if by == "example":
-        strata = labels[rows] if config.stratify else None
         parts = splits.by_example(clients, fractions, rng, strata)
     elif by == "order":
         parts = splits.in_order(clients, fractions, gap)
@@ -216,6 +216,9 @@ def _split(
     else:
         parts = splits.by_key(clients, _keys(pool, by)[rows], fractions, rng)
     parts = parts[unit_of]
+    if not config.split_duplicates:
+        layout = without_split_copies(replace(layout, parts=parts), pool, by, rng, strata)
+        parts = layout.parts
     if np.count_nonzero(np.bincount(parts + 1)[1:]) < len(fractions):
         lacking = "examples in every client" if by in ("example", "order") else f"values of {by}"
         raise UsageError(
@@ -229,6 +232,33 @@ def _split(
             "every part. --split_by=client keeps them."
         )
     return layout
+
+
+def without_split_copies(
+    layout: Layout, pool: Pool, by: str, rng: np.random.Generator, labels: np.ndarray | None = None
+) -> Layout:
+    """Mends a split made `by` example or otherwise, so that no picture is in two parts.
+
+    Copies that cannot move get the part LEFT_OUT. `labels` are those of a stratified split.
+    """
+    originals = duplicates.find_originals(pool.fields["x"], layout.rows, pool.preprocessing)
+    if (layout.parts == layout.parts[originals]).all():
+        return layout
+    if by == "example":
+        strata = layout.clients
+        if labels is not None:
+            strata = np.unique(strata * (int(labels.max()) + 1) + labels, return_inverse=True)[1]
+        parts = duplicates.reunite(layout.parts, originals, strata, rng)
+    else:
+        parts = duplicates.leave_out(layout.parts, originals)
+        if count := np.count_nonzero(parts != layout.parts):
+            layout = layout.with_notes(f"Left out {count:,} held-out copies of other pictures.")
+    if len(np.unique(parts[parts >= 0])) < len(np.unique(layout.parts[layout.parts >= 0])):
+        raise UsageError(
+            "The pictures are copies of so few that a part of the split would have none of its "
+            "own. If they recur by chance, pass --split_duplicates."
+        )
+    return replace(layout, parts=parts)
 
 
 def _refuse_repeated_ids(pool: Pool, layout: Layout) -> None:

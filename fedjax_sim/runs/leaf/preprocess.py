@@ -41,6 +41,7 @@ class Recipe:
     train_fraction: float = 0.9
     sample_seed: int = 0
     split_seed: int = 0
+    split_duplicates: bool = False
 
     @property
     def is_empty(self) -> bool:

@@ -164,7 +164,8 @@ def _trainers(data: FederatedData) -> int:
 
 
 def _for_finetuning(config: RunConfig, data: FederatedData) -> FederatedData:
-    divided = set_aside(data, config.finetune_fraction or 0.5, config.data.data_seed)
+    fraction, as_drawn = config.finetune_fraction or 0.5, bool(config.data.split_duplicates)
+    divided = set_aside(data, fraction, config.data.data_seed, split_duplicates=as_drawn)
     if config.finetune_fraction is not None and divided is data:
         why = "has set them aside already" if FINETUNE in data.splits else "has no such clients"
         raise UsageError(
