@@ -1,7 +1,6 @@
 """Images: a column of encoded images, which are decoded only when they are indexed."""
 
 import io
-import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from fedjax_sim.core import resources
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data.files import reading
 
@@ -66,9 +66,7 @@ class Images:
             for place in places.tolist():
                 pixels[place] = self._decode(indices[place])
 
-        workers = (
-            (os.cpu_count() or 1) if self.image_shape[0] * self.image_shape[1] >= _LARGE else 1
-        )
+        workers = resources.cores() if self.image_shape[0] * self.image_shape[1] >= _LARGE else 1
         with ThreadPoolExecutor(workers) as threads:
             blocks = np.array_split(np.arange(len(indices)), 1 + len(indices) // 256)
             list(threads.map(fill, blocks))

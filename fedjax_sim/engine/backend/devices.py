@@ -1,6 +1,5 @@
 """The devices that a simulation runs on, and how its functions are compiled for them."""
 
-import os
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,16 +8,12 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
+from fedjax_sim.core import resources
 from fedjax_sim.engine.backend.jax_settings import configure_jax
 from fedjax_sim.engine.backend.platforms import backend_for
 
 AXIS = "clients"  # the mesh's one axis
 _SAVED_SHARE = 0.25  # of the host's memory, which holds the state three times for a checkpoint
-
-
-def host_memory() -> int:
-    """The total bytes of this machine's memory."""
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 class Devices:
@@ -49,13 +44,13 @@ class Devices:
     def memory(self) -> int:
         """The total bytes of one device. Never the free bytes, which differ from run to run."""
         if self.backend.uses_host_memory:
-            return host_memory() // len(self._own)
+            return resources.memory() // len(self._own)
         return self._own[0].memory_stats()["bytes_limit"]
 
     @property
     def state_bytes(self) -> float:
         """The most bytes of the population's client state that stay on a device."""
-        return min(self.backend.state_share * self.memory, _SAVED_SHARE * host_memory())
+        return min(self.backend.state_share * self.memory, _SAVED_SHARE * resources.memory())
 
     def accelerate(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function` with the platform's kernel rewrites. In debugging mode, as it is written."""

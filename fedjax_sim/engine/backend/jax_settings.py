@@ -6,6 +6,7 @@ from functools import cache
 
 import jax
 
+from fedjax_sim.core import resources
 from fedjax_sim.data.disk import cache_folder
 
 _MOST_BYTES = 2**31  # beyond which JAX drops the programs that were used longest ago
@@ -14,6 +15,8 @@ _MOST_BYTES = 2**31  # beyond which JAX drops the programs that were used longes
 def configure_jax() -> None:
     """Sets JAX up for what is about to be compiled. Calling it again changes nothing."""
     enable_compile_cache()
+    if resources.cores() < (os.cpu_count() or 1):  # XLA's thread pools know of no quota
+        os.environ.setdefault("PJRT_NPROC", str(resources.cores()))
     if jax.process_count() > 1:
         # A program records the Python stack that traced it, which may differ from process to
         # process. On a CPU, JAX 0.12 then takes it for another program, and both wait for ever.

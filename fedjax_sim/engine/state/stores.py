@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_sim.core import trees
+from fedjax_sim.core import resources, trees
 from fedjax_sim.core.trees import Tree
-from fedjax_sim.engine.backend.devices import Devices, host_memory
+from fedjax_sim.engine.backend.devices import Devices
 from fedjax_sim.engine.state.disk_store import DiskStore
 
 # The share of the host's memory that the whole population's state may take. Saving or restoring a
@@ -118,7 +118,7 @@ def make_store(initial: Tree, count: int, devices: Devices) -> Store:
 
 def make_client_store(initial: Tree, count: int, devices: Devices, folder: Path | None) -> Store:
     """As `make_store`, but in `folder`, or a temporary one, if the host has too little room too."""
-    fits_host = trees.nbytes(initial) * count <= _HOST_SHARE * host_memory()
+    fits_host = trees.nbytes(initial) * count <= _HOST_SHARE * resources.memory()
     if fits_host or fits_device(initial, count, devices):
         return make_store(initial, count, devices)
     return Offloaded(DiskStore(initial, count, folder))

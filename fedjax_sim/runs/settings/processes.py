@@ -6,7 +6,6 @@ from typing import Any
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.settings import check_count, setting
 
-_LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
 _HEARTBEAT_SECONDS = 30  # of silence, after which the other processes give a process up
 
 
@@ -51,11 +50,9 @@ def _join(hosts: Hosts) -> None:
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     named: dict[str, Any] = {}
     if hosts.coordinator:
-        # JAX listens on every interface, which a run on one machine has no need of.
-        private = hosts.coordinator.rpartition(":")[0] in _LOOPBACK
         named = {
             "coordinator_address": hosts.coordinator,
-            "coordinator_bind_address": hosts.coordinator if private else None,
+            "coordinator_bind_address": hosts.coordinator,  # JAX's default is every interface
             "num_processes": hosts.num_processes,
             "process_id": hosts.process_id,
             "cluster_detection_method": "deactivate",

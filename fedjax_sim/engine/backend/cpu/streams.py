@@ -4,20 +4,19 @@ The operations of a local step are too short for XLA to spread well over cores, 
 clients of its own. Unlike several CPU devices, streams share one copy of the data and the model.
 """
 
-import os
-import sys
 from collections.abc import Callable
 from typing import Any
 
 from jaxlib.xla_client import execution_stream_id
+
+from fedjax_sim.core import resources
 
 _MOST_STREAMS = 16  # the host launches the streams one by one, and adds up their results
 
 
 def available() -> int:
     """The number of streams: one for each core that this process may use."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return min(cores, _MOST_STREAMS)
+    return min(resources.cores(), _MOST_STREAMS)
 
 
 def launch(stream: int, compiled: Callable[..., Any], *args: Any) -> Any:
