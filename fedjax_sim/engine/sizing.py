@@ -58,7 +58,7 @@ class Sizing:
         """The most lanes that fit with the largest microbatch of `program`, on the same model."""
         growth = max(route.microbatch for route in program.routes) / self._route.microbatch
         room = self._devices.backend.chunk_share * self._devices.memory
-        return max(1, int(room / (self._lane_bytes * max(growth, 1))))
+        return max(1, int(room / (self.lane_bytes * max(growth, 1))))
 
     def narrowed(self, chunking: Chunking, program: Program) -> Chunking:
         """As much of a chunking as fits with the microbatches of `program`."""
@@ -85,7 +85,7 @@ class Sizing:
         Wider chunks share the overhead of an iteration. Narrower ones waste less on padded steps.
         Streams divide the work, and each has an overhead of its own.
         """
-        model, devices, lane = self._model, self._devices, self._lane_bytes * trials
+        model, devices, lane = self._model, self._devices, self.lane_bytes * trials
         everyone, room = self._route.everyone, max(1, self.widest(self._program) // trials)
         work = everyone.steps * -(-everyone.batch // self._route.microbatch)
         share = math.ceil(cohort / devices.count)
@@ -118,7 +118,7 @@ class Sizing:
     def _vectorizes(self) -> bool:
         """Whether steps side by side can be faster than one after another."""
         convolves = any(one.primitive is jax.lax.conv_general_dilated_p for one in self._step)
-        small = self._lane_bytes <= self._model.largest_lane
+        small = self.lane_bytes <= self._model.largest_lane
         return small and (self._model.batches_convolutions or not convolves)
 
     @cached_property
@@ -127,6 +127,6 @@ class Sizing:
         return list(jaxprs.equations(jax.make_jaxpr(step)(*args).jaxpr))
 
     @cached_property
-    def _lane_bytes(self) -> int:
+    def lane_bytes(self) -> int:
         """The bytes of every intermediate value in one client's step."""
         return 1 + sum(trees.nbytes(jaxprs.abstract(one.outvars)) for one in self._step)

@@ -86,7 +86,7 @@ class Devices:
             return traced
         traced.__name__ = getattr(function, "__name__", type(function).__name__)
         chosen = None if nestable else self.backend.compiler_options(tiny=tiny)
-        jitted = jax.jit(traced, compiler_options=chosen, **options)
+        jitted = self.jit(traced, compiler_options=chosen, **options)
 
         def call(*args: Any) -> Any:
             if not traces:
@@ -98,6 +98,10 @@ class Devices:
             return result
 
         return call
+
+    def jit(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+        """The call of `jax.jit` in `compile`, which a subclass can direct at absent hardware."""
+        return jax.jit(function, **options)
 
     def compile_across(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         """`compile` for a function that uses the mesh. Every process must call its result alike."""
