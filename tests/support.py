@@ -32,6 +32,7 @@ def federation(sizes=SIZES, shape=(FEATURES,), classes=CLASSES):
         client_ids=np.array([f"c{i}" for i in range(len(sizes))]),
         splits={"train": split(sizes), "val": split(few), "test": split(few)},
         num_classes=classes,
+        is_public=True,  # so that privacy's noise is seeded
     )
 
 

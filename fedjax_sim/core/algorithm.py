@@ -54,6 +54,7 @@ class Context:
     hparams: Mapping[str, jax.Array]  # the algorithm's and Training's numbers, traced
     key: jax.Array  # depends on the seed and the round
     sample: Examples  # one example of zeros, for working out shapes
+    noise_seed: Any = None  # two int32 for privacy's noise; unlike `key` they may be secret
 
     def client(self, index: jax.Array, size: jax.Array, steps: jax.Array) -> "Client":
         """The context of one client in this round, before it has received anything."""

@@ -4,10 +4,15 @@ Nothing random is carried from round to round. So algorithms that share a seed s
 model, cohorts and batches, and no result depends on how clients are laid out in chunks.
 """
 
+import hashlib
+import os
 import zlib
 
 import jax
 import numpy as np
+
+SECRET_BYTES = 32
+PrivacySeed = int | bytes  # a number that anyone may know, or a secret
 
 
 def derive(key: jax.Array, *labels: str | int | jax.Array) -> jax.Array:
@@ -20,6 +25,23 @@ def derive(key: jax.Array, *labels: str | int | jax.Array) -> jax.Array:
 def generator(seed: int, round: int, purpose: str) -> np.random.Generator:
     """The host's generator for one purpose in one round."""
     return np.random.default_rng([seed, round, int(_number(purpose))])
+
+
+def new_secret() -> bytes:
+    """A PrivacySeed from the system's entropy."""
+    return os.urandom(SECRET_BYTES)
+
+
+def round_seed(seed: PrivacySeed, round: int, purpose: str) -> int:
+    """A number's own value, or 64 bits of a secret for one purpose in one round.
+
+    Neither NumPy's generator nor JAX's is made to hide its seed. A keyed hash is, so one round's
+    cohort or noise tells nothing of any other.
+    """
+    if not isinstance(seed, bytes):
+        return int(seed)
+    digest = hashlib.blake2b(f"{purpose} {round}".encode(), digest_size=8, key=seed).digest()
+    return int.from_bytes(digest)
 
 
 def shuffles(

@@ -1,5 +1,6 @@
 """FederatedData: every client's examples in flat arrays, with an offset for each client."""
 
+import copy
 import hashlib
 import json
 import os
@@ -93,6 +94,7 @@ class FederatedData:
             "all" holds until then.
         client_settings: The settings of `load_data` and `rearrange` that chose the clients, such
             as `partition`, where they were given. A run folder records them.
+        is_public: Whether this is a named public data set, on which privacy's noise is seeded.
     """
 
     client_ids: np.ndarray
@@ -107,6 +109,7 @@ class FederatedData:
     test_sets: Mapping[str, Fields] = field(default_factory=dict)
     has_clients: bool = True
     client_settings: Mapping[str, Any] = field(default_factory=dict)
+    is_public: bool = False
 
     def __post_init__(self) -> None:
         ids = self.client_ids.tolist()
@@ -292,6 +295,14 @@ class FederatedData:
     def vocab_size(self) -> int | None:
         """The number of token ids, those for padding and unknown words included."""
         return None if self.vocabulary is None else len(self.vocabulary)
+
+    def marked_public(self, is_public: bool) -> "FederatedData":
+        """This data with another `is_public`. It is neither checked nor hashed again."""
+        if is_public == self.is_public:
+            return self
+        marked = copy.copy(self)
+        object.__setattr__(marked, "is_public", is_public)
+        return marked
 
     @cached_property
     def fingerprint(self) -> str:

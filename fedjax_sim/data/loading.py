@@ -71,7 +71,10 @@ def load(config: DataConfig, data: FederatedData | None = None) -> FederatedData
         if not Path(path).expanduser().exists():
             raise UsageError(f"--test_sets: there is no file or folder {path} for {name!r}.")
     source = replace(config, positive_label=None, padding_id=None, unknown_id=None)
+    # A name in tensorflow-datasets may be that of the user's own data.
+    is_public = config.dataset != "custom" and config.dataset in catalog.DATASETS
     if data is not None:
+        is_public = data.is_public
         data = _from_prepared(data, source, "data that is already a FederatedData")
     elif config.data is not None and is_store(Path(config.data).expanduser()):
         data = _from_store(source)
@@ -80,7 +83,7 @@ def load(config: DataConfig, data: FederatedData | None = None) -> FederatedData
     data = labels.with_settings(data, config)
     for name, path in test_sets.items():
         data = _with_test_file(data, name, path, config)
-    return data
+    return data.marked_public(is_public)
 
 
 def _from_source(config: DataConfig) -> FederatedData:
@@ -151,7 +154,8 @@ def rearrange(data: FederatedData, **settings: Any) -> FederatedData:
     if given.partition:
         earlier.pop("num_clients", None)
     chosen_by = {**earlier, **result.client_settings}
-    return replace(result, scaling=scaling, test_sets=test_sets, client_settings=chosen_by)
+    result = replace(result, scaling=scaling, test_sets=test_sets, client_settings=chosen_by)
+    return result.marked_public(data.is_public)
 
 
 def make_config(**settings: Any) -> DataConfig:

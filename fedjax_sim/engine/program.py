@@ -79,7 +79,7 @@ class Program:
 
     def context(self, scalars: RoundScalars) -> Context:
         """What the server's hooks know in the round that has these scalars."""
-        seed, round = jnp.asarray(scalars.counters)
+        seed, round, *noise_seed = jnp.asarray(scalars.counters)
         key = keys.derive(jax.random.key(seed), "round", round)
         stored = self.splits["train"].fields
         blank = {name: np.zeros((1, *one.shape[1:]), one.dtype) for name, one in stored.items()}
@@ -91,6 +91,7 @@ class Program:
             hparams=dict(zip(self.traced, jnp.asarray(scalars.hparams), strict=True)),
             key=key,
             sample=Examples(columns.decode(blank, self.scaling), key),
+            noise_seed=noise_seed,
         )
 
     def examples(

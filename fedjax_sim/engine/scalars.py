@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from fedjax_sim.core import keys
 from fedjax_sim.core.algorithm import Algorithm
 from fedjax_sim.core.schedules import at_round
 from fedjax_sim.core.training import Training
@@ -14,13 +15,16 @@ from fedjax_sim.core.training import Training
 class RoundScalars(NamedTuple):
     """A round's seed, number and hyperparameters, in two arrays for two transfers."""
 
-    counters: Any  # int32 [seed, round]
+    counters: Any  # int32 [seed, round, and the two halves of the seed of privacy's noise]
     hparams: Any  # float [len(Program.traced)]
 
     @classmethod
-    def of(cls, seed: int, round: int, hparams: Mapping[str, float]) -> "RoundScalars":
+    def of(
+        cls, seed: int, round: int, hparams: Mapping[str, float], dp_seed: keys.PrivacySeed = 0
+    ) -> "RoundScalars":
         values = np.array(list(hparams.values()), jax.dtypes.canonicalize_dtype(float))
-        return cls(np.array([seed, round], np.int32), values)
+        halves = divmod(keys.round_seed(dp_seed, round, "noise"), 2**32)
+        return cls(np.array([seed, round, *halves], np.uint32).view(np.int32), values)
 
 
 def hparams_at(algorithm: Algorithm, training: Training, round: int) -> dict[str, float]:

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fedjax_sim.core import keys
 from fedjax_sim.core.algorithm import Algorithm
 from fedjax_sim.core.errors import UsageError, check_choice, check_kind
 from fedjax_sim.core.plan import Plan, Sampler
@@ -19,6 +20,7 @@ from fedjax_sim.core.training import Batches, Training
 from fedjax_sim.core.trees import Tree
 from fedjax_sim.data.federated import FederatedData
 from fedjax_sim.engine import checks
+from fedjax_sim.engine.backend import hosts
 from fedjax_sim.engine.backend.devices import Devices
 from fedjax_sim.engine.compiled import Engine, pooled
 from fedjax_sim.engine.evaluation import by_client
@@ -49,6 +51,8 @@ class Simulation:
         clients_per_round: The size of a cohort. By default 10, or everyone if there are fewer or
             the algorithm needs them all.
         seed: Draws the initial model, the cohorts and the batches.
+        dp_seed: Draws a private algorithm's noise and cohorts, which anyone can then reproduce. By
+            default the system's entropy draws them, or `seed` on a named public data set.
         sampler: Draws cohorts, in place of the algorithm's sampler: "uniform", "size", "poisson"
             or a function (generator, the sizes of the clients that can train, clients_per_round)
             -> distinct positions in those sizes.
@@ -79,6 +83,7 @@ class Simulation:
         *,
         clients_per_round: int | None = None,
         seed: int = 0,
+        dp_seed: int | None = None,
         sampler: Sampler | str | None = None,
         fleet: Fleet | None = None,
         chunk_size: int = 0,
@@ -90,7 +95,7 @@ class Simulation:
         check_count("chunk_size", chunk_size)
         self.task, self.data, self.sampler, self.fleet = task, data, sampler, fleet
         self.differentiable, self._asked_cohort = differentiable, clients_per_round
-        self._set(algorithm, training or Training(), seed)
+        self._set(algorithm, training or Training(), seed, dp_seed)
         if debug and self.training_in_force.compute_dtype != "float32":
             raise UsageError(
                 "debug runs every step as it is written, so it takes no compute_dtype."
@@ -109,6 +114,16 @@ class Simulation:
         )
         checks.check_clients(algorithm, data)
         self.stepper = self._stepper(planner)
+
+    @property
+    def has_secret_noise(self) -> bool:
+        """Whether the system's entropy draws a private algorithm's noise and cohorts."""
+        return isinstance(self._privacy_seed, bytes)
+
+    def reseed_privacy(self, seed: keys.PrivacySeed) -> None:
+        """Draws privacy's noise and cohorts from `seed` from now on. All processes must agree."""
+        self._privacy_seed, self._is_seed_shared = seed, True
+        self.stepper = self._stepper(self._planner(self.engine.program, self.engine.shapes))
 
     @property
     def chunk_size(self) -> int:
@@ -164,6 +179,8 @@ class Simulation:
         """
         checks.check_concrete(self.engine, state, "step")
         check_state(state)
+        if self.engine.devices.spans_processes and not self._is_seed_shared:
+            self.reseed_privacy(bytes.fromhex(hosts.from_writer(keys.new_secret().hex())))
         return self.stepper.step(state, plan)
 
     def fixed(self) -> Fixed:
@@ -288,14 +305,16 @@ class Simulation:
         """The costs that are the same in every round. Unknown ones are NaN. Compiles a step."""
         return dict(self.engine.costs)
 
-    def variant(self, algorithm: Algorithm, training: Training, seed: int) -> "Simulation":
+    def variant(
+        self, algorithm: Algorithm, training: Training, seed: int, dp_seed: int | None = None
+    ) -> "Simulation":
         """This simulation with another seed and other traced numbers. It compiles nothing anew.
 
         The variant runs this simulation's hooks. Compare `digest` first unless `algorithm` and
         `training` are known to differ only in numbers that those hooks read from `hparams`.
         """
         other = copy.copy(self)
-        other._set(algorithm, training, seed)
+        other._set(algorithm, training, seed, dp_seed)
         if (traced := tuple(hparams_at(algorithm, other.training_in_force, 0))) != self.traced:
             raise UsageError(f"A program that takes {self.traced} cannot run {traced}.")
         other.stepper = other._stepper(other._planner(self.engine.program, self.engine.shapes))
@@ -309,16 +328,26 @@ class Simulation:
         )
         return Shapes(program).digest(self.clients_per_round)
 
-    def _set(self, algorithm: Algorithm, training: Training, seed: int) -> None:
+    def _set(
+        self, algorithm: Algorithm, training: Training, seed: int, dp_seed: int | None
+    ) -> None:
         checks.check_kinds(algorithm=algorithm, training=training)
         check_count("seed", seed)
         self.algorithm, self.training, self.seed = algorithm, training, seed
         self.training_in_force = training.with_defaults(algorithm.defaults)
+        check_count("dp_seed", dp_seed, most=2**63 - 1)
+        if dp_seed is not None and not algorithm.guarantee:
+            raise UsageError(f"dp_seed has no effect on {algorithm.name}, which is not private.")
+        is_secret = bool(algorithm.guarantee) and dp_seed is None and not self.data.is_public
+        self.dp_seed, self._is_seed_shared = dp_seed, not is_secret
+        known = seed if dp_seed is None else dp_seed
+        self._privacy_seed = keys.new_secret() if is_secret else known
 
     def _planner(self, program: Program, shapes: Shapes) -> Planner:
         algorithm, count = self.algorithm, self._asked_cohort
         sampler = self.sampler or algorithm.sampler
-        return Planner(program, algorithm, count, sampler, shapes.costs, self.hardware)
+        costs, hardware = shapes.costs, self.hardware
+        return Planner(program, algorithm, count, sampler, costs, hardware, self._privacy_seed)
 
     def _stepper(self, planner: Planner) -> Stepper:
         engine, algorithm = self.engine, self.algorithm

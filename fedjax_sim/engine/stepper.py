@@ -48,7 +48,7 @@ class Stepper:
             )
         with jax.ensure_compile_time_eval():  # an optax schedule, inside a user's `jit`
             hparams = hparams_at(self._algorithm, training or self._training, int(round))
-        return RoundScalars.of(self._seed, int(round), hparams)
+        return RoundScalars.of(self._seed, int(round), hparams, self.planner.dp_seed)
 
     def step(self, state: State, plan: Plan | None) -> tuple[State, Metrics]:
         """Runs one round, and prepares the next while the devices are busy."""

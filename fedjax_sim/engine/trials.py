@@ -113,7 +113,8 @@ class Trials:
         for trial in self._trials:
             if (rule := (trial.seed, trial.stepper.planner.rule)) not in drawn:
                 plan = trial.plan(round)
-                drawn[rule] = (trial.seed, *(column.tobytes() for column in plan))
+                seeds = (trial.seed, trial.stepper.planner.dp_seed)
+                drawn[rule] = (*seeds, *(column.tobytes() for column in plan))
                 plans[drawn[rule]] = plan
         capacity = runner.arranger.capacity(plans.values()) if len(plans) > 1 else None
         made = {key: runner.prepare(plan, key[0], round, capacity) for key, plan in plans.items()}

@@ -23,6 +23,7 @@ CLIENT_PARAMS = "client_params"  # holds <index>.npz, laid out like PARAMS, and 
 CLIENT_IDS = "client_ids.json"
 CHECKPOINTS = "checkpoints"
 CLIENT_STATE = "client_state"  # the rows of a store on disk, to which checkpoints refer
+DP_SECRET = "dp_secret.txt"  # only its owner can read it
 REPORT = "report.html"
 TENSORBOARD = "tensorboard"
 LOCK = ".lock"

@@ -21,6 +21,8 @@ def migrated(config: Mapping[str, Any], preprocessing: Mapping[str, Any]) -> dic
     if math.prod(config.get("examples", {}).get("shapes", {}).get("x", ())) >= 8 * 8:
         defaults["split_duplicates"] = True  # smaller inputs are never taken for pictures
     settings |= {name: value for name, value in defaults.items() if settings.get(name) is None}
+    if config.get("resolved", {}).get("guarantee"):
+        defaults["dp_seed"] = settings["seed"]
     return {**config, "settings": settings, "defaults": defaults}
 
 

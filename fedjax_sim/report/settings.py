@@ -16,7 +16,7 @@ HPARAMS = "hparams."  # the prefix of an algorithm's hyperparameters among the s
 
 # Runs that differ only in these settings have learned the same, or are each other's seeds.
 _IGNORED = INCIDENTAL.union(
-    ("diagnostics", "keep_best", "metrics", "test_sets", "devices"), sweeps.SEEDS
+    ("diagnostics", "keep_best", "metrics", "test_sets", "devices", "dp_seed"), sweeps.SEEDS
 )
 # These are compared by the value that the run used, so that stating a default changes nothing.
 _RESOLVED = ("clients_per_round", "server_lr")

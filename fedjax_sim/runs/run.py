@@ -25,6 +25,7 @@ from fedjax_sim.runs.folder.checkpoints import Checkpoints
 from fedjax_sim.runs.folder.code import CODE, check_code, describe_code
 from fedjax_sim.runs.folder.description import describe, hparams_after
 from fedjax_sim.runs.folder.disk_space import check_space
+from fedjax_sim.runs.folder.dp_secret import use_folders_secret
 from fedjax_sim.runs.folder.initial_model import initial_model
 from fedjax_sim.runs.folder.progress import Progress
 from fedjax_sim.runs.folder.saving import Saver, locked, new_folder, write_report
@@ -202,6 +203,8 @@ class Run:
         standing = f"{self.status} {self.round}"
         if hosts.anyone(hosts.from_writer(standing) != standing):
             raise UsageError(f"All processes must see the same {self.folder}, and they do not.")
+        use_folders_secret(self.folder, simulation, writes=not self.status)
+        self._description["resolved"]["secret_noise"] = simulation.has_secret_noise
         with hosts.refusing_together():
             if writes and not self.status:
                 saver = Saver(self.folder, options, simulation, self._description, self._resumes)

@@ -31,7 +31,8 @@ def privacy(
 
     as the mean of the updates u_i, also when nobody has joined. An update that is not finite counts
     as zero. Every round logs the "epsilon" spent so far. A method or a setting for which that
-    figure would not hold is refused.
+    figure would not hold is refused. On your own data the noise and the cohorts are secret, unless
+    the Simulation has a `dp_seed`.
 
     McMahan, Ramage, Talwar and Zhang, "Learning Differentially Private Recurrent Language Models",
     ICLR 2018.
@@ -80,9 +81,9 @@ def privacy(
             server: Tree, uploads: Uploads, context: Context
         ) -> tuple[Tree, Mapping[str, Scalar]]:
             deviation = context.hparams["dp_noise"] * context.hparams["dp_clip"]
+            key = _noise_key(context)
             noisy = [
-                total
-                + deviation * jax.random.normal(keys.derive(context.key, _NAME, i), total.shape)
+                total + deviation * jax.random.normal(keys.derive(key, _NAME, i), total.shape)
                 for i, total in enumerate(stage.update_arrays(uploads.sum))
             ]
             released = uploads._replace(
@@ -116,6 +117,14 @@ def privacy(
     hparams = {"dp_clip": clip, "dp_noise": guarantee.noise}
     checks = {"dp_clip": positive, "dp_noise": non_negative}
     return stage.staged(stage.Stage(stage.Kind.PRIVACY, wrap, "", hparams, checks))
+
+
+def _noise_key(context: Context) -> jax.Array:
+    """Equals `context.key` where the noise's seed is the run's."""
+    if context.noise_seed is None:  # a context that was built by hand
+        return context.key
+    words = jax.lax.bitcast_convert_type(jnp.stack(context.noise_seed), jnp.uint32)
+    return keys.derive(jax.random.wrap_key_data(words, impl="threefry2x32"), "round", context.round)
 
 
 def _check_method(inner: Algorithm, method: Algorithm) -> None:

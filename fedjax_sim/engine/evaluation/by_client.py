@@ -71,7 +71,7 @@ class ClientScorer:
             steps = program.routes[program.main].plan_batches(clients).steps
             plans.append(Plan(clients, steps, np.ones(len(clients), bool)))
         capacity = runner.arranger.capacity(plans, len(plans[0].clients))
-        seed, round = scalars.counters.tolist()
+        seed, round, *_ = scalars.counters.tolist()
         for plan in plans:
             cohort = runner.prepare(plan, seed, round, capacity).cohort
             rows = cohort.example_rows

@@ -28,6 +28,7 @@ class Planner:
         count: The size of a cohort, or its mean.
         predictable: Whether a plan follows from the seed and the round alone. A user's sampler may
             look at earlier rounds' results, so it is never asked ahead of time.
+        dp_seed: Draws the cohorts and the noise of an algorithm with a privacy guarantee.
         rule: Planners of one program that agree in this draw the same plans from the same seed.
     """
 
@@ -39,9 +40,10 @@ class Planner:
         sampler: Sampler | str,
         costs: ClientCosts,
         hardware: Hardware | None,
+        dp_seed: keys.PrivacySeed,
     ) -> None:
         check_count("clients_per_round", count, least=1)
-        self._algorithm = algorithm
+        self._algorithm, self.dp_seed = algorithm, dp_seed
         self._route, self._sizes = program.routes[program.main], program.splits["train"].sizes
         self._eligible = np.flatnonzero(self._sizes)
         self._eligible_sizes = self._sizes[self._eligible]
@@ -50,10 +52,12 @@ class Planner:
         self.count = max(1, round(self._mean))
         self._stragglers = hardware and Stragglers(program, costs, hardware)
         self.predictable = self._sampler in SAMPLERS.values()
-        self.rule = (self._sampler if self.predictable else self, self._mean, algorithm.revise_plan)
+        drawn_by = self._sampler if self.predictable else self
+        self.rule = (drawn_by, self._mean, algorithm.revise_plan, dp_seed)
 
     def draw(self, seed: int, round: int) -> Plan:
-        generator = keys.generator(seed, round, "cohort")
+        own = keys.round_seed(self.dp_seed, round, "cohort") if self._algorithm.guarantee else seed
+        generator = keys.generator(own, round, "cohort")
         drawn = self._sampler(generator, self._eligible_sizes, self._mean)
         positions = _distinct("The sampler's positions", drawn, len(self._eligible))
         if self._algorithm.full_participation and len(positions) < len(self._eligible):

@@ -39,9 +39,9 @@ def find_run(folder: Path) -> RunFolder | None:
     """The run in a folder, or None if there is room for a new one. Anything else is refused."""
     if (folder / files.CONFIG).is_file():
         return RunFolder(folder)
-    leftovers = (files.LOCK, files.DRAFT + files.CONFIG)  # of a run that was killed as it began
+    # A run that was killed as it began leaves at most its secret and hidden files.
     if folder.exists() and not (
-        folder.is_dir() and all(path.name in leftovers for path in folder.iterdir())
+        folder.is_dir() and {path.name for path in folder.glob("[!.]*")} <= {files.DP_SECRET}
     ):
         raise UsageError(
             f"{folder} already exists, and is neither empty nor a run folder. Choose another out."

@@ -52,6 +52,7 @@ def make_simulation(config: RunConfig, data: FederatedData | None = None) -> Sim
         _training(config, task, data),
         clients_per_round=cohort,
         seed=config.seed,
+        dp_seed=config.dp_seed,
         sampler=sampler,
         fleet=fleet,
         chunk_size=config.chunk_size,
@@ -66,7 +67,8 @@ def make_variant(config: RunConfig, base: Simulation) -> Simulation:
     """The Simulation of settings that differ from `base`'s only in the seed and traced numbers."""
     algorithm = _algorithm(config, lambda: base.data)
     algorithm = _private(algorithm, config, base.data, base.clients_per_round)
-    variant = base.variant(algorithm, _training(config, base.task, base.data), config.seed)
+    training = _training(config, base.task, base.data)
+    variant = base.variant(algorithm, training, config.seed, config.dp_seed)
     _check_tuned(config, variant)
     return variant
 
@@ -91,6 +93,7 @@ def settings_of(simulation: Simulation) -> dict[str, Any]:
         "training": simulation.training,
         "clients_per_round": simulation.clients_per_round,
         "seed": simulation.seed,
+        "dp_seed": simulation.dp_seed,
         "sampler": simulation.sampler,
         "fleet": simulation.fleet,
         "chunk_size": simulation.engine.asked_chunk_size,

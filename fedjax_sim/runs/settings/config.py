@@ -52,6 +52,11 @@ class RunConfig:
     )
     clients_per_round: int | None = setting(None, "The size of a cohort.")
     seed: int = setting(0, "Draws the initial model, the cohorts and the batches.")
+    dp_seed: int | None = setting(
+        None,
+        "Draws privacy's noise and cohorts, and so makes them public (default: the system's "
+        "entropy, or the seed on a named data set).",
+    )
     finetune_fraction: float | None = setting(
         None, "The share of a held-out client's examples that it fine-tunes on (0.5)."
     )
@@ -63,6 +68,7 @@ class RunConfig:
 
     def __post_init__(self) -> None:
         check_count("seed", self.seed)
+        check_count("dp_seed", self.dp_seed, most=2**63 - 1)
         check_count("chunk_size", self.chunk_size)
         check_count("clients_per_round", self.clients_per_round, least=1)
         check_number("finetune_fraction", self.finetune_fraction, most=1, positive=True)

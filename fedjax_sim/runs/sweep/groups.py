@@ -17,6 +17,7 @@ from fedjax_sim.records import files
 from fedjax_sim.records.reader import RunFolder
 from fedjax_sim.records.sweeps import Trial
 from fedjax_sim.runs.evaluation import Scoring
+from fedjax_sim.runs.folder.dp_secret import use_folders_secret
 from fedjax_sim.runs.folder.resuming import check_data
 from fedjax_sim.runs.interrupts import Interrupts
 from fedjax_sim.runs.loop import Row, run_rounds
@@ -31,7 +32,7 @@ Callback = Callable[[Trial, Row], None]
 
 # The engine compiles none of these in: the host works out the program's arguments from them.
 _ON_HOST = frozenset(("seed", "out", "init_from", "finetune_lr", "dp_epsilon", "lr_decay")).union(
-    ("lr_schedule", "warmup_rounds", "server_lr_schedule", "server_warmup_rounds")
+    ("lr_schedule", "warmup_rounds", "server_lr_schedule", "server_warmup_rounds", "dp_seed")
 )
 
 
@@ -136,6 +137,9 @@ def run_batch(
     with ExitStack() as stack:
         for run in filter(None, runs):
             stack.enter_context(run)
+        for place, (planned, variant) in enumerate(zip(batch, variants, strict=True)):
+            if runs[place] is None:  # an idle trial's cohorts shape the round too
+                use_folders_secret(planned.trial.folder, variant, writes=False)
         run_rounds(runs, Trials(variants).step, signals.wants_stop, report)
 
 
