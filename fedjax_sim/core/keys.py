@@ -45,14 +45,21 @@ def round_seed(seed: PrivacySeed, round: int, purpose: str) -> int:
 
 
 def shuffles(
-    seed: int, round: int, purpose: str, clients: np.ndarray, epochs: np.ndarray, sizes: np.ndarray
+    seed: int,
+    rounds: int | np.ndarray,
+    purpose: str,
+    clients: np.ndarray,
+    epochs: np.ndarray,
+    sizes: np.ndarray,
 ) -> np.ndarray:
-    """For each (client, epoch, size), a permutation of range(size); all of them end to end.
+    """For each (round, client, epoch, size), a permutation of range(size); all of them end to end.
 
-    One sort of hashed positions does this for a whole cohort; a generator for each client would
+    One sort of hashed positions does this for whole cohorts; a generator for each client would
     cost more than a small model's training.
     """
-    stream = generator(seed, round, purpose).integers(2**64, dtype=np.uint64)
+    distinct = sorted(set(np.ravel(rounds).tolist()))
+    drawn = [generator(seed, round, purpose).bit_generator.random_raw() for round in distinct]
+    stream = np.array(drawn, np.uint64)[np.searchsorted(distinct, rounds)]
     salts = _mix(_mix(stream + clients.astype(np.uint64)) + epochs.astype(np.uint64))
     segment = np.repeat(np.arange(len(sizes), dtype=np.uint64), sizes)
     position = np.arange(len(segment)) - np.repeat(np.cumsum(sizes) - sizes, sizes)

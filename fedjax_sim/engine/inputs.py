@@ -1,6 +1,5 @@
 """What a round takes besides its State: the arrays that never change, and those of its plan."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -8,7 +7,6 @@ import jax
 import numpy as np
 
 from fedjax_sim.core.algorithm import Algorithm
-from fedjax_sim.core.plan import Plan
 from fedjax_sim.engine.columns import Columns
 from fedjax_sim.engine.plan.layout import ExampleRows, Lane, Layout
 from fedjax_sim.engine.scalars import RoundScalars
@@ -35,7 +33,8 @@ class Cohort:
 
     Attributes:
         lanes, order, example_rows: As in the plan's Layout.
-        streamed: The cohort's examples from the splits that are not whole on the device.
+        streamed: The cohort's examples from the splits that are not whole on the device. Such
+            rounds come one at a time.
         arrivals: If the algorithm needs each message, the slots and the indices of the delivered
             clients, repeated up to int32 [2, slots].
         cases: The forms that the server's phase takes in these rounds: how many single messages it
@@ -54,17 +53,33 @@ class Cohort:
     limits: Limits | None = None
 
     @classmethod
-    def of(
-        cls, algorithm: Algorithm, plan: Plan, layout: Layout, streamed: dict[str, Columns]
-    ) -> "Cohort":
-        arrivals, messages, slots = None, 0, len(layout.lanes)
+    def of(cls, algorithm: Algorithm, layout: Layout, streamed: dict[str, Columns]) -> "Cohort":
+        """The cohort of a layout's rounds, with a leading round axis."""
+        (rounds, slots, _), delivered = layout.lanes.shape, layout.plan.delivered
+        counts = np.bincount(layout.owners[delivered], minlength=rounds).tolist()
+        arrivals, messages = None, [0] * rounds
         if algorithm.needs_each:
-            delivered = (layout.slots[plan.delivered], plan.clients[plan.delivered])
-            arrivals = np.array([np.resize(one, slots) for one in delivered], np.int32)
-            messages = slots if algorithm.pads_each else len(delivered[0])
-        due = algorithm.updates_when_empty or plan.delivered.any()
-        cases = (messages if due else None,)
-        return cls(layout.lanes, layout.order, layout.example_rows, streamed, arrivals, cases)
+            arrived = (layout.slots[delivered], layout.plan.clients[delivered])
+            by_round = zip(
+                *(np.split(one, np.cumsum(counts[:-1], dtype=int)) for one in arrived), strict=True
+            )
+            arrivals = np.array(
+                [[np.resize(one, slots) for one in two] for two in by_round], np.int32
+            )
+            messages = [slots] * rounds if algorithm.pads_each else counts
+        forms = [
+            number if count or algorithm.updates_when_empty else None
+            for number, count in zip(messages, counts, strict=True)
+        ]
+        cases = tuple(dict.fromkeys(forms))
+        case = np.array([cases.index(form) for form in forms])
+        return cls(layout.lanes, layout.order, layout.example_rows, streamed, arrivals, cases, case)
+
+    def one(self) -> "Cohort":
+        """The cohort of a single round, without the round axis, which `streamed` never has."""
+        return replace(
+            jax.tree.map(lambda a: a[0], replace(self, streamed={})), streamed=self.streamed
+        )
 
     @property
     def slots(self) -> Lane:
@@ -87,10 +102,3 @@ class Inputs(NamedTuple):
 
     scalars: RoundScalars
     cohort: Cohort
-
-
-def stack_cohorts(cohorts: Sequence[Cohort]) -> Cohort:
-    """Cohorts of one capacity as one, with a leading axis."""
-    cases = tuple(dict.fromkeys(one.cases[0] for one in cohorts))
-    alike = [replace(one, cases=cases, case=cases.index(one.cases[0])) for one in cohorts]
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *alike)

@@ -1,6 +1,6 @@
 """Runner: the clients' phase in one chunking, with the host's work that feeds it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -23,9 +23,8 @@ from fedjax_sim.engine.state.stores import Rows
 
 
 class Prepared(NamedTuple):
-    """A plan that is ready to run: as the host accounts for it, and as the round takes it."""
+    """Plans that are ready to run: as the host accounts for them, and as a round takes them."""
 
-    plan: Plan
     layout: Layout
     cohort: Cohort
 
@@ -75,12 +74,23 @@ class Runner:
         self, plan: Plan, seed: int, round: int, capacity: Capacity | None = None
     ) -> Prepared:
         """Lays a plan out, in its own capacity unless given one, and fetches its streamed data."""
-        layout = self.arranger.arrange(plan, seed, round, capacity)
+        layout, cohort = self.prepare_rounds([plan], seed, [round], capacity)
+        return Prepared(layout.one(), cohort.one())
+
+    def prepare_rounds(
+        self,
+        plans: Sequence[Plan],
+        seed: int,
+        rounds: Sequence[int],
+        capacity: Capacity | None = None,
+    ) -> Prepared:
+        """As `prepare`, with a leading round axis. With streamed data there must be one round."""
+        layout = self.arranger.arrange_rounds(plans, seed, rounds, capacity)
         streamed = {
-            split: self._data.of_clients(split, plan.clients, rows)
+            split: self._data.of_clients(split, layout.plan.clients, rows)
             for split, rows in zip(self.streamed, layout.capacity.data, strict=True)
         }
-        return Prepared(plan, layout, Cohort.of(self._program.algorithm, plan, layout, streamed))
+        return Prepared(layout, Cohort.of(self._program.algorithm, layout, streamed))
 
     def __call__(
         self, shared: Shared, lanes: np.ndarray, states: Rows, examples: Rows | None, ceiling: None

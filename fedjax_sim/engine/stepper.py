@@ -14,7 +14,7 @@ from fedjax_sim.core.errors import DivergedError, UsageError, check_choice, chec
 from fedjax_sim.core.plan import Plan
 from fedjax_sim.core.training import TRACED, Training
 from fedjax_sim.engine.compiled import Engine
-from fedjax_sim.engine.inputs import Inputs, Limits, stack_cohorts
+from fedjax_sim.engine.inputs import Inputs, Limits
 from fedjax_sim.engine.metrics import Ledger, Metrics
 from fedjax_sim.engine.plan.sampling import Planner
 from fedjax_sim.engine.round import Proposal, commit, read
@@ -67,8 +67,11 @@ class Stepper:
     def finish(self, state: State, prepared: Prepared, proposal: Proposal) -> tuple[State, Metrics]:
         """Waits for a round's results and, unless it diverged, commits them."""
         state = replace(state, round=int(state.round))
-        round, (plan, layout, cohort), update = state.round + 1, prepared, proposal.update
-        metrics = self._ledger.account(round, plan, layout, proposal.measured, update.metrics)
+        round, (layout, cohort), update = state.round + 1, prepared, proposal.update
+        spending = self._ledger.spending(layout, 1)
+        by_slot = {name: np.asarray(values)[None] for name, values in proposal.measured.items()}
+        from_server = {name: np.asarray(value).item() for name, value in update.metrics.items()}
+        (metrics,) = self._ledger.account(state.round, spending, by_slot, [from_server])
         if np.asarray(update.diverged):
             raise DivergedError(
                 f"Training diverged in round {round}: the loss or the model is no longer "
@@ -84,12 +87,7 @@ class Stepper:
         runner, _ = self._engine.whole_round(1)
         scalars = self.overridden(rounds, hparams)
         plans = [self.planner.draw(self._seed, round) for round in rounds]
-        capacity = runner.arranger.capacity(plans)
-        cohorts = [
-            runner.prepare(plan, self._seed, round, capacity).cohort
-            for plan, round in zip(plans, rounds, strict=True)
-        ]
-        stacked = stack_cohorts(cohorts)
+        stacked = runner.prepare_rounds(plans, self._seed, rounds).cohort
         if differentiable:
             steps = tuple(int(batches.steps.max()) for batches in stacked.slots.batch_plans)
             stacked = replace(stacked, limits=Limits(steps))

@@ -116,7 +116,7 @@ class Trials:
                 seeds = (trial.seed, trial.stepper.planner.dp_seed)
                 drawn[rule] = (*seeds, *(column.tobytes() for column in plan))
                 plans[drawn[rule]] = plan
-        capacity = runner.arranger.capacity(plans.values()) if len(plans) > 1 else None
+        capacity = runner.arranger.capacity(list(plans.values())) if len(plans) > 1 else None
         made = {key: runner.prepare(plan, key[0], round, capacity) for key, plan in plans.items()}
         return [made[drawn[trial.seed, trial.stepper.planner.rule]] for trial in self._trials]
 

@@ -78,3 +78,20 @@ def test_the_device_of_a_large_client_gets_the_smallest_others():
         102,
         90,
     ]
+
+
+@given(st.lists(st.integers(0, 30), min_size=1, max_size=5), st.integers(1, 4), st.integers(1, 3))
+def test_rounds_that_are_laid_out_together_get_their_own_layouts(cohorts, chunk_size, devices):
+    program = program_of(range(1, 31), fs.Training(batch_size=2, local_epochs=2))
+    arranger = Arranger(program, 5, chunk_size, devices, streamed=["train"])
+    plans, rounds = [plan_of(program, count) for count in cohorts], range(7, 7 + len(cohorts))
+    together = arranger.arrange_rounds(plans, 3, rounds)
+    for at, plan in enumerate(plans):
+        alone = arranger.arrange(plan, 3, rounds[at], together.capacity)
+        np.testing.assert_array_equal(together.lanes[at], alone.lanes)
+        np.testing.assert_array_equal(together.order[at], alone.order)
+
+    own = [arranger.capacity([plan]) for plan in plans]
+    capacity, count = arranger.shared_capacity([plans])
+    assert own[:count] == [capacity] * count
+    assert own[count : count + 1] != [capacity]

@@ -1,4 +1,4 @@
-"""Lays a round's plan out in the fixed shapes that the compiled round takes.
+"""Lays plans out in the fixed shapes that the compiled round takes, many rounds at a time.
 
 A slot is a place for one client. Slots run by device or stream, then by chunk, then by lane.
 """
@@ -6,7 +6,7 @@ A slot is a place for one client. Slots run by device or stream, then by chunk, 
 import heapq
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -58,14 +58,40 @@ class ExampleRows(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """A plan as tables of fixed shapes."""
+    """The plans of some rounds as tables of fixed shapes. From `one`, a table has no round axis."""
 
-    lanes: np.ndarray  # int32 [slots, columns]: Lane's fields, in one array for one transfer
-    order: np.ndarray  # int32 [capacity]: every client's shuffled epochs, end to end
-    slots: np.ndarray  # [cohort]: the slot of each client of the plan
-    batch_plans: tuple[BatchPlan, ...]  # for each pass, in the plan's order
+    lanes: np.ndarray  # int32 [rounds, slots, columns]: Lane's fields, for one transfer
+    order: np.ndarray  # int32 [rounds, capacity]: every client's shuffled epochs, end to end
     example_rows: ExampleRows | None
     capacity: Capacity
+    # The rest has an entry for each client of each plan, end to end.
+    plan: Plan
+    owners: np.ndarray  # the position of its plan among the rounds
+    slots: np.ndarray
+    batch_plans: tuple[BatchPlan, ...]  # for each pass
+
+    def one(self) -> "Layout":
+        """The layout of a single round, without the round axis."""
+        rows = self.example_rows and ExampleRows(*(column[0] for column in self.example_rows))
+        return self._replace(lanes=self.lanes[0], order=self.order[0], example_rows=rows)
+
+
+class _Joined(NamedTuple):
+    """Plans end to end."""
+
+    plan: Plan
+    bounds: np.ndarray  # [plans + 1]: where each begins
+    owners: np.ndarray
+    batch_plans: list[BatchPlan]
+
+    def sums(self, values: np.ndarray) -> np.ndarray:
+        """The sum of the clients' values in each plan."""
+        return np.bincount(self.owners, values, len(self.bounds) - 1).astype(np.int64)
+
+    def starts(self, lengths: np.ndarray) -> np.ndarray:
+        """Where each client's piece begins, when those of its own plan lie end to end."""
+        starts = _starts(lengths)
+        return starts - starts[self.bounds[self.owners]]
 
 
 class Arranger:
@@ -93,61 +119,91 @@ class Arranger:
         self._chunk_size, self._shares = chunk_size, shares
         self._usual = cache(self._usual_capacity)
 
-    def capacity(self, plans: Iterable[Plan], cohort: int | None = None) -> Capacity:
+    def capacity(self, plans: Sequence[Plan], cohort: int | None = None) -> Capacity:
         """One capacity with room for all these plans. `cohort` overrides the usual one."""
-        needs = [self._needs(plan.clients, self._batch_plans(plan)) for plan in plans]
-        return self._room_for(np.max(needs, axis=0).tolist(), cohort or self._cohort)
+        return self._room_for(self._needs(self._join(plans)).max(axis=0), cohort)
+
+    def shared_capacity(
+        self, series: Sequence[Sequence[Plan]], cohort: int | None = None
+    ) -> tuple[Capacity, int]:
+        """The capacity for the first plan of every series, and how many rounds in a row have it."""
+        needs = np.max([self._needs(self._join(plans)) for plans in series], axis=0)
+        doublings = self._doublings(needs, cohort)
+        others = np.flatnonzero((doublings != doublings[0]).any(axis=1))
+        return self._room_for(needs[0], cohort), int(others[0]) if len(others) else len(needs)
 
     def arrange(
         self, plan: Plan, seed: int, round: int, capacity: Capacity | None = None
     ) -> Layout:
-        """The layout of a plan. Its clients are grouped and dealt alike in any `capacity`."""
-        program, clients, batch_plans = self._program, plan.clients, self._batch_plans(plan)
-        capacity = capacity or self._room_for(self._needs(clients, batch_plans), self._cohort)
-        order = self._shuffle(batch_plans, clients, seed, round, capacity.order)
+        """The layout of one plan, without a round axis."""
+        return self.arrange_rounds([plan], seed, [round], capacity).one()
+
+    def arrange_rounds(
+        self,
+        plans: Sequence[Plan],
+        seed: int,
+        rounds: Sequence[int],
+        capacity: Capacity | None = None,
+    ) -> Layout:
+        """The layout of these rounds. Clients are grouped and dealt alike in any `capacity`."""
+        program, joined = self._program, self._join(plans)
+        plan, bounds, owners, batch_plans = joined
+        clients = plan.clients
+        capacity = capacity or self._room_for(self._needs(joined).max(axis=0))
+        order = self._shuffle(joined, seed, np.array(rounds), capacity.order)
         work = np.zeros(len(clients), np.int64)
         for position, route in enumerate(program.routes):
             batches = batch_plans[position]
             work += batches.steps * -(-batches.batch // route.microbatch)
             if route.pass_.split in self._streamed:  # whose table holds only the cohort's examples
-                batches = batches._replace(first=_starts(route.split.sizes[clients]))
+                batches = batches._replace(first=joined.starts(route.split.sizes[clients]))
             if route.pass_.per_example:
-                batches = batches._replace(state=_starts(route.split.sizes[clients]))
+                batches = batches._replace(state=joined.starts(route.split.sizes[clients]))
             batch_plans[position] = batches
-        slots = self._deal(work, capacity.chunks)
+        ranges = itertools.pairwise(bounds.tolist())
+        slots = np.concatenate([self._deal(work[a:b], capacity.chunks) for a, b in ranges])
 
         lane: tuple[Any, ...] = (1, plan.delivered, clients, program.splits["train"].sizes[clients])
         # An empty slot takes no steps, and has sizes of 1 so that nothing divides by zero.
         idle = BatchPlan(first=0, size=1, drawn=1, batch=1, steps=0)
         empty = np.array((0, 0, 0, 1, *idle * len(batch_plans)), np.int32)
-        lanes = np.tile(empty, (self._shares * capacity.chunks * self._chunk_size, 1))
-        for column, values in zip(lanes.T, itertools.chain(lane, *batch_plans), strict=True):
-            column[slots] = values
-        rows = self._example_rows(plan, slots, capacity)
-        return Layout(lanes, order, slots, tuple(batch_plans), rows, capacity)
+        occupied = np.empty((len(empty), len(clients)), np.int32)
+        for column, values in enumerate(itertools.chain(lane, *batch_plans)):
+            occupied[column] = values
+        lanes = np.tile(empty, (len(plans), self._shares * capacity.chunks * self._chunk_size, 1))
+        lanes[owners, slots] = occupied.T
+        rows = self._example_rows(joined, slots, capacity)
+        return Layout(lanes, order, rows, capacity, plan, owners, slots, tuple(batch_plans))
 
-    def _batch_plans(self, plan: Plan) -> list[BatchPlan]:
+    def _join(self, plans: Sequence[Plan]) -> _Joined:
+        plan = Plan(*map(np.concatenate, zip(*plans, strict=True)))
+        cohorts = [len(one.clients) for one in plans]
         found = [route.plan_batches(plan.clients) for route in self._program.routes]
         found[self._program.main] = found[self._program.main]._replace(steps=plan.steps)
-        return found
+        bounds = np.array([0, *itertools.accumulate(cohorts)])
+        return _Joined(plan, bounds, np.arange(len(plans)).repeat(cohorts), found)
 
-    def _needs(self, clients: np.ndarray, batch_plans: list[BatchPlan]) -> list[int]:
-        """The least length of each table, in Capacity's order. Tables of rows keep one spare."""
-        program, split = self._program, self._program.example_split
-        passes = zip(program.routes, batch_plans, strict=True)
-        order = sum((one.epochs * one.size).sum() for route, one in passes if route.shuffled)
-        examples = 0 if split is None else split.sizes[clients].sum()
-        data = [program.splits[name].sizes[clients].sum() for name in self._streamed]
-        return [self._chunks(len(clients)), *(1 + int(n) for n in (order, examples, *data))]
+    def _needs(self, joined: _Joined) -> np.ndarray:
+        """Each table's least length, [plans, Capacity's fields]. Tables of rows keep one spare."""
+        program, split, clients = self._program, self._program.example_split, joined.plan.clients
+        none = np.zeros(len(clients))
+        passes = zip(program.routes, joined.batch_plans, strict=True)
+        order = sum((one.epochs * one.size for route, one in passes if route.shuffled), none)
+        examples = none if split is None else split.sizes[clients]
+        data = [program.splits[name].sizes[clients] for name in self._streamed]
+        chunks = [self._chunks(b - a) for a, b in itertools.pairwise(joined.bounds.tolist())]
+        return np.array([chunks, *(1 + joined.sums(rows) for rows in (order, examples, *data))]).T
 
     def _chunks(self, cohort: int) -> int:
         return max(1, math.ceil(cohort / (self._chunk_size * self._shares)))
 
-    def _room_for(self, needs: list[int], cohort: int) -> Capacity:
-        chunks, order, examples, *data = (
-            usual << ((needed - 1) // usual).bit_length()
-            for usual, needed in zip(self._usual(cohort), needs, strict=True)
-        )
+    def _doublings(self, needs: np.ndarray, cohort: int | None) -> np.ndarray:
+        """How often each table's usual length must be doubled."""
+        return np.frexp((needs - 1) // self._usual(cohort or self._cohort))[1]
+
+    def _room_for(self, needs: np.ndarray, cohort: int | None = None) -> Capacity:
+        lengths = np.left_shift(self._usual(cohort or self._cohort), self._doublings(needs, cohort))
+        chunks, order, examples, *data = lengths.tolist()
         return Capacity(chunks, order, examples, tuple(data))
 
     def _usual_capacity(self, cohort: int) -> list[int]:
@@ -179,33 +235,46 @@ class Arranger:
         slots[order] = (firsts + np.arange(width)).ravel()[: len(work)]
         return slots
 
-    def _shuffle(
-        self, batch_plans: list[BatchPlan], clients: np.ndarray, seed: int, round: int, room: int
-    ) -> np.ndarray:
-        """The order table. Notes in `batch_plans` where each client's part of it begins."""
-        order, used = aligned((room,), np.int32), 0
+    def _shuffle(self, joined: _Joined, seed: int, rounds: np.ndarray, room: int) -> np.ndarray:
+        """The order table. Notes in `joined.batch_plans` where each client's part of it begins."""
+        order, used = aligned((len(rounds), room), np.int32), np.zeros(len(rounds), np.int64)
+        order.fill(0)
         for position, route in enumerate(self._program.routes):
             if route.shuffled:
-                batches = batch_plans[position]
+                batches = joined.batch_plans[position]
                 epochs, sizes = batches.epochs, batches.size
-                batch_plans[position] = batches._replace(order=used + _starts(epochs * sizes))
-                owner = np.repeat(np.arange(len(clients)), epochs)
-                epoch = np.arange(len(owner)) - _starts(epochs)[owner]
-                name = route.pass_.name
-                shuffled = keys.shuffles(seed, round, name, clients[owner], epoch, sizes[owner])
-                order[used : used + len(shuffled)] = shuffled
-                used += len(shuffled)
-        order[used:] = 0
+                starts = used[joined.owners] + joined.starts(epochs * sizes)
+                joined.batch_plans[position] = batches._replace(order=starts)
+                entry = np.arange(len(sizes)).repeat(epochs)
+                epoch = np.arange(len(entry)) - _starts(epochs)[entry]
+                when, who = rounds[joined.owners[entry]], joined.plan.clients[entry]
+                shuffled = keys.shuffles(seed, when, route.pass_.name, who, epoch, sizes[entry])
+                lengths = joined.sums(epochs * sizes)
+                _place(order, shuffled, used, lengths)
+                used += lengths
         return order
 
     def _example_rows(
-        self, plan: Plan, slots: np.ndarray, capacity: Capacity
+        self, joined: _Joined, slots: np.ndarray, capacity: Capacity
     ) -> ExampleRows | None:
         if (split := self._program.example_split) is None:
             return None
+        plan = joined.plan
         sizes, shares = split.sizes[plan.clients], slots // (capacity.chunks * self._chunk_size)
         found = (split.rows(plan.clients), shares.repeat(sizes), plan.delivered.repeat(sizes))
-        return ExampleRows(*(np.pad(one, (0, capacity.examples - len(one))) for one in found))
+        lengths = joined.sums(sizes)
+        tables = [np.zeros((len(lengths), capacity.examples), one.dtype) for one in found]
+        for table, values in zip(tables, found, strict=True):
+            _place(table, values, np.zeros_like(lengths), lengths)
+        return ExampleRows(*tables)
+
+
+def _place(table: np.ndarray, values: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> None:
+    """Cuts `values` into pieces of these lengths, and puts one into each row, from its start on."""
+    taken = 0
+    for row, start, length in zip(table, starts.tolist(), lengths.tolist(), strict=True):
+        row[start : start + length] = values[taken : taken + length]
+        taken += length
 
 
 def _starts(lengths: np.ndarray) -> np.ndarray:
