@@ -18,6 +18,7 @@ SUMMARY = "summary.json"
 ROUNDS = "rounds.csv"
 CLIENTS = "clients"
 PARAMS = "params.npz"
+INITIAL_PARAMS = "initial_params.npz"  # in a run with `init_from`
 PREPROCESSING = "preprocessing.json"
 CLIENT_PARAMS = "client_params"  # holds <index>.npz, laid out like PARAMS, and CLIENT_IDS
 CLIENT_IDS = "client_ids.json"

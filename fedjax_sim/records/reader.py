@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from fedjax_sim.core.errors import UsageError, check_choice, check_kind
-from fedjax_sim.records import files, sheets
+from fedjax_sim.records import files, integrity, sheets
 from fedjax_sim.records.migration import migrated
 from fedjax_sim.records.scores import ScoreNames
 
@@ -48,6 +48,7 @@ class RunFolder:
             fitted = folder / files.PREPROCESSING
             self.config = migrated(self.config, read_json(fitted) if fitted.exists() else {})
         self.score_names = ScoreNames.from_config(self.config)
+        self._are_tables_checked = False
         ended = (folder / files.SUMMARY).exists()
         self.summary = read_json(folder / files.SUMMARY) if ended else {}
 
@@ -100,18 +101,34 @@ class RunFolder:
         """
         wanted = row_filter(phase, rounds)
         parts = []
-        for path in sorted((self.folder / files.CLIENTS).glob("[!.]*.parquet")):
+        for path in self._client_tables():
             try:
                 held = pq.read_schema(path).names
                 chosen = None if columns is None else [n for n in held if n in (*columns, "round")]
                 parts.append(pq.read_table(path, columns=chosen, filters=wanted))
-            except (OSError, pa.ArrowInvalid) as error:
+            except (OSError, ValueError) as error:
                 raise UsageError(f"Cannot read {path}: {error}") from error
         table = pa.concat_tables(parts or [pa.table({})], promote_options="permissive")
         return table if columns is None else select(table, columns)
 
+    def _client_tables(self) -> list[Path]:
+        if not self._are_tables_checked:
+            integrity.check(self.folder, [integrity.CLIENT_TABLES])
+            self._are_tables_checked = True
+        return sorted((self.folder / files.CLIENTS).glob("[!.]*.parquet"))
+
     @cached_property
     def _rounds(self) -> pa.Table:
+        path, table = self.folder / files.ROUNDS, self._parse_rounds()
+        last = table["round"][-1].as_py() if len(table) else 0
+        if last < self.summary.get("rounds", 0):
+            integrity.check(self.folder, [files.ROUNDS])
+            if len(table):
+                integrity.warn(f"{path} ends at round {last}, and the run went further.")
+        integrity.warn_if_changed(path)
+        return table
+
+    def _parse_rounds(self) -> pa.Table:
         path = self.folder / files.ROUNDS
         text = sheets.read_text(path) if path.exists() else ""
         whole = text.rpartition("\n")[0]
@@ -149,6 +166,10 @@ def read_json(path: Path) -> dict[str, Any]:
         raise UsageError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(content, dict):
         raise UsageError(f"{path} holds no JSON object.")
+    if path.name in (files.CONFIG, files.SUMMARY):
+        integrity.warn_if_changed(path)
+    elif path.name == files.PREPROCESSING:
+        integrity.check(path.parent, [path.name])
     return content
 
 

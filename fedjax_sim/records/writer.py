@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.records import files
+from fedjax_sim.records import files, integrity
 from fedjax_sim.records.tensorboard import ScalarLog
 
 TRAINING = "training"  # the phase of a row of costs; an evaluation's phase is its split
@@ -22,6 +22,7 @@ BY_GROUP = "_by_group"  # the suffix of the phase of rows for a client's example
 
 _FLUSH_SECONDS = 10
 _FLUSH_ROWS = 500_000
+_MOVE_AWAY = "Put the original back, or move it away to go on without its rows."
 _COLUMNS = {
     "round": pa.int64(),
     "phase": pa.string(),
@@ -39,8 +40,8 @@ _COLUMNS = {
 
 
 def check_unused(folder: Path) -> None:
-    """Refuses a folder that a run would have to overwrite."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    """Refuses a folder that holds anything but hidden files, such as .gitkeep."""
+    if folder.exists() and (not folder.is_dir() or any(folder.glob("[!.]*"))):
         raise UsageError(f"{folder} already exists and is not an empty folder. Choose another out.")
 
 
@@ -92,9 +93,12 @@ class RunWriter:
         self._tables: list[tuple[int, str, Mapping[str, np.ndarray]]] = []
         self._pending = 0
         self._flushed = time.monotonic()
+        self._listing = integrity.Listing(folder)
         kept = _read_rounds(folder / files.ROUNDS, last_kept)
+        self._check_kept(kept, last_kept)
         with files.writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
+            self._listing.withdraw()
             for name in (files.SUMMARY, files.REPORT):
                 (folder / name).unlink(missing_ok=True)
             versioned = {"format_version": files.CONFIG_VERSION, **config}
@@ -121,7 +125,7 @@ class RunWriter:
             self.flush()
 
     def flush(self) -> None:
-        """Writes the collected rows to rounds.csv and to a new file in clients/."""
+        """Writes the collected rows to rounds.csv and to a new file in clients/, and checksums."""
         with files.writing(self.folder):
             if self._tables:
                 self._write_clients()
@@ -129,6 +133,7 @@ class RunWriter:
                 self._write_rounds()
             if self._scalars:
                 self._scalars.flush()
+            self._listing.publish()
         self._rounds, self._tables, self._pending = [], [], 0
         self._flushed = time.monotonic()
 
@@ -142,6 +147,7 @@ class RunWriter:
         """Writes summary.json, which marks the run as ended."""
         with files.writing(self.folder):
             files.write_json(self.folder / files.SUMMARY, summary)
+            self._listing.publish()
 
     def write_params(self, arrays: Mapping[str, Any]) -> None:
         """Writes the global model's named arrays to params.npz."""
@@ -165,6 +171,25 @@ class RunWriter:
         with files.writing(self.folder):
             files.write_json(self.folder / files.PREPROCESSING, fitted)
 
+    def _check_kept(self, kept: list[dict[str, str]], last_kept: int) -> None:
+        """Finds lost rows in a folder that has no checksums."""
+        path = self.folder / files.ROUNDS
+        if last_kept > 0 and path.exists() and not (kept and float(kept[-1]["round"]) == last_kept):
+            raise UsageError(f"{path} ends before round {last_kept}. {_MOVE_AWAY}")
+        for table in self._client_files():
+            try:
+                schema = (
+                    pq.read_schema(table) if _first_round(table) <= last_kept else pa.schema([])
+                )
+            except (OSError, ValueError) as error:
+                raise UsageError(f"{table} is cut short or damaged. {_MOVE_AWAY}") from error
+            self._types |= dict(zip(schema.names, schema.types, strict=True))
+        for name in (files.ROUNDS, files.CLIENTS) if last_kept > 0 else ():
+            if not (self.folder / name).exists():
+                integrity.warn(
+                    f"{self.folder / name} is missing, and starts after round {last_kept}."
+                )
+
     def _drop_later_rounds(self, kept: list[dict[str, str]], last_kept: int) -> None:
         if kept:
             self._replace_rounds(list(kept[0]), kept)
@@ -173,11 +198,8 @@ class RunWriter:
         for draft in (self.folder / files.CLIENTS).glob(f"{files.DRAFT}*"):
             draft.unlink()
         for path in self._client_files():
-            if int(path.stem.split("-")[1]) > last_kept:
+            if _first_round(path) > last_kept:
                 path.unlink()
-        if earlier := self._client_files():
-            schema = pq.read_schema(earlier[-1])
-            self._types |= dict(zip(schema.names, schema.types, strict=True))
 
     def _client_files(self) -> list[Path]:
         return sorted((self.folder / files.CLIENTS).glob(f"rounds-{'[0-9]' * 9}-*.parquet"))
@@ -191,7 +213,13 @@ class RunWriter:
                 csv.DictWriter(file, header).writerows(rows)
             files.sync(path)
         else:  # new columns, as the first evaluation brings: the earlier rows need them too
+            self._before_rewriting()
             self._replace_rounds(header, [*_read_rounds(path, math.inf), *rows])
+
+    def _before_rewriting(self) -> None:
+        """New checksums of the rewritten files would hide any damage that those have by now."""
+        integrity.check(self.folder, integrity.HISTORY)
+        self._listing.withdraw()
 
     def _replace_rounds(self, header: list[str], rows: Iterable[Mapping[str, Any]]) -> None:
         path = self.folder / files.ROUNDS
@@ -216,6 +244,7 @@ class RunWriter:
             parts.append(pa.table({k: pa.array(v, from_pandas=True) for k, v in columns.items()}))
         # Every file has every column, so that the folder reads as one table.
         if len(self._types) > known:
+            self._before_rewriting()
             for path in self._client_files():
                 self._write_table(path, [pq.read_table(path)])
         name = f"rounds-{self._tables[0][0]:09}-{self._tables[-1][0]:09}.parquet"
@@ -228,6 +257,10 @@ class RunWriter:
             pq.write_table(table, draft)
 
 
+def _first_round(table: Path) -> int:
+    return int(table.stem.split("-")[1])
+
+
 def _read_rounds(path: Path, last: float) -> list[dict[str, str]]:
     """The rows of rounds.csv up to round `last`, as text. Later rows may be half written."""
     rows: list[dict[str, str]] = []
@@ -237,14 +270,15 @@ def _read_rounds(path: Path, last: float) -> list[dict[str, str]]:
         with path.open(newline="", encoding="utf-8-sig") as file:
             for row in csv.DictReader(file):
                 numbers = {name: float(cell or "nan") for name, cell in row.items()}
+                if None in row.values():
+                    raise ValueError("a row is cut short")
                 if (round := int(numbers["round"])) <= last:
                     rows.append(row)
                 if round >= last:
                     break
     except (OSError, ValueError, KeyError, TypeError, csv.Error):
         raise UsageError(
-            f"{path} is no longer as the run wrote it, so no rounds can be added. Put the original "
-            "back, or move it away to go on without the earlier rows."
+            f"{path} is no longer as the run wrote it, so no rounds can be added. {_MOVE_AWAY}"
         ) from None
     return rows
 

@@ -1,7 +1,6 @@
 """Models as .npz files of named arrays, such as a run's params.npz."""
 
 import hashlib
-import zipfile
 from pathlib import Path
 
 import jax
@@ -9,6 +8,7 @@ import numpy as np
 
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.task import Model, Params, Task
+from fedjax_sim.records import integrity
 
 
 def arrays_of(model: Model) -> dict[str, np.ndarray]:
@@ -22,8 +22,9 @@ def read_model(path: Path, task: Task, *, exact: bool = True) -> Model:
         with path.open("rb") as stream:
             archive = np.lib.npyio.NpzFile(stream, allow_pickle=False)
             saved = {name: np.asarray(values) for name, values in archive.items()}
-    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile) as error:
+    except Exception as error:  # damage to a header gives errors of many kinds
         raise UsageError(f"Cannot read {path} as an .npz file: {error}.") from error
+    integrity.warn_if_changed(path)  # the archive's own checksums cover only its arrays
     template = jax.eval_shape(task.init, jax.random.key(0))
     needed, held = (
         {name: list(leaf.shape) for name, leaf in arrays.items()}

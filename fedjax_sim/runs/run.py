@@ -165,6 +165,7 @@ class Run:
         """Refuses another run, and finds out where this one stands."""
         if earlier is None:
             return
+        resuming.check_files(earlier.folder)
         self._description["defaults"] = dict(earlier.defaults)
         resuming.check_settings(earlier, self._description["settings"])
         resuming.check_simulation(earlier, self._description)

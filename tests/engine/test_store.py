@@ -57,7 +57,7 @@ def test_a_store_behaves_as_a_dictionary_of_rows(kind):
 
 def test_the_store_follows_from_sizes_and_total_memory(monkeypatch):
     monkeypatch.setattr("os.sysconf", lambda name: 1000)  # a megabyte
-    devices = SimpleNamespace(memory=100_000, whole=None)
+    devices = SimpleNamespace(state_bytes=5000, whole=None)
     chosen = [stores.make_client_store(INITIAL, n, devices, None) for n in (100, 1000, 10_000)]
     kinds = [type(getattr(one, "store", one)) for one in chosen]
     assert kinds == [stores.Table, stores.HostStore, DiskStore]

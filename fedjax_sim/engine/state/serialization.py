@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fedjax_sim.core import trees
+from fedjax_sim.core import checksums, trees
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.task import flatten
 from fedjax_sim.core.trees import Tree
@@ -74,6 +74,8 @@ def restore(fresh: State, folder: Path, rows: Path, *, writes: bool) -> State:
         # The rows stay on disk, even where this machine would have had room for them.
         disk = DiskStore(one_row(clients, 0), clients.count, rows if writes else None)
         disk.adopt(rows, pinned)
+        if writes:  # now, while an earlier checkpoint may still have a sound version of each row
+            disk.check()
         clients = Offloaded(disk)
     elif (index := saved.pop("client_index", None)) is not None:
         clients = _written(clients, "clients", index, saved)
@@ -84,6 +86,7 @@ def restore(fresh: State, folder: Path, rows: Path, *, writes: bool) -> State:
 
 def pinned_rows(folder: Path) -> np.ndarray | None:
     """The rows of a disk store that a saved state refers to, or None if it had another store."""
+    checksums.check(folder, [_ROWS])
     if not (folder / _ROWS).exists():
         return None
     try:

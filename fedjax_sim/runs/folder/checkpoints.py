@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from fedjax_sim.core import checksums
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.engine.simulation import Simulation
 from fedjax_sim.engine.state import serialization
@@ -17,7 +18,6 @@ from fedjax_sim.records.writer import write_arrays
 from fedjax_sim.runs.folder.progress import Progress
 from fedjax_sim.runs.model_files import arrays_of, read_model
 
-INITIAL_PARAMS = "initial_params.npz"  # in a run with `init_from`
 _PROGRESS = "progress.json"
 
 
@@ -37,15 +37,17 @@ class Checkpoints:
 
     def progress(self, round: int) -> Progress:
         with self._blaming(round):
+            checksums.check(self.path(round), [_PROGRESS])
             return Progress.read(self.path(round) / _PROGRESS)
 
     def restore(self, round: int, simulation: Simulation, *, writes: bool = False) -> State:
         """The state after a round. Unless it `writes`, its later steps leave the folder alone."""
         initial = None
         if RunFolder(self._run).config.get("resolved", {}).get("init_from"):
-            initial = read_model(self._run / INITIAL_PARAMS, simulation.task)
+            initial = read_model(self._run / files.INITIAL_PARAMS, simulation.task)
         fresh = simulation.init(initial, folder=self.rows if writes else None)
         with self._blaming(round):
+            checksums.check(self.path(round))
             return serialization.restore(fresh, self.path(round), self.rows, writes=writes)
 
     def save(self, simulation: Simulation, state: State, progress: Progress) -> None:
@@ -54,6 +56,7 @@ class Checkpoints:
             serialization.save(state, draft)
             write_arrays(draft / files.PARAMS, arrays_of(simulation.model(state)))
             progress.write(draft / _PROGRESS)
+            checksums.write_for_all(draft)
             files.sync(draft)
             draft.rename(self.path(state.round))
             files.sync(self._folder)

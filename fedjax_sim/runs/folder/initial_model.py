@@ -11,7 +11,7 @@ from fedjax_sim.engine.checks import fitted_model
 from fedjax_sim.engine.simulation import Simulation
 from fedjax_sim.records import files
 from fedjax_sim.records.reader import RunFolder, read_json
-from fedjax_sim.runs.folder.checkpoints import INITIAL_PARAMS, Checkpoints
+from fedjax_sim.runs.folder.checkpoints import Checkpoints
 from fedjax_sim.runs.folder.description import preprocessing_of
 from fedjax_sim.runs.model_files import read_model
 
@@ -37,9 +37,9 @@ def initial_model(source: Any, simulation: Simulation, out: Path | None) -> Mode
             "and no init_from. To start from its model, choose another out."
         )
     if not path.exists():
-        if out is None or not (out / INITIAL_PARAMS).exists():
+        if out is None or not (out / files.INITIAL_PARAMS).exists():
             raise UsageError(f"init_from: there is no file or folder {path}.")
-        path = out / INITIAL_PARAMS
+        path = out / files.INITIAL_PARAMS
     if not path.is_dir():
         return read_model(path, task)
     file = _latest_params(RunFolder(path))

@@ -9,9 +9,9 @@ from typing import Any
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.engine.backend import hosts
 from fedjax_sim.engine.simulation import Simulation
-from fedjax_sim.records import files
+from fedjax_sim.records import files, integrity
 from fedjax_sim.records.reader import RunFolder
-from fedjax_sim.runs.folder.checkpoints import INITIAL_PARAMS, Checkpoints
+from fedjax_sim.runs.folder.checkpoints import Checkpoints
 from fedjax_sim.runs.folder.description import hparams_after
 from fedjax_sim.runs.folder.progress import Progress
 from fedjax_sim.runs.hparams import parse_hparams
@@ -86,7 +86,7 @@ def check_simulation(earlier: RunFolder, description: Mapping[str, Any]) -> None
     check_data(earlier, description["data_fingerprint"])
     then, resolved = earlier.config.get("resolved", {}), description["resolved"]
     if then.get("init_from") != resolved["init_from"]:
-        own = f"its {INITIAL_PARAMS} as" if then.get("init_from") else "no"
+        own = f"its {files.INITIAL_PARAMS} as" if then.get("init_from") else "no"
         raise UsageError(
             f"{earlier.folder} holds a run that started from another model. To go on with it, give "
             f"{own} init_from. Otherwise choose another out."
@@ -130,6 +130,14 @@ def check_processes(description: Mapping[str, Any]) -> None:
         raise UsageError(
             f"All processes need the same data and settings: {'; '.join(differences)}."
         )
+
+
+def check_files(folder: Path) -> None:
+    """Refuses a run folder whose rows or results have changed since they were written."""
+    integrity.check(folder, integrity.HISTORY)
+    if (summary := folder / files.SUMMARY).exists():
+        advice = f"Delete {summary}, and the results are saved anew from the last checkpoint."
+        integrity.check(folder, integrity.RESULTS, advice)
 
 
 def has_ended(earlier: RunFolder, rounds: int) -> bool:

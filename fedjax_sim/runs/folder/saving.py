@@ -17,7 +17,7 @@ from fedjax_sim.engine.simulation import Simulation
 from fedjax_sim.engine.state.state import State
 from fedjax_sim.records import files
 from fedjax_sim.records.writer import RunWriter, write_arrays
-from fedjax_sim.runs.folder.checkpoints import INITIAL_PARAMS, Checkpoints
+from fedjax_sim.runs.folder.checkpoints import Checkpoints
 from fedjax_sim.runs.folder.description import preprocessing_of
 from fedjax_sim.runs.folder.progress import Progress
 from fedjax_sim.runs.model_files import arrays_of
@@ -91,11 +91,15 @@ class Saver:
             tensorboard=options.tensorboard,
         )
         self.writer.write_preprocessing(preprocessing_of(simulation).to_dict())
+        if resumes:
+            self.writer.flush()  # so that the rows which were kept have checksums again
 
     def keep_initial(self, model: Model) -> None:
         """Saves the model that the run started from, which clients hold until they first train."""
-        with files.writing(self.writer.folder):
-            write_arrays(self.writer.folder / INITIAL_PARAMS, arrays_of(model))
+        path = self.writer.folder / files.INITIAL_PARAMS
+        if self._saved < 0 or not path.exists():
+            with files.writing(self.writer.folder):
+                write_arrays(path, arrays_of(model))
 
     def is_due(self, round: int) -> bool:
         every = self._options.checkpoint_every
