@@ -18,9 +18,14 @@ _WATCHED = ("train_loss", "test_accuracy", "finetuned_test_accuracy", "test_rmse
 _MODEL_DIAGNOSTICS = ("sharpness", "verification_rate")
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # as `print` does, where rich would exit with status 1
+
+
 def plain_console(*, stderr: bool = False) -> Console:
     """A console that prints users' text as it is, with no markup."""
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    return _Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 def show_notes(notes: Iterable[str]) -> None:

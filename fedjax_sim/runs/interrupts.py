@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C as a flag, so that a loop can end its round and save before it exits."""
+"""Signals to stop as a flag, so that a loop can end its round and save before it exits."""
 
 import signal
 import threading
@@ -8,7 +8,7 @@ from typing import Any
 
 from fedjax_sim.engine.backend import hosts
 
-_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 
 
 class Interrupts:
@@ -32,10 +32,10 @@ class Interrupts:
 
 @contextmanager
 def deferred() -> Iterator[Interrupts]:
-    """Holds SIGTERM and Ctrl-C back until the block has ended. A second Ctrl-C is not held back.
+    """Holds SIGTERM, SIGHUP and Ctrl-C back until the block has ended, but not a second Ctrl-C.
 
-    Then Ctrl-C raises KeyboardInterrupt, and SIGTERM SystemExit(143). A signal that is ignored
-    stays so, and one that has the program's own handler goes to that handler.
+    Then Ctrl-C raises KeyboardInterrupt, and the others SystemExit(128 + their number). A signal
+    that is ignored stays so, and one that has the program's own handler goes to that handler.
     """
     interrupts = Interrupts()
     with ExitStack() as restore:

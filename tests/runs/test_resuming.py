@@ -89,10 +89,11 @@ def test_a_run_of_no_rounds_can_be_extended(whole, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("number", "raised"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)]
+    ("number", "raised"),
+    [(signal.SIGTERM, SystemExit), (signal.SIGHUP, SystemExit), (signal.SIGINT, KeyboardInterrupt)],
 )
 def test_a_signal_ends_the_round_saves_and_exits(number, raised, whole, tmp_path):
-    usual = signal.SIG_DFL if number == signal.SIGTERM else signal.default_int_handler
+    usual = signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
     before = signal.signal(number, usual)  # a shell's background jobs ignore Ctrl-C
     try:
         with pytest.raises(raised):
