@@ -2,9 +2,11 @@
 
 import importlib
 import os
+import signal
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from contextlib import suppress
+from typing import Any, NoReturn
 
 import fedjax_sim
 from fedjax_sim.core.errors import DivergedError, UsageError, check_choice
@@ -16,13 +18,29 @@ COMMANDS = {
     "report": "Make a page of figures and tables from runs or a sweep.",
     "data": "Prepare a data set, show its statistics, or export it.",
     "leaf": "Do what LEAF's preprocess.sh and main.py do, by their flags.",
+    "cache": "List what the cache folder holds, or clear it.",
     "trace": "Name the client that a suspect model of a TraMark run came from.",
 }
 
 
 def main() -> NoReturn:
     sys.path.insert(0, os.getcwd())  # so that module:function finds the user's own files
-    sys.exit(execute(sys.argv[1:]))
+    for number in (signal.SIGTERM, signal.SIGHUP) if sys.argv[1:2] == ["data"] else ():
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, _exit)  # so that a half-written store is removed
+    had_terminal = os.isatty(2)
+    try:
+        status = execute(sys.argv[1:])
+        print(end="", flush=True)
+    except BrokenPipeError:  # the reader has left, as `head` does
+        status = 128 + signal.SIGPIPE
+    except OSError:
+        if not had_terminal or os.isatty(2):
+            raise
+        status = 128 + signal.SIGHUP  # printing failed, since the terminal has been closed
+    finally:
+        _silence_closed_streams()
+    sys.exit(status)
 
 
 def execute(arguments: Sequence[str]) -> int:
@@ -42,6 +60,17 @@ def execute(arguments: Sequence[str]) -> int:
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # the reader has left, as `head` does
-        return 141
     return 0
+
+
+def _exit(number: int, frame: Any) -> NoReturn:
+    sys.exit(128 + number)
+
+
+def _silence_closed_streams() -> None:
+    """Python would flush them again as it exits, complain, and change the status to 120."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with suppress(OSError):
+            stream.flush()
+            continue
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

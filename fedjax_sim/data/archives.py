@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
 from typing import IO
 
+from fedjax_sim.core import checksums
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.data.disk import cache_folder, key_of, staged
+from fedjax_sim.data import cache
 from fedjax_sim.data.files import reading
 
 MAX_BYTES = 100 * 10**9
@@ -20,17 +21,22 @@ def unpacked(path: Path) -> Path:
     """Returns a cache folder with the contents of the archive `path`, or `path` if it is none."""
     if path.is_dir() or not path.name.lower().endswith(_SUFFIXES):
         return path
-    folder = cache_folder() / "unpacked" / f"{path.name}-{key_of(path)}"
-    if folder.exists():
-        return folder
+    key = cache.key(cache.UNPACKED, path.name[:80], [path])
+    if cache.use(key):
+        try:
+            checksums.check(key.folder)
+            return key.folder / path.name
+        except UsageError:
+            cache.discard(key.folder)
     try:
-        with staged(folder) as draft:
-            draft.mkdir()
-            _unpack(path, draft)
+        with cache.adding(key) as draft:
+            (draft / path.name).mkdir()
+            _unpack(path, draft / path.name)
+            checksums.write_for_all(draft)
     except UsageError:
-        if not folder.exists():  # else another process has just unpacked it
+        if not cache.use(key):  # else another process has just unpacked it
             raise
-    return folder
+    return key.folder / path.name
 
 
 def _unpack(archive: Path, folder: Path) -> None:

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fedjax_sim.core.errors import UsageError, check_choice, check_kind
-from fedjax_sim.data import catalog, checks, coding, labels
+from fedjax_sim.data import cache, catalog, checks, coding, labels
 from fedjax_sim.data.config import (
     PIXEL_SCALES,
     TABLE_SETTINGS,
@@ -18,13 +17,13 @@ from fedjax_sim.data.config import (
     parse_partition,
     parse_test_sets,
 )
-from fedjax_sim.data.disk import cache_folder, download_folder, key_of
+from fedjax_sim.data.disk import download_folder
 from fedjax_sim.data.federated import FederatedData
 from fedjax_sim.data.new_data import read_new_data
 from fedjax_sim.data.prepare.assembly import assemble
 from fedjax_sim.data.prepare.scaling import scaling_of
 from fedjax_sim.data.sources import as_pool, read_pool, with_defaults
-from fedjax_sim.data.store import is_store, open_store, save_store
+from fedjax_sim.data.store import is_store, open_store, write_store
 
 # The settings that still mean something once data has been read.
 _ARRANGING = {
@@ -92,21 +91,22 @@ def _from_source(config: DataConfig) -> FederatedData:
     generated = config.dataset == "synthetic" and config.data is None
     if generated or not config.cache:
         return assemble(read_pool(resolved), resolved, config)
-    folder = _store_folder(config)
-    if folder.exists():
+    key = _store_key(config)
+    if cache.use(key):
         try:
-            return open_store(folder)
+            return open_store(key.folder)
         except UsageError:
-            shutil.rmtree(folder, ignore_errors=True)  # it is only a copy, and is made again
+            cache.discard(key.folder)  # it is only a copy, and is made again
     data = assemble(read_pool(resolved), resolved, config)
     if config.data is None:
-        folder = _store_folder(config)  # the source may have been downloaded just now
+        key = _store_key(config)  # the source may have been downloaded just now
     try:
-        save_store(data, folder)
+        with cache.adding(key) as draft:
+            write_store(data, draft)
     except UsageError as error:
-        if not is_store(folder):  # else another process has just written the same one
+        if not cache.use(key):  # else another process has just written the same one
             return replace(data, notes=(*data.notes, f"The data was not cached. {error}"))
-    return open_store(folder)
+    return open_store(key.folder)
 
 
 def rearrange(data: FederatedData, **settings: Any) -> FederatedData:
@@ -165,16 +165,16 @@ def make_config(**settings: Any) -> DataConfig:
     return DataConfig(**settings)
 
 
-def _store_folder(config: DataConfig) -> Path:
-    """The cached store's folder, named by a hash of the settings, the files and this code."""
+def _store_key(config: DataConfig) -> cache.Key:
+    """The cached store's key, which follows from the settings, the files and this code."""
     name, argument = parse_partition(config.partition or "natural")
     source = config.data or _default_source(config.dataset)
     files = [source, config.vocabulary, argument if name == "file" else None]
-    paths = [file and Path(file).expanduser() for file in files]
+    paths = [Path(file).expanduser() for file in files if file]
     settings = asdict(config) | {"data": None}
     del settings["test_sets"]  # they are read at each load, and are not part of the cached store
-    key = key_of(settings, *paths, Path(__file__).parent)
-    return cache_folder() / "stores" / f"{config.dataset.split(':')[0]}-{key}"
+    label = config.dataset.split(":")[0]
+    return cache.key(cache.STORES, label, paths, settings, Path(__file__).parent)
 
 
 def _default_source(dataset: str) -> Path:

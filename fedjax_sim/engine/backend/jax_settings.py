@@ -7,9 +7,9 @@ from functools import cache
 import jax
 
 from fedjax_sim.core import resources
+from fedjax_sim.data.cache import COMPILED
 from fedjax_sim.data.disk import cache_folder
-
-_MOST_BYTES = 2**31  # beyond which JAX drops the programs that were used longest ago
+from fedjax_sim.engine.backend import compile_cache
 
 
 def configure_jax() -> None:
@@ -32,7 +32,7 @@ def enable_compile_cache() -> None:
     chosen = jax.config.values
     if chosen["jax_compilation_cache_dir"] or not chosen["jax_enable_compilation_cache"]:
         return
-    folder = cache_folder() / "compiled"
+    folder = cache_folder() / COMPILED
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         status = folder.stat()
@@ -44,6 +44,6 @@ def enable_compile_cache() -> None:
             f"Compiled programs are not kept: others can write to {folder}.", stacklevel=2
         )
         return
+    compile_cache.serve(folder)
     jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_compilation_cache_max_size", _MOST_BYTES)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
