@@ -84,9 +84,9 @@ class Module:
                 found += [Kernel(k, n * trips, b * trips) for k, n, b in self.iteration(one)]
             elif one.operation in ("call", "conditional"):
                 found += [kernel for inner in _branches(one) for kernel in self.kernels(inner)]
-            elif one.operation == "fusion":
+            elif one.operation in ("fusion", "fusion-start"):
                 found.append(Kernel(one, 1, self._fused_traffic(*one.called("calls"))))
-            elif one.operation not in _NO_KERNEL:
+            elif one.operation not in _NO_KERNEL and not one.operation.endswith("-done"):
                 read = sum(instructions[n].nbytes for n in one.operands if n in instructions)
                 found.append(Kernel(one, 1, one.nbytes + read))
         return found

@@ -47,7 +47,10 @@ def compiled_step(sim: fs.Simulation, programs: list[Built]) -> Step:
 
     over_chunks = heaviest(module.loops(module.entry))
     over_steps = heaviest(module.loops(*over_chunks.called("body")))
-    return Step(module.iteration(over_steps), 1, phase.memory_analysis().temp_size_in_bytes)
+    # A pass that keeps factors takes its steps one by one, whatever the block.
+    block, inner = sim.engine.chunking.block, module.loops(*over_steps.called("body"))
+    steps = block if [loop.trips for loop in inner] == [block] else 1
+    return Step(module.iteration(over_steps), steps, phase.memory_analysis().temp_size_in_bytes)
 
 
 def allowed_scratch(sim: fs.Simulation) -> int:

@@ -6,10 +6,15 @@ They load on first use, so that importing the package does not start JAX.
 
 import ast
 import importlib
+import os
 from pathlib import Path
 from typing import Any
 
 __version__ = "0.1.0"
+
+# Without this, a call on a GPU returns only once its loops have ended, so the host can neither plan
+# ahead nor feed a second GPU. XLA reads it as JAX starts, perhaps before any other module loads.
+os.environ.setdefault("PJRT_GPU_ENABLE_ASYNC_DISPATCH", "1")
 
 _MODULE_OF = {
     alias.name: str(statement.module)

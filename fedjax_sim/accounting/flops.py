@@ -18,6 +18,9 @@ from fedjax_sim.core import jaxprs
 # so they are matched by name, and a test traces each of them.
 _EXTERNAL_CALLS = frozenset({"pure_callback", "io_callback", "ffi_call", "pallas_call"})
 _RUNNING = (lax.cumsum_p, lax.cumprod_p, lax.cummax_p, lax.cummin_p, lax.cumlogsumexp_p)
+# What JAX raises for an operation that only an accelerator has: a primitive without a rule for the
+# CPU, such as cuDNN's attention; a Pallas kernel; and an external call that is not registered.
+_NO_CPU_FORM = (NotImplementedError, ValueError, jax.errors.JaxRuntimeError)
 # Branches whose costs differ by more than this share of the whole make the cost depend on data.
 _BRANCH_TOLERANCE = 0.01
 
@@ -26,7 +29,7 @@ class Memory(NamedTuple):
     """The memory that one call of a compiled function uses."""
 
     traffic: float  # bytes read and written; NaN if a loop or an external call hides some
-    peak: int  # bytes of arguments, results and scratch space
+    peak: float  # bytes of arguments, results and scratch space
 
 
 def count_flops(function: Callable[..., Any], *args: Any) -> float:
@@ -42,10 +45,13 @@ def count_flops(function: Callable[..., Any], *args: Any) -> float:
 
 
 def measure_memory(function: Callable[..., Any], *args: Any) -> Memory:
-    """The memory that one call moves and holds once it is compiled."""
+    """The memory that one call moves and holds once it is compiled. NaN if it has no CPU form."""
     with jax.default_device(_cpu()):
         traced = jax.jit(function).trace(*args)
-        compiled = traced.lower().compile()
+        try:
+            compiled = traced.lower().compile()
+        except _NO_CPU_FORM:
+            return Memory(math.nan, math.nan)
     held: Any = compiled.memory_analysis()
     peak = held.argument_size_in_bytes + held.output_size_in_bytes + held.temp_size_in_bytes
     analysis: Any = compiled.cost_analysis()
@@ -74,9 +80,13 @@ def _cpu() -> Any:
 
 
 def _analyse(function: Callable[..., Any], args: Any) -> float:
-    """XLA's own count of FLOPs, which takes a loop's body once. NaN if LAPACK does the work."""
+    """XLA's own count of FLOPs, which takes a loop's body once. NaN if a library does the work."""
     with jax.default_device(_cpu()):
-        lowered = jax.jit(function).lower(*args)
+        traced = jax.jit(function).trace(*args)
+        try:
+            lowered = traced.lower()
+        except _NO_CPU_FORM:
+            return math.nan
         if "custom_call @lapack" in lowered.as_text():
             return math.nan
         analysis: Any = lowered.cost_analysis()

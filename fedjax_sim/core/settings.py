@@ -15,7 +15,10 @@ from fedjax_sim.core.errors import UsageError, check_kind
 # by rounding at most.
 INCIDENTAL = frozenset(
     ("out", "checkpoint_every", "keep_checkpoints", "report", "tensorboard", "cache")
-).union(("chunk_size", "debug", "distributed", "coordinator", "num_processes", "process_id"))
+).union(
+    ("chunk_size", "deterministic", "debug"),
+    ("distributed", "coordinator", "num_processes", "process_id"),
+)
 _KIND_NAMES: dict[Any, str] = {
     str: "text",
     bool: "True or False",

@@ -80,6 +80,7 @@ class ClientsPhase:
     program: Program
     chunk_size: int
     devices: Devices
+    block: int = 1  # as in Chunking
 
     def __call__(
         self, shared: Shared, lanes: jax.Array, states: Rows, examples: Rows | None, ceiling: Any
@@ -174,7 +175,8 @@ class ClientsPhase:
             if not route.pass_.per_example:
                 carry = backend.pack(carry, route.largest_batch)
             limit = shared.limits.steps[position] if shared.limits else None
-            carry, examples = _loop(bound.steps, limit, step, (carry, examples))
+            block = self.block if position == program.main else 1
+            carry, examples = _loop(bound.steps, limit, step, (carry, examples), block)
             carry = backend.unpack(carry)
         return receive(program, program.algorithm.end(carry, client), client), examples
 
@@ -242,11 +244,20 @@ class ClientsPhase:
         return Backend() if shared.limits else self.devices.backend
 
 
-def _loop(count: jax.Array, limit: int | None, body: Callable[..., Tree], start: Tree) -> Tree:
+def _loop(
+    count: jax.Array, limit: int | None, body: Callable[..., Tree], start: Tree, block: int = 1
+) -> Tree:
     """`lax.fori_loop(0, count, body, start)`. With a static `limit` on `count` it has a gradient.
 
     The backward pass then keeps only the carry of each iteration, and computes the rest again.
+    Without a limit, `count` is rounded up to whole blocks, so `body` must do nothing past it.
     """
+    if limit is None and block > 1:
+
+        def run_block(at: jax.Array, so_far: Tree) -> Tree:
+            return lax.fori_loop(0, block, lambda i, inner: body(at * block + i, inner), so_far)
+
+        return lax.fori_loop(0, (count + block - 1) // block, run_block, start)
     if limit is None:
         return lax.fori_loop(0, count, body, start)
 

@@ -48,7 +48,7 @@ class Runner:
         client_ids: np.ndarray,
     ) -> None:
         self._program, self._devices, self._data = program, devices, data
-        chunk_size, self._streams, tiny = chunking
+        chunk_size, self._streams, tiny, block = chunking
         splits = [] if devices.debug else sorted({route.pass_.split for route in program.routes})
         # Under `vmap`, a step's branch around a loop of microbatches copies the data for each lane.
         loops = any(route.largest_batch > route.microbatch for route in program.routes)
@@ -61,7 +61,7 @@ class Runner:
         self.phase: Callable[..., Outcome] = (
             DebugPhase(program, client_ids)
             if devices.debug
-            else ClientsPhase(program, chunk_size, devices)
+            else ClientsPhase(program, chunk_size, devices, block)
         )
         self._compiled = devices.compile_across(self.phase, tiny=tiny)
         self._join = devices.compile(_join, donate_argnums=0)

@@ -59,6 +59,9 @@ class Simulation:
         fleet: The clients' simulated devices, which give each round a duration.
         chunk_size: The clients that run side by side on a device. 0 chooses it.
         devices: The devices to divide clients over. By default all, in all processes.
+        precision: Of float32 products on an accelerator: "float32", "tensorfloat32", or by default
+            "tensorfloat32_convolutions", as in PyTorch.
+        deterministic: Makes a rerun on a GPU give the same bits, by turning autotuning off.
         debug: Runs one client at a time with nothing jitted or padded, so that `print` and a
             debugger see real values.
         differentiable: Lets `jax.grad` through `round`, which then has loops of static length and
@@ -88,6 +91,8 @@ class Simulation:
         fleet: Fleet | None = None,
         chunk_size: int = 0,
         devices: Sequence[Any] | None = None,
+        precision: str | None = None,
+        deterministic: bool = True,
         debug: bool = False,
         differentiable: bool = False,
     ) -> None:
@@ -104,11 +109,11 @@ class Simulation:
         trained = pooled(program) if algorithm.pooled else program
         if not (data.has_clients or algorithm.pooled):
             raise UsageError("The data has no clients yet. Partition it with rearrange(data, ...).")
+        on = Devices(devices, debug=debug, precision=precision, deterministic=bool(deterministic))
         shapes = Shapes(trained)
         self.hardware = fleet.equip(data) if fleet else None
         planner = self._planner(trained, shapes)
         self.clients_per_round = planner.count
-        on = Devices(devices, debug=debug)
         self.engine = Engine(
             program, trained, shapes, on, data.client_ids, planner.count, int(chunk_size)
         )

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from fedjax_sim.core import jaxprs, trees
 from fedjax_sim.core.errors import UsageError
@@ -24,8 +24,10 @@ class Chunking(NamedTuple):
     chunk_size: int  # clients under one `vmap`
     streams: int  # loops over chunks that run at the same time
     tiny: bool = False  # whether steps are best compiled with no threads or libraries
+    block: int = 1  # local steps in an inner loop of fixed length, which the host does not wait for
 
 
+_PRODUCTS = (jax.lax.dot_general_p, jax.lax.conv_general_dilated_p)
 _STREAM_OVERHEAD = 1e6  # in the units of StepModel
 _COHORT_SHARE = 0.25  # of memory for a cohort's messages, or its state; both get copied once
 _MOST_TRIALS = 64  # each has an open run folder, and arguments of its own to the compiled round
@@ -54,11 +56,19 @@ class Sizing:
                     "clients_per_round."
                 )
 
+    @property
+    def chunk_bytes(self) -> float:
+        """The memory that a chunk's step may take, beside the clients' state."""
+        devices, clients = self._devices, self._program.population.num_clients
+        state = clients * trees.nbytes(self._shapes.initial.client)
+        resident = state <= devices.state_bytes and not devices.backend.uses_host_memory
+        # Several rounds in one call hold the state from before them too.
+        return devices.backend.chunk_share * (devices.memory - 2 * state * resident)
+
     def widest(self, program: Program) -> int:
         """The most lanes that fit with the largest microbatch of `program`, on the same model."""
         growth = max(route.microbatch for route in program.routes) / self._route.microbatch
-        room = self._devices.backend.chunk_share * self._devices.memory
-        return max(1, int(room / (self.lane_bytes * max(growth, 1))))
+        return max(1, int(self.chunk_bytes / (self.lane_bytes * max(growth, 1))))
 
     def narrowed(self, chunking: Chunking, program: Program) -> Chunking:
         """As much of a chunking as fits with the microbatches of `program`."""
@@ -93,6 +103,7 @@ class Sizing:
 
         tiny = lane <= model.tiny_lane
         overhead = model.tiny_overhead if tiny else model.overhead
+        overhead += model.product_overhead * _count_products(self._step)
 
         def estimate(chunking: Chunking) -> float:
             chunks = typical[:: chunking.chunk_size] * (overhead + chunking.chunk_size * lane)
@@ -112,7 +123,18 @@ class Sizing:
             for width in widths
             for streams in range(1, max(1, min(most, room // width)) + 1)
         )
-        return min(choices, key=estimate)
+        best = min(choices, key=estimate)
+        return best._replace(block=self._block(share, best, overhead + best.chunk_size * lane))
+
+    def _block(self, share: int, chunking: Chunking, step_time: float) -> int:
+        """The block with the least cost in waits and in steps past a chunk's last."""
+        if not self._model.wait:
+            return 1
+        steps = self._route.everyone.steps
+        if steps.min() == steps.max():
+            return max(1, int(steps[0]))
+        longest = np.quantile(steps, 1 - (np.arange(0, share, chunking.chunk_size) + 0.5) / share)
+        return max(1, int(math.sqrt(2 * longest.mean() * self._model.wait / step_time)))
 
     @cached_property
     def _vectorizes(self) -> bool:
@@ -128,5 +150,15 @@ class Sizing:
 
     @cached_property
     def lane_bytes(self) -> int:
-        """The bytes of every intermediate value in one client's step."""
-        return 1 + sum(trees.nbytes(jaxprs.abstract(one.outvars)) for one in self._step)
+        """The bytes of every intermediate value in one client's step, patches included."""
+        workspace = sum(map(self._devices.backend.workspace_bytes, self._step))
+        return 1 + workspace + sum(trees.nbytes(jaxprs.abstract(one.outvars)) for one in self._step)
+
+
+def _count_products(equations: list[JaxprEqn]) -> int:
+    """The products and convolutions that run, given the equations of a program at every depth."""
+    count = sum(one.primitive in _PRODUCTS for one in equations)
+    for loop in (one for one in equations if one.primitive is jax.lax.scan_p):
+        inner = [one for body in jaxprs_in_params(loop.params) for one in jaxprs.equations(body)]
+        count += (loop.params["length"] - 1) * sum(one.primitive in _PRODUCTS for one in inner)
+    return count

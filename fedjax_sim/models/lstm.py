@@ -5,6 +5,7 @@ every time step. Here that gradient, like the projection of the inputs, is one l
 outside the loop. The arithmetic is the same, and so are the FLOPs.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -54,23 +55,49 @@ class _Step(NamedTuple):
     tanh_cell: jax.Array  # of the new cell
 
 
+_State = tuple[jax.Array, jax.Array]  # the cell and the hidden state
+
+
+def _advance(before: jax.Array, gates: Sequence[jax.Array]) -> tuple[_State, _Step]:
+    """One time step, from the cell before it and the inputs of the four gates."""
+    i, g, f, o = gates
+    i, g, f, o = nnx.sigmoid(i), jnp.tanh(g), nnx.sigmoid(f), nnx.sigmoid(o)
+    cell = f * before + i * g
+    tanh_cell = jnp.tanh(cell)
+    return (cell, o * tanh_cell), _Step(i, g, f, o, before, tanh_cell)
+
+
 def _unroll(projected: jax.Array, kernel: jax.Array) -> tuple[jax.Array, _Step]:
-    # On a CPU, a product for each gate takes less work than one for all four.
+    return jax.lax.platform_dependent(
+        projected, kernel, cpu=_unroll_by_gate, default=_unroll_joined
+    )
+
+
+def _unroll_by_gate(projected: jax.Array, kernel: jax.Array) -> tuple[jax.Array, _Step]:
+    """On a CPU, a product for each gate takes less work than one for all four."""
     kernels = jnp.split(kernel, 4, axis=1)
 
-    def step(
-        state: tuple[jax.Array, jax.Array], inputs: jax.Array
-    ) -> tuple[tuple[jax.Array, jax.Array], tuple[jax.Array, _Step]]:
+    def step(state: _State, inputs: jax.Array) -> tuple[_State, tuple[jax.Array, _Step]]:
         before, hidden = state
-        i, g, f, o = (x + hidden @ w for x, w in zip(jnp.split(inputs, 4, 1), kernels, strict=True))
-        i, g, f, o = nnx.sigmoid(i), jnp.tanh(g), nnx.sigmoid(f), nnx.sigmoid(o)
-        cell = f * before + i * g
-        tanh_cell = jnp.tanh(cell)
-        hidden = o * tanh_cell
-        return (cell, hidden), (hidden, _Step(i, g, f, o, before, tanh_cell))
+        pairs = zip(jnp.split(inputs, 4, 1), kernels, strict=True)
+        state, saved = _advance(before, [x + hidden @ w for x, w in pairs])
+        return state, (state[1], saved)
 
     zeros = jnp.zeros_like(projected[0, :, : len(kernel)])
     return jax.lax.scan(step, (zeros, zeros), projected)[1]
+
+
+def _unroll_joined(projected: jax.Array, kernel: jax.Array) -> tuple[jax.Array, _Step]:
+    """An accelerator launches a kernel for each product, and for each array that a loop saves."""
+
+    def step(state: _State, inputs: jax.Array) -> tuple[_State, tuple[jax.Array, jax.Array]]:
+        before, hidden = state
+        state, saved = _advance(before, jnp.split(inputs + hidden @ kernel, 4, 1))
+        return state, (state[1], jnp.stack(saved))
+
+    zeros = jnp.zeros_like(projected[0, :, : len(kernel)])
+    hidden, saved = jax.lax.scan(step, (zeros, zeros), projected)[1]
+    return hidden, _Step(*jnp.unstack(saved, axis=1))
 
 
 @jax.custom_vjp

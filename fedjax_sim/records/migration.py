@@ -20,6 +20,8 @@ def migrated(config: Mapping[str, Any], preprocessing: Mapping[str, Any]) -> dic
         settings["data"] = "<FederatedData>"
     if math.prod(config.get("examples", {}).get("shapes", {}).get("x", ())) >= 8 * 8:
         defaults["split_duplicates"] = True  # smaller inputs are never taken for pictures
+    defaults["precision"] = "float32"
+    config = {**config, "resolved": {**config.get("resolved", {}), "precision": "float32"}}
     settings |= {name: value for name, value in defaults.items() if settings.get(name) is None}
     if config.get("resolved", {}).get("guarantee"):
         defaults["dp_seed"] = settings["seed"]

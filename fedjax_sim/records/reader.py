@@ -63,6 +63,11 @@ class RunFolder:
         return self.config.get("defaults", {})
 
     @property
+    def precision(self) -> str | None:
+        """The precision of the run's products, whether it was a setting or the default."""
+        return self.config.get("resolved", {}).get("precision")
+
+    @property
     def objects(self) -> list[str]:
         """The settings that were given as Python objects, of which the folder has only names."""
         if "objects" in self.config:

@@ -40,6 +40,8 @@ def comparable(config: Mapping[str, Any]) -> dict[str, Any]:
     settings |= {name: resolved[name] for name in _RESOLVED if resolved.get(name) is not None}
     if resolved.get("client_lr_from_data"):  # which may differ between the seeds of one arm
         settings["client_lr"] = None
+    if settings.get("precision") == "float32" and set(config.get("devices", ())) <= {"cpu"}:
+        settings["precision"] = None  # which is the same on a CPU
     # A stage's numbers, such as dp_noise, are settings already, unless Python built the stage.
     if _is_placeholder(algorithm) or ":" in algorithm:
         settings |= {k: v for k, v in hparams.items() if k in settings and settings[k] is None}

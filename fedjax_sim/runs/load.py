@@ -163,7 +163,7 @@ class LoadedRun(RunFolder):
         self._check_token_ids(task, vocab_size(new))
         if "disparity" in RunOptions(diagnostics=self.settings.get("diagnostics")).diagnostic_names:
             task = make_task(task, new, metrics=disparity(new))
-        return score_model(task, self._global_model, new)
+        return score_model(task, self._global_model, new, self.precision)
 
     def predict(self, rows: Any, client: str | int | None = None) -> np.ndarray:
         """For each raw row, its most likely class by name where classes have names, or its value.
@@ -237,7 +237,7 @@ class LoadedRun(RunFolder):
 
     @cached_property
     def _predictor(self) -> Predictor:
-        return Predictor(self._task(), self._reference)
+        return Predictor(self._task(), self._reference, self.precision)
 
     def _task(self, *scores: str) -> Task:
         """The run's task without its data. `scores` names its settings "loss" and "metrics"."""
@@ -254,7 +254,11 @@ class LoadedRun(RunFolder):
             left_out.update(one.name for one in declared(Training))
         resolved = self.config["resolved"]
         settings = {name: self._setting(name) for name in self.settings.keys() - left_out}
-        settings |= {"chunk_size": resolved["chunk_size"], "debug": False}
+        settings |= {
+            "chunk_size": resolved["chunk_size"],
+            "precision": self.precision,
+            "debug": False,
+        }
         if not isinstance(settings["model"], Task):
             settings["task"] = resolved["task"]
         # The recorded paths may be relative to another folder.

@@ -55,8 +55,11 @@ def _test_examples(data: FederatedData) -> FederatedData:
     return replace(data, client_ids=ids[present], splits={"train": scored}, groups=None)
 
 
-def score_model(task: Task, model: Model, data: FederatedData) -> dict[str, float]:
+def score_model(
+    task: Task, model: Model, data: FederatedData, precision: str | None
+) -> dict[str, float]:
     """The task's metrics on what `new_examples` gave, as "test_accuracy" and so on."""
-    simulation = Simulation(task, replace(data, has_clients=True), fedavg(), clients_per_round=1)
+    data = replace(data, has_clients=True)
+    simulation = Simulation(task, data, fedavg(), clients_per_round=1, precision=precision)
     scores = simulation.evaluate(simulation.init(model), "train")
     return {"test" + key.removeprefix("train"): value for key, value in scores.items()}

@@ -13,6 +13,7 @@ from fedjax_sim.data.columns import as_numbers
 from fedjax_sim.data.federated import FederatedData, Split
 from fedjax_sim.data.prepare.scaling import scaling_of
 from fedjax_sim.data.preprocessing import Preprocessing
+from fedjax_sim.engine.backend.devices import Devices
 from fedjax_sim.engine.columns import decode
 
 _ROWS = 256  # that go through the model at once
@@ -21,18 +22,16 @@ _ROWS = 256  # that go through the model at once
 class Predictor:
     """Applies a task's model to raw rows. `reference` is coded as its training data was."""
 
-    def __init__(self, task: Task, reference: FederatedData) -> None:
+    def __init__(self, task: Task, reference: FederatedData, precision: str | None) -> None:
         self.task, self._fitted = task, reference.preprocessing
         trained = reference.splits["train"].fields["x"]
         self._shape, self._stored_type = trained.shape[1:], trained.dtype
 
-        @jax.jit
         def outputs(model: Model, x: jax.Array, count: jax.Array) -> jax.Array:
             batch = Examples(decode({"x": x}, None), jax.random.key(0), jnp.arange(len(x)) < count)
-            with jax.default_matmul_precision("float32"):  # as in the run's own evaluations
-                return task.apply(model, batch, train=False).outputs
+            return task.apply(model, batch, train=False).outputs
 
-        self._run = outputs
+        self._run = Devices(jax.local_devices()[:1], precision=precision).compile(outputs)
 
     def predict(self, model: Model, rows: Any) -> np.ndarray:
         outputs, kind, fitted = self._outputs(model, rows), self.task.kind, self._fitted

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
@@ -12,14 +13,16 @@ from fedjax_sim.core import keys, trees
 from fedjax_sim.core.errors import UsageError, check_kind
 from fedjax_sim.core.settings import check_count
 from fedjax_sim.core.task import Examples, Model, Params, Task
-from fedjax_sim.engine.backend.platforms import backend_for
+from fedjax_sim.engine.backend.devices import Devices
 from fedjax_sim.engine.columns import decode
+from fedjax_sim.engine.compiled import Engine
 from fedjax_sim.engine.simulation import Simulation
 from fedjax_sim.engine.state.state import State
 
 _MICROBATCH = 128
 _MOST_STEPS = 50
 _RESIDUAL = 0.01  # relative; the eigenvalue's own error is of the order of its square
+_PRODUCTS: WeakKeyDictionary[Engine, Callable[..., Params]] = WeakKeyDictionary()  # compiled
 
 
 def sharpness(
@@ -53,21 +56,24 @@ def sharpness(
         own = rows[np.minimum(wanted, len(rows) - 1)]
         fields = decode({name: column[own] for name, column in train.fields.items()}, data.scaling)
         microbatches.append(Examples(fields, key, jax.numpy.asarray(wanted < len(rows))))
-    model = simulation.model(state, client)
+    model, engine = simulation.model(state, client), simulation.engine
+    if engine not in _PRODUCTS:
+        _PRODUCTS[engine] = engine.devices.compile(
+            partial(_add_product, simulation.task, engine.devices)
+        )
 
     def hessian_times(vector: Params) -> Params:
         total = trees.zeros_like(vector)
         for microbatch in microbatches:
-            total = _add_product(simulation.task, model, microbatch, vector, total)
+            total = _PRODUCTS[engine](model, microbatch, vector, total)
         return trees.scale(1 / len(rows), total)
 
     vector = {k: generator.standard_normal(v.shape, np.float32) for k, v in model.params.items()}
     return _largest_eigenvalue(hessian_times, jax.device_put(vector))
 
 
-@partial(jax.jit, static_argnums=0)
 def _add_product(
-    task: Task, model: Model, examples: Examples, vector: Params, total: Params
+    task: Task, devices: Devices, model: Model, examples: Examples, vector: Params, total: Params
 ) -> Params:
     def loss(params: Params) -> jax.Array:
         outputs = task.apply(Model(params, model.buffers), examples, train=False).outputs
@@ -75,7 +81,7 @@ def _add_product(
 
     # Reverse mode twice, because a layer with a hand-written gradient has no forward mode.
     product = jax.grad(lambda params: trees.dot(jax.grad(loss)(params), vector))
-    return trees.add(total, backend_for(jax.default_backend()).accelerate(product)(model.params))
+    return trees.add(total, devices.accelerate(product)(model.params))
 
 
 def _largest_eigenvalue(times: Callable[[Params], Params], vector: Params) -> float:

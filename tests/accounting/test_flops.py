@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import io_callback, pallas
+from jax.extend.core import Primitive
 
 from fedjax_sim.accounting.flops import count_flops, measure_memory
 from fedjax_sim.core import jaxprs
@@ -90,3 +91,25 @@ def test_memory_traffic_is_known_only_without_loops(function, known):
 def test_a_running_total_costs_one_operation_for_each_entry(running, steps):
     x = jax.ShapeDtypeStruct((8, steps), "float32")
     assert count_flops(lambda x: running(x, axis=1), x) == 8 * steps
+
+
+ONLY_ON_A_GPU = {
+    "pallas": lambda a: pallas.pallas_call(lambda x, out: out.__setitem__(..., x[...]), MATRIX)(a),
+    "external call": UNKNOWN_COSTS["ffi_call"],
+    "no rule for the CPU": lambda a: gpu_primitive().bind(a),
+}
+
+
+def gpu_primitive():
+    """As cuDNN's attention is one. JAX refuses to trace that without a GPU."""
+    primitive = Primitive("only_on_a_gpu")
+    primitive.def_abstract_eval(lambda a: a)
+    return primitive
+
+
+@pytest.mark.parametrize("case", ONLY_ON_A_GPU)
+def test_an_operation_that_only_an_accelerator_has_makes_costs_unknown(case):
+    def step(a):
+        return lax.map(ONLY_ON_A_GPU[case], (a @ a)[None])
+
+    assert np.isnan([count_flops(step, MATRIX), *measure_memory(step, MATRIX)]).all()

@@ -4,10 +4,12 @@ import json
 import shutil
 import struct
 
+import jax
 import numpy as np
 import pytest
 
 import fedjax_sim as fs
+from fedjax_sim.algos.tramark_triggers import hit_rates
 from fedjax_sim.cli.main import execute
 from fedjax_sim.data.federated import Scaling, Split
 from fedjax_sim.runs.tramark import triggers
@@ -168,3 +170,18 @@ def test_triggers_take_the_size_channels_and_scaling_of_the_data():
     inputs = triggers.as_inputs(images, data)
     assert inputs.shape == (1, 32, 32, 3)
     assert np.allclose(inputs[0, :15], [9, 19, 29]) and np.allclose(inputs[0, 17:], -1)
+
+
+def test_trace_computes_in_the_runs_precision(folder, capsys, tmp_path, monkeypatch):
+    run, seen = shutil.copytree(folder / "run", tmp_path / "run"), []
+    config = json.loads((run / "config.json").read_bytes())
+    config["resolved"]["precision"] = "tensorfloat32"
+    (run / "config.json").write_text(json.dumps(config))
+
+    def noted(*args):
+        seen.append(jax.default_matmul_precision.value)
+        return hit_rates(*args)
+
+    monkeypatch.setattr("fedjax_sim.runs.tramark.verification.hit_rates", noted)
+    assert trace(capsys, run, run / "client_params/0.npz")[0] == 0
+    assert seen == ["tensorfloat32"]

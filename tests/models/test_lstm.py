@@ -77,11 +77,27 @@ def test_time_loops_hold_no_product_but_the_recurrent_one():
     gradient = jax.grad(lambda params, x: apply(params, x).sum(), argnums=(0, 1))
     traced = jax.make_jaxpr(gradient)(params, np.zeros((7, 2, INPUTS))).jaxpr
     loops = [one for one in jaxprs.equations(traced) if one.primitive.name == "scan"]
-    assert len(loops) == 2
+    widths = []
     for loop in loops:
         inside = jaxprs.equations(loop.params["jaxpr"].jaxpr)
         products = [one for one in inside if one.primitive.name == "dot_general"]
-        assert {one.outvars[0].aval.shape for one in products} == {(2, UNITS)}
+        assert {one.outvars[0].aval.shape[0] for one in products} == {2}
+        widths.append([one.outvars[0].aval.shape[1] for one in products])
+    # The backward loop, a CPU's forward loop, and an accelerator's.
+    assert sorted(widths) == [[UNITS], [UNITS] * 4, [4 * UNITS]]
+
+
+def test_an_accelerators_form_has_the_same_outputs_and_gradients(monkeypatch):
+    apply, params = layer()
+    x = np.random.default_rng(1).normal(size=(5, 4, INPUTS))
+
+    def results():
+        loss = jax.value_and_grad(lambda *args: jnp.square(apply(*args)).sum(), argnums=(0, 1))
+        return jax.jit(loss)(params, x)
+
+    expected = results()
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *args, cpu, default: default(*args))
+    assert_close(results(), expected)
 
 
 def test_forward_flops_grow_with_every_time_step():

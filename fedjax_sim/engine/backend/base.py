@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from jax.extend.core import JaxprEqn
 
@@ -18,6 +18,8 @@ class StepModel(NamedTuple):
     """A rough model of a step's time, in units of the time that one byte of a lane's work takes."""
 
     overhead: float  # of one iteration, whatever its width
+    product_overhead: float = 0  # more, for each product or convolution with the kernels around it
+    wait: float = 0  # of the host for the device, after each iteration of a loop of unknown length
     largest_lane: float = math.inf  # bytes above which `vmap` only slows a step down
     batches_convolutions: bool = True  # whether `vmap` can speed up a step that has any
     tiny_lane: float = 0  # bytes below which a call of a library takes longer than its work
@@ -36,6 +38,8 @@ class Backend:
         split_share: Of a device's memory, for one split of the data.
         state_share: Of a device's memory, for the whole population's client state.
         uses_host_memory: The devices divide the host's memory, and read its arrays in place.
+        has_reduced_precision: The hardware can multiply float32 numbers with fewer bits.
+        deterministic_options: XLA's options with which a rerun gives the same bits.
         slice_inputs: The input numbers that are scored in one call.
         fixed_slices: Several models that are scored at once each get a slice of full size.
     """
@@ -46,12 +50,22 @@ class Backend:
     split_share = 0.25
     state_share = 0.25
     uses_host_memory = False
+    has_reduced_precision = True
+    deterministic_options: ClassVar[dict[str, Any]] = {}
     slice_inputs = 2**20
     fixed_slices = False
 
     def compiler_options(self, *, tiny: bool) -> dict[str, Any]:
         """XLA's options. `tiny` marks a loop whose steps are too small for threads or libraries."""
         return {}
+
+    def prepare_program(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A whole program, with the rewrites that must come after every `vmap`."""
+        return function
+
+    def workspace_bytes(self, equation: JaxprEqn) -> int:
+        """The memory that those rewrites add to an operation, for each lane."""
+        return 0
 
     def accelerate(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function` with this platform's kernel rewrites. It is no longer differentiable."""

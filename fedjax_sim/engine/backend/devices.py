@@ -1,5 +1,7 @@
 """The devices that a simulation runs on, and how its functions are compiled for them."""
 
+import os
+import re
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,8 +13,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_
 from fedjax_sim.core import resources
 from fedjax_sim.engine.backend.jax_settings import configure_jax
 from fedjax_sim.engine.backend.platforms import backend_for
+from fedjax_sim.engine.backend.precision import AS_PYTORCH, in_precision, resolve_precision
 
 AXIS = "clients"  # the mesh's one axis
+_ASSUMED_MEMORY = 6 * 2**30  # what JAX takes of a small card
 _SAVED_SHARE = 0.25  # of the host's memory, which holds the state three times for a checkpoint
 
 
@@ -23,7 +27,17 @@ class Devices:
     `compile_across` know of the others.
     """
 
-    def __init__(self, devices: Sequence[Any] | None, *, debug: bool) -> None:
+    def __init__(
+        self,
+        devices: Sequence[Any] | None,
+        *,
+        debug: bool = False,
+        precision: str | None = None,
+        deterministic: bool = True,
+    ) -> None:
+        configure_jax()
+        self.asked_precision, self.precision = precision, resolve_precision(precision)
+        self.deterministic = deterministic
         chosen = list(jax.devices() if devices is None else devices)
         self._own = [device for device in chosen if device.process_index == jax.process_index()]
         if debug:
@@ -45,7 +59,8 @@ class Devices:
         """The total bytes of one device. Never the free bytes, which differ from run to run."""
         if self.backend.uses_host_memory:
             return resources.memory() // len(self._own)
-        return self._own[0].memory_stats()["bytes_limit"]
+        statistics = self._own[0].memory_stats() or {}  # not every allocator keeps them
+        return statistics.get("bytes_limit") or _ASSUMED_MEMORY
 
     @property
     def state_bytes(self) -> float:
@@ -73,24 +88,20 @@ class Devices:
                 options only on the outermost function, so it gets none.
             options: More arguments of `jax.jit`.
         """
-        traces = 0
+        traces, prepared = 0, self._prepared(function)
 
         def traced(*args: Any) -> Any:
             nonlocal traces
             traces += 1
-            # Accelerators round products to fewer bits unless asked not to.
-            with jax.default_matmul_precision(jax.default_matmul_precision.value or "float32"):
-                return function(*args)
+            return prepared(*args)
 
         if self.debug:
             return traced
         traced.__name__ = getattr(function, "__name__", type(function).__name__)
-        chosen = None if nestable else self.backend.compiler_options(tiny=tiny)
+        chosen = None if nestable else self._compiler_options(tiny)
         jitted = self.jit(traced, compiler_options=chosen, **options)
 
         def call(*args: Any) -> Any:
-            if not traces:
-                configure_jax()
             before, started = traces, time.perf_counter()
             result = jitted(*args)  # returns once dispatched, so running time is not in it
             if traces > before:
@@ -115,6 +126,22 @@ class Devices:
             return _relabelled(results, self.whole)
 
         return call
+
+    def _prepared(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function` in the precision that is set, and in the form that suits the platform."""
+        precision = self.precision
+        if precision == AS_PYTORCH and (self.debug or not self.backend.has_reduced_precision):
+            precision = "float32"  # which needs no edit of a trace
+        precise = in_precision(function, precision)
+        return precise if self.debug else self.backend.prepare_program(precise)
+
+    def _compiler_options(self, tiny: bool) -> dict[str, Any]:
+        """The platform's options, less those in XLA_FLAGS, which they would override."""
+        options = self.backend.compiler_options(tiny=tiny)
+        if self.deterministic:
+            options |= self.backend.deterministic_options
+        users = re.findall(r"--(\w+)", os.environ.get("XLA_FLAGS", ""))
+        return {name: value for name, value in options.items() if name not in users}
 
 
 def _relabelled(tree: Any, sharding: Any) -> Any:

@@ -5,6 +5,7 @@ import warnings
 from functools import cache
 
 import jax
+from jax.extend.backend import backends
 
 from fedjax_sim.core import resources
 from fedjax_sim.data.cache import COMPILED
@@ -15,6 +16,10 @@ from fedjax_sim.engine.backend import compile_cache
 def configure_jax() -> None:
     """Sets JAX up for what is about to be compiled. Calling it again changes nothing."""
     enable_compile_cache()
+    if "cpu" not in backends():  # as under JAX_PLATFORMS=cuda; costs and callbacks need it
+        from fedjax_sim.engine.backend.cpu.client import add_cpu_client
+
+        add_cpu_client()
     if resources.cores() < (os.cpu_count() or 1):  # XLA's thread pools know of no quota
         os.environ.setdefault("PJRT_NPROC", str(resources.cores()))
     if jax.process_count() > 1:

@@ -8,6 +8,7 @@ the primitive's name. If JAX renames a primitive, the rule then fails instead of
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -21,12 +22,20 @@ Rule = Callable[[JaxprEqn], Callable[..., Any] | None]
 
 def rewritten(function: Callable[..., Any], rules: Sequence[Rule]) -> Callable[..., Any]:
     """Returns `function` with each operation replaced by the first of `rules` that applies."""
+    return edited(function, partial(_replaced, rules))
 
-    def change(equation: JaxprEqn) -> JaxprEqn:
-        for rule in rules:
-            if replacement := rule(equation):
-                return jaxprs.substitute(equation, replacement)
-        return equation
+
+def _replaced(rules: Sequence[Rule], equation: JaxprEqn) -> JaxprEqn:
+    for rule in rules:
+        if replacement := rule(equation):
+            return jaxprs.substitute(equation, replacement)
+    return equation
+
+
+def edited(
+    function: Callable[..., Any], change: Callable[[JaxprEqn], JaxprEqn]
+) -> Callable[..., Any]:
+    """Returns `function` with `change` applied to each equation of its trace."""
 
     def run(*args: Any) -> Any:
         traced, shapes = jax.make_jaxpr(lambda: function(*args), return_shape=True)()

@@ -18,7 +18,7 @@ from fedjax_sim.runs.hparams import parse_hparams
 from fedjax_sim.runs.settings.config import MAY_CHANGE, all_settings
 
 # These are compared by what they resolve to, so that stating a default changes nothing.
-_RESOLVED = ("task", "clients_per_round")
+_RESOLVED = ("task", "clients_per_round", "precision")
 # What else is resolved and must stay. It can change while the settings read the same.
 _DERIVED = (
     "algorithm",
@@ -31,7 +31,7 @@ _DERIVED = (
     "guarantee",
 )
 # The settings in which the processes of one run may differ.
-_OF_A_PROCESS = MAY_CHANGE - {"rounds", "debug"}
+_OF_A_PROCESS = MAY_CHANGE - {"rounds", "deterministic", "debug"}
 _ADVICE = "Give the same, or choose another out."
 
 

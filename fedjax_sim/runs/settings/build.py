@@ -57,6 +57,8 @@ def make_simulation(config: RunConfig, data: FederatedData | None = None) -> Sim
         fleet=fleet,
         chunk_size=config.chunk_size,
         devices=config.devices,
+        precision=config.precision,
+        deterministic=config.deterministic,
         debug=config.debug,
     )
     _check_tuned(config, simulation)
@@ -98,6 +100,8 @@ def settings_of(simulation: Simulation) -> dict[str, Any]:
         "fleet": simulation.fleet,
         "chunk_size": simulation.engine.asked_chunk_size,
         "devices": list(devices.mesh.devices.flat),
+        "precision": devices.asked_precision,
+        "deterministic": devices.deterministic,
         "debug": devices.debug,
     }
 

@@ -61,6 +61,12 @@ class RunConfig:
         None, "The share of a held-out client's examples that it fine-tunes on (0.5)."
     )
     chunk_size: int = setting(0, "Clients that run side by side on a device; 0 is automatic.")
+    precision: str | None = setting(
+        None,
+        "Of float32 products on an accelerator: float32, tensorfloat32, or PyTorch's default "
+        "(tensorfloat32_convolutions).",
+    )
+    deterministic: bool = setting(True, "Make a rerun on a GPU give the same bits: no autotuning.")
     debug: bool = setting(False, "Run one client at a time, unjitted, for print and debuggers.")
     own_data: Any = None
     devices: Sequence[Any] | None = None
@@ -127,7 +133,7 @@ class RunConfig:
             unset = [one.name for one in declared(type(group)) if getattr(group, one.name) is None]
             return replace(group, **{name: defaults[name] for name in unset if name in defaults})
 
-        return replace(self, data=filled(self.data), training=filled(self.training))
+        return replace(filled(self), data=filled(self.data), training=filled(self.training))
 
     def values(self) -> dict[str, Any]:
         """The flat settings, with their defaults."""

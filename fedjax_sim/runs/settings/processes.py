@@ -47,6 +47,8 @@ def connect(hosts: Hosts) -> None:
 def _join(hosts: Hosts) -> None:
     import jax
 
+    from fedjax_sim.engine.backend.gpu.sharing import claim_gpus
+
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     named: dict[str, Any] = {}
     if hosts.coordinator:
@@ -61,3 +63,4 @@ def _join(hosts: Hosts) -> None:
         jax.distributed.initialize(heartbeat_timeout_seconds=_HEARTBEAT_SECONDS, **named)
     except (ValueError, RuntimeError) as error:
         raise UsageError(f"Cannot join the other processes: {error}") from None
+    claim_gpus()

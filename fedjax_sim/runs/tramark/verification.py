@@ -12,6 +12,7 @@ from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data.config import DataConfig
 from fedjax_sim.data.files import reading
 from fedjax_sim.data.loading import load
+from fedjax_sim.engine.backend.devices import Devices
 from fedjax_sim.records import files
 from fedjax_sim.records.reader import RunFolder
 from fedjax_sim.runs.hparams import parse_hparams
@@ -33,6 +34,7 @@ class _Recorded(NamedTuple):
     model: str
     hparams: dict[str, Any]
     verification: str  # its sets' fingerprint
+    precision: str | None
 
 
 def examine(
@@ -56,7 +58,8 @@ def examine(
     sets = [as_inputs(images[:count], loaded) for images in digits.test]
     if fingerprint(sets) != recorded.verification:
         raise UsageError(f"The triggers are not those of {run}. Name those with --triggers.")
-    rates = jax.jit(lambda model: hit_rates(task, model, sets))(model)
+    devices = Devices(jax.local_devices()[:1], precision=recorded.precision)
+    rates = devices.compile(lambda model: hit_rates(task, model, sets))(model)
     return Evidence(loaded.client_ids.tolist(), np.asarray(rates))
 
 
@@ -79,4 +82,5 @@ def _read_config(run: Path) -> _Recorded:
             settings["model"],
             {name.removeprefix("tramark."): value for name, value in hparams.items()},
             config["resolved"]["constants"]["verification_fingerprint"],
+            folder.precision,
         )

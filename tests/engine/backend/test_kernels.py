@@ -11,6 +11,7 @@ import fedjax_sim as fs
 from fedjax_sim.core import jaxprs
 from fedjax_sim.engine.backend.cpu import spectral
 from fedjax_sim.engine.backend.cpu.blockwise import map_blocks
+from fedjax_sim.engine.backend.gpu.convolutions import grouped
 from fedjax_sim.engine.backend.platforms import backend_for
 from fedjax_sim.engine.backend.rewriting import rewritten
 from tests import support
@@ -63,14 +64,28 @@ def test_a_convolution_and_both_its_gradients_are_unchanged(case):
     convolve = partial(lax.conv_general_dilated, precision="highest", **options)
     plain = jax.value_and_grad(lambda x, kernel: jnp.square(convolve(x, kernel)).sum(), (0, 1))
     expected = jax.tree.leaves(jax.jit(plain)(*args))
-    for platform in ("cpu", "gpu"):
-        fast = jax.jit(accelerated(plain, platform))
-        for ours, theirs in zip(jax.tree.leaves(fast(*args)), expected, strict=True):
-            assert_close(ours, theirs)
-        if platform == "cpu" and not case.startswith("tiny"):
-            assert lax.optimization_barrier_p in primitives(fast, *args)
-        elif case != "grouped":
-            assert lax.conv_general_dilated_p not in primitives(fast, *args)
+    fast = jax.jit(accelerated(plain, "cpu"))
+    for ours, theirs in zip(jax.tree.leaves(fast(*args)), expected, strict=True):
+        assert_close(ours, theirs)
+    if case.startswith("tiny"):
+        assert lax.conv_general_dilated_p not in primitives(fast, *args)
+    else:
+        assert lax.optimization_barrier_p in primitives(fast, *args)
+
+
+@pytest.mark.parametrize("case", CONVOLUTIONS)
+def test_both_gpu_forms_give_each_lane_its_own_convolution(case):
+    *shapes, options = CONVOLUTIONS[case]
+    options = {"window_strides": (1, 1), "padding": "VALID", "dimension_numbers": NHWC} | options
+    rng = np.random.default_rng(0)
+    args = [rng.normal(size=(3, *shape)).astype("float32") for shape in shapes]
+    convolve = partial(lax.conv_general_dilated, precision="highest", **options)
+    lanes = jax.vmap(jax.value_and_grad(lambda x, k: jnp.square(convolve(x, k)).sum(), (0, 1)))
+    forms = [rewritten(lanes, [partial(grouped, form)]) for form in ("cudnn", "patches")]
+    expected, *found = jax.jit(lambda *args: [one(*args) for one in (lanes, *forms)])(*args)
+    assert_close(found, [expected] * 2)
+    convolves = [lax.conv_general_dilated_p in primitives(one, *args) for one in forms]
+    assert convolves == [True, case == "grouped"]
 
 
 @pytest.mark.parametrize(

@@ -49,6 +49,7 @@ class CpuBackend(Backend):
     split_share = 0.04  # a copy saves little over the mapped file
     state_share = 0.05
     uses_host_memory = True
+    has_reduced_precision = False
     slice_inputs = 2**16  # which fit in the caches
     fixed_slices = True
 

@@ -1,10 +1,18 @@
-"""Convolutions on a GPU as matrix products of patches."""
+"""The two forms on a GPU of a convolution in which each lane has a kernel of its own.
+
+`vmap` makes such a convolution a grouped one, with a group for each lane. It can stay so, and go to
+cuDNN, or become a batched matrix product of patches. Patches suit a layer with few input channels,
+where cuDNN's groups are too thin for the tensor cores, and one whose kernel is its largest array.
+In other layers they multiply the memory traffic by the number of taps.
+
+A convolution without groups, as in evaluation or in a chunk of one client, always goes to cuDNN.
+"""
 
 import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,25 +20,72 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from fedjax_sim.core import jaxprs
+from fedjax_sim.core import jaxprs, trees
 from fedjax_sim.engine.backend.convolutions import in_channels_last, is_convolution
 
-_MOST_PATCHES = 64
+Form = Literal["by_layer", "cudnn", "patches"]
+
+_MOST_SLICES = 64  # each is an operation to compile
+_MOST_GROWTH = 2  # of patches over the convolution's operands and result, when chosen by layer
 
 
-def patch_products(equation: JaxprEqn) -> Callable[..., jax.Array] | None:
-    """The rule that turns a convolution with few taps or few outputs into a matrix product."""
-    if is_convolution(equation) and _has_few_patches(equation):
-        return partial(in_channels_last, _patch_convolution, **equation.params)
+def grouped(form: Form, equation: JaxprEqn) -> Callable[..., jax.Array] | None:
+    """The rule for convolutions with groups."""
+    if not is_convolution(equation) or equation.params["feature_group_count"] == 1:
+        return None
+    if patch_bytes(form, equation):
+        return partial(in_channels_last, _patches_by_group, **equation.params)
+    taps, positions = _taps_and_positions(equation)
+    if taps > positions:
+        return partial(_kernel_gradient, **equation.params)
     return None
 
 
-def _has_few_patches(equation: JaxprEqn) -> bool:
+def patch_bytes(form: Form, equation: JaxprEqn) -> int:
+    """The bytes of the patches that an operation gets once it has groups, or 0 if it gets none."""
+    if form == "cudnn" or not is_convolution(equation):
+        return 0
+    taps, positions = _taps_and_positions(equation)
+    x, _, result = arrays = jaxprs.abstract([*equation.invars, *equation.outvars])
+    layout, groups = equation.params["dimension_numbers"], equation.params["feature_group_count"]
+    batch, channels = (x.shape[axis] for axis in layout.lhs_spec[:2])
+    is_depthwise = channels == groups == result.shape[layout.out_spec[1]] > 1
+    if min(taps, positions) > _MOST_SLICES or is_depthwise:
+        return 0
+    patches = batch * channels * taps * positions * x.dtype.itemsize
+    return patches if form == "patches" or patches <= _MOST_GROWTH * trees.nbytes(arrays) else 0
+
+
+def _taps_and_positions(equation: JaxprEqn) -> tuple[int, int]:
+    """The spatial sizes of the kernel and of the result."""
     layout = equation.params["dimension_numbers"]
     (_, kernel), (result,) = jaxprs.abstract(equation.invars), jaxprs.abstract(equation.outvars)
     taps = math.prod(kernel.shape[axis] for axis in layout.rhs_spec[2:])
-    positions = math.prod(result.shape[axis] for axis in layout.out_spec[2:])
-    return equation.params["feature_group_count"] == 1 and min(taps, positions) <= _MOST_PATCHES
+    return taps, math.prod(result.shape[axis] for axis in layout.out_spec[2:])
+
+
+def _kernel_gradient(
+    x: jax.Array, kernel: jax.Array, *, feature_group_count: int, **params: Any
+) -> jax.Array:
+    """The same convolution with its groups moved from the features to the batch.
+
+    Only in that form does XLA recognize a kernel's gradient. Otherwise it asks cuDNN for a forward
+    convolution whose kernel is as large as the image.
+    """
+    order = params["dimension_numbers"].lhs_spec
+    x = x.transpose(order)
+    x = x.reshape(len(x), feature_group_count, -1, *x.shape[2:]).swapaxes(0, 1)
+    x = x.reshape(-1, *x.shape[2:]).transpose(np.argsort(order).tolist())
+    params |= {"batch_group_count": feature_group_count, "out_sharding": None}
+    return lax.conv_general_dilated(x, kernel, **params)
+
+
+def _patches_by_group(
+    x: jax.Array, kernel: jax.Array, *, feature_group_count: int, **params: Any
+) -> jax.Array:
+    x, kernel = (one.reshape(*one.shape[:-1], feature_group_count, -1) for one in (x, kernel))
+    result = jax.vmap(lambda x, kernel: _patch_convolution(x, kernel, **params), -2, -2)(x, kernel)
+    return result.reshape(*result.shape[:-2], -1)
 
 
 def _patch_convolution(
@@ -45,11 +100,7 @@ def _patch_convolution(
     preferred_element_type: Any,
     **unused: Any,
 ) -> jax.Array:
-    """A convolution as shifted slices and one matrix product.
-
-    Under `vmap` over clients' kernels, the product becomes a batched product, whereas a convolution
-    would become a grouped convolution.
-    """
+    """A convolution as shifted slices and one matrix product."""
     spatial = [(*edges, gap - 1) for edges, gap in zip(padding, lhs_dilation, strict=True)]
     x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *spatial, (0, 0, 0)])
     taps = kernel.shape[:-2]
