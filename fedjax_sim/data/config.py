@@ -11,6 +11,7 @@ from fedjax_sim.core.errors import UsageError, check_choice, check_kind
 from fedjax_sim.core.settings import check_count, check_number, setting
 from fedjax_sim.data import catalog
 from fedjax_sim.data.checks import check_test_set_name
+from fedjax_sim.data.columns import MAX_CLASSES
 from fedjax_sim.data.features import Feature
 
 TASKS = ("multiclass", "binary", "multilabel", "regression", "next_token")
@@ -41,7 +42,7 @@ TABLE_SETTINGS = (
 _RANGES = {
     "min_samples": (0, 2**62),
     "num_clients": (1, 10_000_000),
-    "num_classes": (2, 1_000_000),
+    "num_classes": (2, MAX_CLASSES),
     "padding_id": (-1, 1_000_000),
     "unknown_id": (-1, 1_000_000),
     "split_gap": (0, 2**31),
@@ -150,6 +151,9 @@ class DataConfig:
     latent_size: int | None = setting(None, "Synthetic data in the paper's form: the latent size.")
     generator_seed: int | None = setting(None, "Synthetic data: replaces the published seed.")
 
+    download_from: str | None = setting(
+        None, "The one source to download a data set from, such as tff for femnist."
+    )
     cache: bool = setting(True, "Keep prepared data in the cache folder, and reuse it.")
 
     def __post_init__(self) -> None:

@@ -28,9 +28,12 @@ def cache_folder() -> Path:
     return Path(pooch.os_cache("fedjax_sim"))
 
 
-def download_folder(dataset: str) -> Path:
-    """The folder in the cache that holds the downloaded files of `dataset`."""
-    return cache_folder() / "downloads" / dataset
+def download_folder(dataset: str, source: str | None = None) -> Path:
+    """The folder in the cache that holds the downloaded files of `dataset`.
+
+    A `source` that was asked for has its own, so that later runs do not get that copy unasked.
+    """
+    return cache_folder() / "downloads" / (f"{dataset}-{source}" if source else dataset)
 
 
 def key_of(*parts: Any) -> str:

@@ -1,18 +1,20 @@
 """The addresses of the published data sets, and downloading them into the cache."""
 
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pooch
+import requests
 
-from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.errors import UsageError, check_choice
 from fedjax_sim.data.disk import download_folder
 
 
 @dataclass(frozen=True)
 class RemoteFile:
-    """A published file. `sha256` is set only where TFF or tensorflow-datasets lists one."""
+    """A published file. `sha256` is set only where a checksum has been published."""
 
     url: str
     sha256: str | None = None
@@ -35,6 +37,12 @@ def _idx(folder: str, *checksums: str) -> tuple[RemoteFile, ...]:
     )
 
 
+def _train_and_test(folder: str) -> tuple[RemoteFile, ...]:
+    return tuple(
+        RemoteFile(f"{folder}/{part}-00000-of-00001.parquet") for part in ("train", "test")
+    )
+
+
 _HUB = "https://huggingface.co/datasets"
 _TFF = "https://storage.googleapis.com/tff-datasets-public"
 _UCI = "https://archive.ics.uci.edu/ml/machine-learning-databases/adult"
@@ -42,9 +50,12 @@ _UCI = "https://archive.ics.uci.edu/ml/machine-learning-databases/adult"
 # For each data set, its sources in the order to try them. A source is all the files it needs.
 SOURCES: dict[str, dict[str, tuple[RemoteFile, ...]]] = {
     "femnist": {
-        # This copy comes first because TFF's lacks about 200 of the writers.
         "huggingface": (
-            RemoteFile(f"{_HUB}/flwrlabs/femnist/resolve/main/data/train-00000-of-00001.parquet"),
+            RemoteFile(
+                f"{_HUB}/flwrlabs/femnist/resolve/df739a2b09df2b5cc1ec93107659b9a9a8566487"
+                "/data/train-00000-of-00001.parquet",
+                "cdb389c8d41d5facab79a4a8d452724c30d9c629a1c1e0b1e9ae9de2c633522b",
+            ),
         ),
         "tff": (
             RemoteFile(
@@ -54,12 +65,12 @@ SOURCES: dict[str, dict[str, tuple[RemoteFile, ...]]] = {
         ),
     },
     "shakespeare": {
-        "gutenberg": (RemoteFile("https://www.gutenberg.org/files/100/old/old/1994-01-100.zip"),),
         "mit": (
             RemoteFile(
                 "https://ocw.mit.edu/ans7870/6/6.006/s08/lecturenotes/files/t8.shakespeare.txt"
             ),
         ),
+        "gutenberg": (RemoteFile("https://www.gutenberg.org/files/100/old/old/1994-01-100.zip"),),
     },
     "sent140": {
         "stanford": (
@@ -122,56 +133,98 @@ SOURCES: dict[str, dict[str, tuple[RemoteFile, ...]]] = {
         )
     },
     "cifar10": {
+        "huggingface": _train_and_test(f"{_HUB}/uoft-cs/cifar10/resolve/main/plain_text"),
         "toronto": (
             RemoteFile(
                 "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz",
                 "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd",
             ),
-        )
+        ),
     },
     "cifar100": {
+        "huggingface": _train_and_test(f"{_HUB}/uoft-cs/cifar100/resolve/main/cifar100"),
         "toronto": (
             RemoteFile(
                 "https://www.cs.toronto.edu/~kriz/cifar-100-binary.tar.gz",
                 "58a81ae192c23a4be8b1804d68e518ed807d710a4eb253b1f2a199162a40d8ec",
             ),
-        )
+        ),
     },
     "adult": {"uci": (RemoteFile(f"{_UCI}/adult.data"), RemoteFile(f"{_UCI}/adult.test"))},
 }
 
 
-def fetch(dataset: str) -> Path:
-    """Downloads `dataset` unless it is cached, and returns its file or its folder of files.
+# The sources that are downloaded only when `--download_from` names them, each with the reason.
+ON_REQUEST = {
+    ("femnist", "tff"): "has only 3,400 of the 3,597 writers",
+    ("sent140", "huggingface"): "lacks the 498 test tweets",
+    ("celeba", "huggingface"): "is 11.7 GB",
+}
+_WAITS = (1, 3, 9)  # seconds before each further try
 
-    Sources are tried in order, those that are already in the cache first.
+
+def fetch(dataset: str, source: str | None = None) -> tuple[Path, list[str]]:
+    """Downloads `dataset` unless it is cached. Returns its file or its folder of files, and notes.
+
+    Without a `source`, those that are already in the cache come first, and then the others in
+    order, but for those that are only had on request.
     """
-    root = download_folder(dataset)
-    sources = SOURCES[dataset]
+    root, sources = download_folder(dataset, source), SOURCES[dataset]
 
     def is_absent(name: str) -> bool:
         return not all((root / name / remote.file_name).exists() for remote in sources[name])
 
+    if source is not None:
+        check_choice(f"source of {dataset}", source, sources)
+    held_back = [name for name in sources if (dataset, name) in ON_REQUEST and is_absent(name)]
+    usual = sorted((name for name in sources if name not in held_back), key=is_absent)
     failures = []
-    for name in sorted(sources, key=is_absent):
+    for name in [source] if source else usual:
         remotes, folder = sources[name], root / name
-        try:
-            for remote in remotes:
-                known_hash = remote.sha256 and f"sha256:{remote.sha256}"
-                pooch.retrieve(remote.url, known_hash, remote.file_name, folder, None, _download)
-        except OSError as error:  # the errors of `requests` are of this kind too
-            status = getattr(getattr(error, "response", None), "status_code", None)
-            cause = f"HTTP {status}" if status else error.strerror or type(error).__name__
-        except ValueError as error:
-            cause = str(error).split(". ")[0]
-        else:
-            return folder if len(remotes) > 1 else folder / remotes[0].file_name
-        wanted = "".join(f"\n    {file.file_name} from {file.url}" for file in remotes)
-        failures.append(f"  into {folder} (it failed with: {cause}):{wanted}")
+        if cause := next(filter(None, (_retrieve(one, folder) for one in remotes)), None):
+            wanted = "".join(f"\n    {file.file_name} from {file.url}" for file in remotes)
+            failures.append(f"  into {folder} (it failed with: {cause}):{wanted}")
+            continue
+        path = folder if len(remotes) > 1 else folder / remotes[0].file_name
+        first = next(iter(sources))
+        if name in (first, source):
+            return path, []
+        how = ON_REQUEST.get((dataset, name), "may hold its examples in another order")
+        return path, [
+            f"This is the {name} copy of {dataset}, which {how}. For the usual copy, give "
+            f"--download_from={first}."
+        ]
+    offers = [
+        f"\nOr give --download_from={name}, for a copy that {ON_REQUEST[dataset, name]}."
+        for name in held_back
+        if not source
+    ]
     raise UsageError(
         f"Could not download {dataset}. Give a copy with --data, or fetch these files yourself\n"
         + "\nor these\n".join(failures)
+        + "".join(offers)
     )
+
+
+def _retrieve(remote: RemoteFile, folder: Path) -> str | None:
+    """Gets a file, with further tries after a failure that may pass. Returns why it could not."""
+    known_hash = remote.sha256 and f"sha256:{remote.sha256}"
+    for wait in (0, *_WAITS):
+        time.sleep(wait)
+        try:
+            pooch.retrieve(remote.url, known_hash, remote.file_name, folder, None, _download)
+        except requests.RequestException as error:
+            status = None if error.response is None else error.response.status_code
+            cause = f"HTTP {status}" if status else type(error).__name__
+            if status and status < 500 and status not in (408, 429):
+                break
+        except OSError as error:
+            return error.strerror or type(error).__name__
+        except ValueError as error:
+            return str(error).split(". ")[0]
+        else:
+            return None
+    return cause
 
 
 def _download(url: str, target: str, registry: Any) -> None:

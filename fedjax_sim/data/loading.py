@@ -168,7 +168,7 @@ def make_config(**settings: Any) -> DataConfig:
 def _store_key(config: DataConfig) -> cache.Key:
     """The cached store's key, which follows from the settings, the files and this code."""
     name, argument = parse_partition(config.partition or "natural")
-    source = config.data or _default_source(config.dataset)
+    source = config.data or _default_source(config.dataset, config.download_from)
     files = [source, config.vocabulary, argument if name == "file" else None]
     paths = [Path(file).expanduser() for file in files if file]
     settings = asdict(config) | {"data": None}
@@ -177,10 +177,10 @@ def _store_key(config: DataConfig) -> cache.Key:
     return cache.key(cache.STORES, label, paths, settings, Path(__file__).parent)
 
 
-def _default_source(dataset: str) -> Path:
+def _default_source(dataset: str, download_from: str | None) -> Path:
     """The folder that holds a data set's files when `--data` is not given."""
     if not dataset.startswith("tfds:"):
-        return download_folder(dataset)
+        return download_folder(dataset, download_from)
     # TFDS's own rule. To import it for this would take longer than opening the store.
     root = os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")
     return Path(root, re.split("[:/]", dataset)[1])

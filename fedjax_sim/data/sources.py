@@ -50,20 +50,23 @@ def with_defaults(config: Config) -> Config:
 
 def read_pool(config: DataConfig) -> Pool:
     """Downloads, unpacks and reads the source. `config` is a result of `with_defaults`."""
-    path = None
+    path, notes = None, list[str]()
+    is_published = config.dataset in catalog.DATASETS.keys() - {"synthetic", "custom"}
+    if config.download_from and (config.data is not None or not is_published):
+        raise UsageError("--download_from has no effect, since nothing is downloaded.")
     if config.data is not None:
         path = Path(config.data).expanduser()
         if not path.exists():
             raise UsageError(f"--data: there is no file or folder {config.data}.")
     elif config.dataset == "custom":
         raise UsageError("--dataset=custom needs --data, a file or a folder.")
-    elif config.dataset != "synthetic" and config.dataset in catalog.DATASETS:
+    elif is_published:
         from fedjax_sim.data.download import fetch
 
-        path = fetch(config.dataset)
+        path, notes = fetch(config.dataset, config.download_from)
     module, function = catalog.lookup(config.dataset).reader.split(":")
     read = getattr(importlib.import_module(f"fedjax_sim.data.{module}"), function)
-    return read(path and unpacked(path), config)
+    return read(path and unpacked(path), config).with_notes(*notes)
 
 
 def as_pool(data: FederatedData) -> Pool:

@@ -161,7 +161,8 @@ def all_settings() -> list[Field[Any]]:
 SETTING_NAMES = (*(one.name for one in all_settings()), "training", "devices")
 # The settings in which a resumed run may differ. The paths only say where the data and the initial
 # model are, and their fingerprints stand for those.
-MAY_CHANGE = INCIDENTAL | {"rounds", "devices", "data", "vocabulary", "test_sets", "init_from"}
+_PATHS = {"data", "download_from", "vocabulary", "test_sets", "init_from"}
+MAY_CHANGE = INCIDENTAL | {"rounds", "devices", *_PATHS}
 
 
 def _take_data(given: dict[str, Any]) -> Any:
