@@ -9,13 +9,14 @@ from fedjax_sim.core.schedules import Schedule, at_round, check_schedule, factor
 from fedjax_sim.core.settings import check_count, check_number, setting
 
 TRACED = ("client_lr", "server_lr", "client_momentum", "weight_decay", "clip_norm")
+MAX_EPOCHS, MAX_STEPS = 10**5, 10**7  # of one pass
 
 
 @dataclass(frozen=True, kw_only=True)
 class Batches:
     """How a pass goes through a client's examples. The default is all of them as one batch.
 
-    Each epoch is shuffled anew, and its short last batch is kept.
+    Each epoch is shuffled anew, for 128 epochs at least, and its short last batch is kept.
 
     Attributes:
         size: Examples in a batch; 0 is the whole epoch.
@@ -31,8 +32,8 @@ class Batches:
 
     def __post_init__(self) -> None:
         check_count("The batch size", self.size)
-        check_count("epochs", self.epochs)
-        check_count("steps", self.steps)
+        check_count("epochs", self.epochs, most=MAX_EPOCHS)
+        check_count("steps", self.steps, most=MAX_STEPS)
         check_number("fraction", self.fraction, most=1, positive=True)
 
 
@@ -79,8 +80,8 @@ class Training:
         check_number("client_momentum", self.client_momentum, most=1)
         check_number("lr_decay", self.lr_decay, most=1, positive=True)
         check_count("batch_size", self.batch_size)
-        check_count("local_epochs", self.local_epochs, least=1)
-        check_count("local_steps", self.local_steps, least=1)
+        check_count("local_epochs", self.local_epochs, least=1, most=MAX_EPOCHS)
+        check_count("local_steps", self.local_steps, least=1, most=MAX_STEPS)
         for side in ("", "server_"):
             schedule, warmup = f"{side}lr_schedule", f"{side}warmup_rounds"
             check_count(warmup, getattr(self, warmup))

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from fedjax_sim.core.errors import UsageError
 
-MAX_CLASSES = 1_000_000
+MAX_CLASSES = 500_000
 MAX_ID_LENGTH = 256  # an array of text gives every entry the room of the longest
 
 

@@ -7,11 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedjax_sim.core.algorithm import Pass
+from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.training import Batches
 from fedjax_sim.data.federated import Split
 
 LARGEST_MICROBATCH = 1024
 _WHOLE_SET_MICROBATCH = (8, 256)
+# A client gets so many shuffles, and as many more as so many examples make. Later epochs repeat
+# those in turn, so that memory does not grow with the epochs.
+_SHUFFLES, _SHUFFLED_EXAMPLES = 128, 2**15
+_MOST_EXAMPLES = 2**31 - 1  # in one client's pass; the device counts in int32
 
 
 class BatchPlan(NamedTuple):
@@ -30,9 +35,18 @@ class BatchPlan(NamedTuple):
         return (self.drawn + self.batch - 1) // self.batch
 
     @property
-    def epochs(self) -> Any:
-        """The epochs that it begins."""
-        return (self.steps + self.steps_per_epoch - 1) // self.steps_per_epoch
+    def shuffles(self) -> np.ndarray:
+        """On the host, how many shuffled epochs the order table holds for it."""
+        begun = (self.steps + self.steps_per_epoch - 1) // self.steps_per_epoch
+        return np.minimum(begun, self._most_shuffles)
+
+    def order_of(self, epoch: Any) -> Any:
+        """Where an epoch's shuffle begins in the order table."""
+        return self.order + epoch % self._most_shuffles * self.size
+
+    @property
+    def _most_shuffles(self) -> Any:
+        return _SHUFFLES + _SHUFFLED_EXAMPLES // self.size
 
     @property
     def examples(self) -> Any:
@@ -69,7 +83,13 @@ class Route:
     @cached_property
     def everyone(self) -> BatchPlan:
         """The batches of all clients that have examples in the split."""
-        return self.plan_batches(np.flatnonzero(self.split.sizes))
+        plan = self.plan_batches(np.flatnonzero(self.split.sizes))
+        if (most := int(plan.examples.max(initial=0))) > _MOST_EXAMPLES:
+            raise UsageError(
+                f"A client would go through {most:,} examples in one round, and the limit is "
+                f"{_MOST_EXAMPLES:,}. Choose fewer epochs or steps."
+            )
+        return plan
 
     @cached_property
     def largest_batch(self) -> int:

@@ -201,7 +201,7 @@ class ClientsPhase:
             wanted = part * width + jnp.arange(width)
             own = done + jnp.minimum(wanted, size - 1)  # padding repeats the last real example
             if route.shuffled:
-                own = columns.take(shared.order, batches.order + epoch * batches.size + own)
+                own = columns.take(shared.order, batches.order_of(epoch) + own)
             stored = columns.gather(shared.data[route.pass_.split], batches.first + own)
             # A microbatch past the end keeps one row, so that its means stay finite.
             mask = wanted < jnp.maximum(size, part * width + 1)

@@ -73,11 +73,7 @@ class DebugPhase:
         table: Tree,
     ) -> Tree:
         epoch, batch = divmod(number, batches.steps_per_epoch)
-        own = (
-            order[batches.order + epoch * batches.size :]
-            if route.shuffled
-            else np.arange(batches.size)
-        )
+        own = order[batches.order_of(epoch) :] if route.shuffled else np.arange(batches.size)
         own = own[: batches.drawn][batch * batches.batch :][: batches.batch]
 
         def microbatch(part: int, **extra: Any) -> Any:

@@ -67,7 +67,7 @@ def check(folder: Path, patterns: Iterable[str], advice: str | None = None) -> N
 def warn_if_changed(path: Path) -> None:
     """For a file that still reads, and that its owner may have edited on purpose."""
     if found := damage(path.parent, [path.name]):
-        warn(f"{found} It is read as it is now.")
+        warn(f"{found} The folder is read as it is now.")
 
 
 @cache

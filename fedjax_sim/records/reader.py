@@ -51,6 +51,8 @@ class RunFolder:
         self._are_tables_checked = False
         ended = (folder / files.SUMMARY).exists()
         self.summary = read_json(folder / files.SUMMARY) if ended else {}
+        if not ended:
+            integrity.warn_if_changed(folder / files.SUMMARY)
 
     @property
     def settings(self) -> Mapping[str, Any]:

@@ -18,6 +18,8 @@ from fedjax_sim.data.pool import Pool
 LEAF_SEED = 931231
 MAX_VALUES = 2**30
 
+_TYPICAL_SIZE = 100  # examples on a client
+
 Clients = Iterator[tuple[np.ndarray, np.ndarray]]  # each one's x in float64, and its labels
 
 
@@ -113,6 +115,7 @@ def read(path: Path | None, config: DataConfig) -> Pool:
     classes = config.num_classes or (10 if variant == "fedprox" else 5)
     depth = config.latent_size or config.num_clusters or 10
     _check_size(classes * max(1000, (config.num_features or 60) * depth))
+    _check_size(classes * _TYPICAL_SIZE * (config.num_clients or 1000))  # the examples' scores
     if variant == "fedprox":
         clients = fedprox(_spreads(argument), num_classes=classes, **settings)
     else:

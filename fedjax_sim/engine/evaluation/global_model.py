@@ -26,6 +26,7 @@ _TOKEN_WIDTH = 32  # a token id becomes a vector, and counts as this many number
 _BLOCKS = 12  # of half a slice each, in one call of a model that is evaluated blockwise
 _MOST_BLOCKWISE = 2**30  # bytes of all intermediate values in such a call
 _MEMORY_SHARE = 0.1  # for the slices of all streams
+_MOST_SHARE = 0.5  # for one slice's intermediate values, of which XLA holds only a few at a time
 
 
 class Slicing(NamedTuple):
@@ -79,6 +80,7 @@ class GlobalScorer:
         self, models: list[Model], fields: Mapping[str, Column], each: list[RoundScalars], rows: Any
     ) -> list[Statistics]:
         """Each model's statistics, from one pass over the data."""
+        self.slicing = self.slicing or self._choose(models[0], each[0])
         model, scalars = self._stack(*zip(models, each, strict=True))
         most = max(self._fewest, self._rows // len(models))  # all models' activations must fit
         found = self._score(Slicing(self._run_several, most), model, fields, scalars, rows)
@@ -93,6 +95,10 @@ class GlobalScorer:
         traced = jax.make_jaxpr(lambda *row: _outputs(task, model, Examples(*row)))(*sample)
         steps = list(jaxprs.downstream(traced.jaxpr, traced.jaxpr.invars[:-1]))  # not of the key
         row_bytes = 1 + sum(trees.nbytes(jaxprs.abstract(one.outvars)) for one in steps)
+        if task.batch_statistics != "always":  # as with very many classes, each row may be large
+            fitting = int(_MOST_SHARE * self._devices.memory / row_bytes)
+            most = self._rows = min(self._rows, max(fitting, 1))
+            self._fewest = min(self._fewest, most)
         fits = _BLOCKS * self._block * row_bytes <= _MOST_BLOCKWISE
         if fits and (blockwise := self._devices.backend.blockwise_forward(steps)):
             run, most, unit = (

@@ -188,7 +188,7 @@ class Arranger:
         program, split, clients = self._program, self._program.example_split, joined.plan.clients
         none = np.zeros(len(clients))
         passes = zip(program.routes, joined.batch_plans, strict=True)
-        order = sum((one.epochs * one.size for route, one in passes if route.shuffled), none)
+        order = sum((one.shuffles * one.size for route, one in passes if route.shuffled), none)
         examples = none if split is None else split.sizes[clients]
         data = [program.splits[name].sizes[clients] for name in self._streamed]
         chunks = [self._chunks(b - a) for a, b in itertools.pairwise(joined.bounds.tolist())]
@@ -211,7 +211,7 @@ class Arranger:
         order = np.zeros(program.population.num_clients, np.int64)
         for route in program.routes:
             if route.shuffled:
-                order[route.split.sizes > 0] += route.everyone.epochs * route.everyone.size
+                order[route.split.sizes > 0] += route.everyone.shuffles * route.everyone.size
         return [
             self._chunks(cohort),
             _rows(order, cohort, 4, _SMALL_TABLE),
@@ -242,7 +242,7 @@ class Arranger:
         for position, route in enumerate(self._program.routes):
             if route.shuffled:
                 batches = joined.batch_plans[position]
-                epochs, sizes = batches.epochs, batches.size
+                epochs, sizes = batches.shuffles, batches.size
                 starts = used[joined.owners] + joined.starts(epochs * sizes)
                 joined.batch_plans[position] = batches._replace(order=starts)
                 entry = np.arange(len(sizes)).repeat(epochs)

@@ -8,7 +8,7 @@ from typing import Any
 from fedjax_sim.core.errors import UsageError, check_choice
 from fedjax_sim.core.schedules import at_round
 from fedjax_sim.core.settings import check_count, check_number, setting
-from fedjax_sim.core.training import Training
+from fedjax_sim.core.training import MAX_STEPS, Training
 from fedjax_sim.data.config import parse_names
 
 DIAGNOSTICS = ("class_accuracy", "forgetting", "sharpness", "disparity")
@@ -49,8 +49,9 @@ class RunOptions:
     data_seed: int = 0  # the data's own setting, which also draws the sample of eval_clients
 
     def __post_init__(self) -> None:
-        for name in ("rounds", "eval_every", "finetune_steps", "checkpoint_every"):
+        for name in ("rounds", "eval_every", "checkpoint_every"):
             check_count(name, getattr(self, name))
+        check_count("finetune_steps", self.finetune_steps, most=MAX_STEPS)
         check_count("keep_checkpoints", self.keep_checkpoints, least=1)
         check_count("eval_clients", self.eval_clients, least=1)
         check_count("finetune_batch_size", self.finetune_batch_size)
