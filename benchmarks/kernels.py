@@ -23,9 +23,10 @@ import fedjax_sim as fs
 from benchmarks.workloads import WORKLOADS
 from fedjax_sim.core.trees import Tree
 from fedjax_sim.engine.backend import pooling
-from fedjax_sim.engine.backend.cpu import blockwise, convolutions, panels, products, spectral
+from fedjax_sim.engine.backend.cpu import blockwise, convolutions, products, spectral
 from fedjax_sim.engine.backend.cpu.backend import CpuBackend
 from fedjax_sim.engine.backend.rewriting import Rule
+from fedjax_sim.engine.factors import training as factors
 
 Patch = Callable[[], AbstractContextManager[Any]]
 
@@ -72,7 +73,9 @@ OPTIMIZATIONS = {
     "pooling": Optimization("cnn3", _without_rule(pooling.strided_slices)),
     "outer_products": Optimization("mlp", _without_rule(products.outer_products)),
     "explicit_transpose": Optimization("logreg", _without_rule(products.explicit_transpose)),
-    "panels": Optimization("cnn3", _replacing(panels, "split", lambda tree: tree)),
+    "row_blocks": Optimization("cnn3", _without_rule(products.row_blocks)),
+    "batch_as_columns": Optimization("cnn3", _without_rule(products.batch_as_columns)),
+    "factors": Optimization("cnn3", _replacing(factors, "LARGE_MATRIX", np.inf)),
     "blockwise": Optimization(
         "evaluation", _replacing(blockwise, "map_blocks", _all_layers_on_slices)
     ),

@@ -20,11 +20,13 @@ from fedjax_sim.core.batch import Batch
 from fedjax_sim.core.task import Examples
 from fedjax_sim.core.trees import Tree
 from fedjax_sim.engine import columns
-from fedjax_sim.engine.backend.base import Backend
 from fedjax_sim.engine.backend.devices import AXIS, Devices
 from fedjax_sim.engine.backend.precision import in_bfloat16
 from fedjax_sim.engine.batches import BatchPlan, Route
-from fedjax_sim.engine.inputs import Limits
+from fedjax_sim.engine.factors import sums, uploads
+from fedjax_sim.engine.factors.history import Filled
+from fedjax_sim.engine.factors.training import FactoredPass, may_pay
+from fedjax_sim.engine.inputs import Limits, Room
 from fedjax_sim.engine.plan.layout import Lane
 from fedjax_sim.engine.program import Program
 from fedjax_sim.engine.scalars import RoundScalars
@@ -40,6 +42,7 @@ class Shared(NamedTuple):
     scalars: RoundScalars
     data: dict[str, columns.Columns]  # by split
     order: Any
+    room: Room
     limits: Limits | None  # with them, the phase can be differentiated in reverse mode
 
 
@@ -128,15 +131,21 @@ class ClientsPhase:
             bounds = Lane.read(most.max(axis=0)).batch_plans
             run: Any = partial(self._client, shared, context, bounds)
             if width == 1:  # no batching at all: XLA has faster kernels for a single client
-                upload, examples = run(*jax.tree.map(lambda a: a[0], (rows, own)), examples)
-                upload = jax.tree.map(lambda a: a[None], upload)
+                sent, examples = run(*jax.tree.map(lambda a: a[0], (rows, own)), examples)
+                sent = jax.tree.map(lambda a: a[None], sent)
             else:
-                upload, examples = jax.vmap(run, (0, 0, None), (0, None))(rows, own, examples)
-            lane = Lane.read(rows.T)
-            terms = jax.vmap(contribution)(upload, lane.delivered > 0, lane.occupied > 0)
+                sent, examples = jax.vmap(run, (0, 0, None), (0, None))(rows, own, examples)
+            (upload, deferred), lane = sent, Lane.read(rows.T)
+            delivered = lane.delivered > 0
+            terms = jax.vmap(contribution)(upload, delivered, lane.occupied > 0)
+            terms = jax.tree.map(lambda a: a.sum(axis=0), terms)
+            filled = Filled(bounds[self.program.main].steps, self.devices.backend.history_block)
+            total = uploads.complete(
+                terms.sum, deferred, shared.server, upload.weight, delivered, filled
+            )
             if not self.program.algorithm.needs_each:
                 upload = upload._replace(message=None)
-            return jax.tree.map(lambda a: a.sum(axis=0), terms), upload, examples
+            return terms._replace(sum=total), upload, examples
 
         def advance(number: jax.Array, so_far: Outcome) -> Outcome:
             terms, upload, examples = chunk(number, so_far.examples)
@@ -164,21 +173,58 @@ class ClientsPhase:
         row: jax.Array,
         state: Tree,
         examples: Tree,
-    ) -> tuple[Upload, Tree]:
-        program, lane, backend = self.program, Lane.read(row), self._backend(shared)
+    ) -> tuple[tuple[Upload, uploads.Deferred], Tree]:
+        program, lane, algorithm = self.program, Lane.read(row), self.program.algorithm
         server, hparams, state = _guarded(shared, lane, (shared.server, context.hparams, state))
         client = connect(program, replace(context, hparams=hparams), server, lane, state)
         carry = None
         for position, (route, bound) in enumerate(zip(program.routes, bounds, strict=True)):
-            step = partial(self._step, shared, client, lane, position, bound)
-            carry = route.pass_.begin(carry, client)
-            if not route.pass_.per_example:
-                carry = backend.pack(carry, route.largest_batch)
-            limit = shared.limits.steps[position] if shared.limits else None
-            block = self.block if position == program.main else 1
-            carry, examples = _loop(bound.steps, limit, step, (carry, examples), block)
-            carry = backend.unpack(carry)
-        return receive(program, program.algorithm.end(carry, client), client), examples
+            carry = route.pass_.begin(jax.tree.map(sums.whole, carry), client)
+            carry, examples = self._pass(shared, client, lane, position, bound, (carry, examples))
+
+        def end(carry: Tree) -> Upload:
+            return receive(program, algorithm.end(carry, client), client)
+
+        return uploads.finish(end, carry, server, summed=not algorithm.needs_each), examples
+
+    def _pass(
+        self,
+        shared: Shared,
+        client: Client,
+        lane: Lane,
+        position: int,
+        bound: BatchPlan,
+        start: tuple[Tree, Tree],
+    ) -> tuple[Tree, Tree]:
+        """A pass's carry, which may hold Sums, and the table of example state after its steps."""
+        route, (carry, table) = self.program.routes[position], start
+        step = partial(self._step, shared, client, lane, position, bound)
+
+        def takes(number: jax.Array, new: Tree) -> jax.Array:
+            return _after_small_leaves(number < lane.batch_plans[position].steps, new)
+
+        def plain(number: jax.Array, so_far: tuple[Tree, Tree]) -> tuple[Tree, Tree]:
+            new, table = step(self._local_step(shared, route), number, *so_far)
+            return trees.where(takes(number, new), new, so_far[0]), table
+
+        def as_written(number: jax.Array, carry: Tree) -> Tree:
+            return step(route.pass_.step, number, carry, None)[0]
+
+        is_main = position == self.program.main
+        limit = shared.limits.steps[position] if shared.limits else None
+        loop = partial(_loop, bound.steps, limit, block=self.block if is_main else 1)
+        room = shared.room.steps + -shared.room.steps % self.block  # the loop runs whole blocks
+        if is_main and self._allows_factors(shared) and may_pay(carry, room, route.largest_batch):
+            pass_ = FactoredPass(as_written, carry, room, self.devices.backend)
+            if pass_.keeps_types:
+                return pass_.train(loop, bound.steps, takes), table
+        return loop(plain, start)
+
+    def _allows_factors(self, shared: Shared) -> bool:
+        program = self.program
+        # In bfloat16, a product is defined by how the client's own matrix rounds.
+        narrow = program.training.compute_dtype == "bfloat16"
+        return not (shared.limits or narrow or program.routes[program.main].pass_.per_example)
 
     def _step(
         self,
@@ -187,15 +233,17 @@ class ClientsPhase:
         lane: Lane,
         position: int,
         bound: BatchPlan,
+        step: Callable[..., Tree],
         number: jax.Array,
-        so_far: tuple[Tree, Tree],
+        carry: Tree,
+        table: Tree,
     ) -> tuple[Tree, Tree]:
-        (carry, table), route = so_far, self.program.routes[position]
+        """The carry after `step` on a batch, even one past the lane's last, and the table."""
+        route = self.program.routes[position]
         batches, width = lane.batch_plans[position], route.microbatch
         epoch = lax.div(number, batches.steps_per_epoch.astype(number.dtype))
         done = (number - epoch * batches.steps_per_epoch) * batches.batch
         size = jnp.minimum(batches.batch, batches.drawn - done)
-        active = number < batches.steps
 
         def microbatch(part: Any) -> tuple[Examples, jax.Array]:
             wanted = part * width + jnp.arange(width)
@@ -219,29 +267,26 @@ class ClientsPhase:
             limit = -(-route.largest_batch // width) if shared.limits else None
             return _loop(parts, limit, add, trees.zeros_like(jax.eval_shape(term, parts)))
 
-        step = self._local_step(shared, route)
         if route.pass_.per_example:
             examples, own = microbatch(0)
             rows = batches.state + own
             present = _guarded(shared, lane, jax.tree.map(lambda a: columns.take(a, rows), table))
             new, written = step(carry, replace(examples, state=present), client)
+            active = number < batches.steps
             rows = jnp.where(active & examples.mask, rows, jnp.iinfo(rows.dtype).max)
             scatter = _scatter if self.chunk_size == 1 else _scatter_from_lanes
             table = jax.tree.map(lambda a, values: scatter(a, rows, values), table, written)
         else:
             new = step(carry, Batch(self.program.task, size, total), client)
-        return trees.where(_after_small_leaves(active, new), new, carry), table
+        return new, table
 
     def _local_step(self, shared: Shared, route: Route) -> Callable[..., Tree]:
         """A pass's step with the platform's kernel rewrites, in the precision that is asked for."""
-        backend, step = self._backend(shared), route.pass_.step
+        step = route.pass_.step
         if not shared.limits:
-            step = backend.accelerate(backend.packed_step(step))
+            step = self.devices.backend.accelerate(step)
         narrow = self.program.training.compute_dtype == "bfloat16" and not route.pass_.diagnostic
         return in_bfloat16(step) if narrow else step
-
-    def _backend(self, shared: Shared) -> Backend:
-        return Backend() if shared.limits else self.devices.backend
 
 
 def _loop(

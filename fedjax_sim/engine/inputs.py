@@ -26,6 +26,14 @@ class Limits:
     steps: tuple[int, ...]
 
 
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Room:
+    """The steps for which a client has room in the pass named "train". It is a shape."""
+
+    steps: int
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Cohort:
@@ -37,6 +45,7 @@ class Cohort:
             rounds come one at a time.
         arrivals: If the algorithm needs each message, the slots and the indices of the delivered
             clients, repeated up to int32 [2, slots].
+        room: From the Layout's capacity.
         cases: The forms that the server's phase takes in these rounds: how many single messages it
             gets, which is a shape, or None where it is skipped because nothing arrives.
         case: The position of this round's form in `cases`.
@@ -48,6 +57,7 @@ class Cohort:
     example_rows: ExampleRows | None
     streamed: dict[str, Columns]
     arrivals: Any
+    room: Room
     cases: tuple[int | None, ...] = field(metadata={"static": True})
     case: Any = None
     limits: Limits | None = None
@@ -73,7 +83,8 @@ class Cohort:
         ]
         cases = tuple(dict.fromkeys(forms))
         case = np.array([cases.index(form) for form in forms])
-        return cls(layout.lanes, layout.order, layout.example_rows, streamed, arrivals, cases, case)
+        tables = (layout.lanes, layout.order, layout.example_rows)
+        return cls(*tables, streamed, arrivals, Room(layout.capacity.steps), cases, case)
 
     def one(self) -> "Cohort":
         """The cohort of a single round, without the round axis, which `streamed` never has."""

@@ -135,7 +135,7 @@ def run_clients(
     """The clients' phase alone."""
     cohort = inputs.cohort
     data = fixed.data | cohort.streamed
-    shared = Shared(carried.server, inputs.scalars, data, cohort.order, cohort.limits)
+    shared = Shared(carried.server, inputs.scalars, data, cohort.order, cohort.room, cohort.limits)
     return phase(shared, cohort.lanes, carried.clients, carried.examples, ceiling)
 
 

@@ -33,6 +33,8 @@ class Backend:
 
     Attributes:
         rules: The kernel rewrites, in the order in which they are tried.
+        history_block: A client's factors are read in blocks of about so many rows, as far as they
+            are filled. None reads all of their room in one product.
         step_model: Decides how many clients run side by side.
         chunk_share: Of a device's memory, for the intermediate values of a chunk's step.
         split_share: Of a device's memory, for one split of the data.
@@ -45,6 +47,7 @@ class Backend:
     """
 
     rules: tuple[Rule, ...] = (pooling.strided_slices,)
+    history_block: int | None = None
     step_model = StepModel(overhead=5e8)
     chunk_share = 0.4
     split_share = 0.25
@@ -78,18 +81,6 @@ class Backend:
     def launch(self, stream: int, compiled: Callable[..., Any], *args: Any) -> Any:
         """Dispatches a compiled call on the stream with this number."""
         return compiled(*args)
-
-    def pack(self, carry: Tree, batch_size: int) -> Tree:
-        """A client's carry in the memory layout that suits local steps on batches of this size."""
-        return carry
-
-    def unpack(self, carry: Tree) -> Tree:
-        """Undoes `pack`."""
-        return carry
-
-    def packed_step(self, step: Callable[..., Tree]) -> Callable[..., Tree]:
-        """A local step that takes and returns a packed carry."""
-        return step
 
     def blockwise_forward(self, equations: Sequence[JaxprEqn]) -> Blockwise | None:
         """A faster way to evaluate the model that has these equations, if there is one."""

@@ -46,6 +46,7 @@ class Capacity(NamedTuple):
     chunks: int  # on each device or stream
     order: int  # entries in the table of shuffled epochs
     examples: int  # rows in the cohort's table of example state
+    steps: int  # of any one client, in the pass named "train"
     data: tuple[int, ...]  # for each streamed split, rows in the cohort's table of examples
 
 
@@ -192,7 +193,10 @@ class Arranger:
         examples = none if split is None else split.sizes[clients]
         data = [program.splits[name].sizes[clients] for name in self._streamed]
         chunks = [self._chunks(b - a) for a, b in itertools.pairwise(joined.bounds.tolist())]
-        return np.array([chunks, *(1 + joined.sums(rows) for rows in (order, examples, *data))]).T
+        order, examples, *data = (1 + joined.sums(rows) for rows in (order, examples, *data))
+        steps = np.ones(len(chunks), np.int64)
+        np.maximum.at(steps, joined.owners, joined.plan.steps)
+        return np.array([chunks, order, examples, steps, *data]).T
 
     def _chunks(self, cohort: int) -> int:
         return max(1, math.ceil(cohort / (self._chunk_size * self._shares)))
@@ -203,8 +207,8 @@ class Arranger:
 
     def _room_for(self, needs: np.ndarray, cohort: int | None = None) -> Capacity:
         lengths = np.left_shift(self._usual(cohort or self._cohort), self._doublings(needs, cohort))
-        chunks, order, examples, *data = lengths.tolist()
-        return Capacity(chunks, order, examples, tuple(data))
+        chunks, order, examples, steps, *data = lengths.tolist()
+        return Capacity(chunks, order, examples, steps, tuple(data))
 
     def _usual_capacity(self, cohort: int) -> list[int]:
         program, split = self._program, self._program.example_split
@@ -216,6 +220,7 @@ class Arranger:
             self._chunks(cohort),
             _rows(order, cohort, 4, _SMALL_TABLE),
             1 if split is None else _rows(split.sizes, cohort, 4, _SMALL_TABLE),
+            int(program.routes[program.main].everyone.steps.max(initial=1)),
             # These go to the device in every round, so they have less room to spare.
             *(_rows(program.splits[name].sizes, cohort, 2, _SMALL_DATA) for name in self._streamed),
         ]

@@ -122,6 +122,16 @@ def test_a_dense_layers_gradients_are_unchanged(inputs, units):
         assert lax.optimization_barrier_p in primitives(fast, x, w)
 
 
+@pytest.mark.parametrize(("rows", "inputs"), [(10, 1024), (3, 1100)])
+def test_a_small_batch_times_a_large_matrix_is_unchanged(rows, inputs):
+    rng = np.random.default_rng(0)
+    x, w = (rng.normal(size=shape).astype("float32") for shape in ((rows, inputs), (inputs, 1030)))
+    plain = jax.grad(lambda x, w: jnp.square(x @ w).sum() / 2)
+    fast = accelerated(plain, "cpu")
+    assert_close(jax.jit(fast)(x, w), x.astype(float) @ w @ w.T)
+    assert primitives(fast, x, w) - primitives(plain, x, w) >= {lax.dynamic_slice_p, lax.pad_p}
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_a_convolution_by_fourier_transforms_equals_a_numpy_loop(seed, monkeypatch):
     monkeypatch.setattr(spectral, "_WORTHWHILE", np.inf)

@@ -6,13 +6,11 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn
 
-from fedjax_sim.core.trees import Tree
 from fedjax_sim.engine.backend import pooling
 from fedjax_sim.engine.backend.base import Backend, Blockwise, StepModel
 from fedjax_sim.engine.backend.cpu import (
     blockwise,
     convolutions,
-    panels,
     products,
     spectral,
     streams,
@@ -36,6 +34,8 @@ class CpuBackend(Backend):
         pooling.strided_slices,
         products.outer_products,
         products.explicit_transpose,
+        products.row_blocks,
+        products.batch_as_columns,
     )
     step_model = StepModel(
         overhead=6e4,
@@ -52,6 +52,7 @@ class CpuBackend(Backend):
     has_reduced_precision = False
     slice_inputs = 2**16  # which fit in the caches
     fixed_slices = True
+    history_block = 64
 
     def compiler_options(self, *, tiny: bool) -> dict[str, Any]:
         return dict(_TINY_OPTIONS if tiny else _OPTIONS)
@@ -61,15 +62,6 @@ class CpuBackend(Backend):
 
     def launch(self, stream: int, compiled: Callable[..., Any], *args: Any) -> Any:
         return streams.launch(stream, compiled, *args)
-
-    def pack(self, carry: Tree, batch_size: int) -> Tree:
-        return panels.split(carry) if batch_size <= products.SMALL_BATCH else carry
-
-    def unpack(self, carry: Tree) -> Tree:
-        return panels.joined(carry)
-
-    def packed_step(self, step: Callable[..., Tree]) -> Callable[..., Tree]:
-        return panels.by_panel(step)
 
     def blockwise_forward(self, equations: Sequence[JaxprEqn]) -> Blockwise | None:
         if not (blockwise.is_worthwhile(equations) and all(map(spectral.is_stable, equations))):
