@@ -1,5 +1,6 @@
 """Small federations, and the NumPy pieces from which tests write their own reference loops."""
 
+from dataclasses import replace
 from functools import cache
 
 import chex
@@ -62,6 +63,7 @@ def simulate(algorithm, data=None, task=None, *, training=None, **options):
     data = data or federation()
     options = {"clients_per_round": min(4, data.num_clients)} | options
     training = training or fs.Training(client_lr=0.1, batch_size=4)
+    training = replace(training, client_lr=training.client_lr or 0.1)
     return fs.Simulation(task or logreg(data), data, algorithm, training, **options)
 
 

@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from fedjax_sim.core.errors import UsageError, check_choice, check_kind
+from fedjax_sim.core.optimizer_rates import rates_of
 from fedjax_sim.core.schedules import Schedule, at_round, check_schedule, factor
 from fedjax_sim.core.settings import check_count, check_number, setting
 
 TRACED = ("client_lr", "server_lr", "client_momentum", "weight_decay", "clip_norm")
 MAX_EPOCHS, MAX_STEPS = 10**5, 10**7  # of one pass
+USUAL_RATE = 0.05  # of SGD on the clients, unless the data calls for another
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,12 +43,17 @@ class Batches:
 class Training:
     """Local training and the server's step. An option that is None is off.
 
+    A rate that is None is the algorithm's default, or else the optimizer's. That of SGD on the
+    clients follows from the data, so a Simulation sets it.
+
     A rate may be a function of the round, such as an optax schedule. An optimizer is the name of
     one in optax, or a function from the learning rate to an optax optimizer. `augment` may be a
     function of (key, x). `fedjax-sim train --help` explains each field.
     """
 
-    client_lr: float | Schedule = setting(0.1, "The clients' learning rate.")
+    client_lr: float | Schedule | None = setting(
+        None, "The clients' learning rate. An optimizer other than sgd has a default of its own."
+    )
     batch_size: int = setting(10, "Examples in a batch; 0 is the client's whole set.")
     local_epochs: int | None = setting(None, "Passes over a client's data in a round (1).")
     local_steps: int | None = setting(None, "Batches in a round, instead of local_epochs.")
@@ -66,7 +73,7 @@ class Training:
         "float32", "float32, or bfloat16 for the products and convolutions of local training."
     )
     server_lr: float | Schedule | None = setting(
-        None, "The server's learning rate (1, unless the algorithm has a default of its own)."
+        None, "The server's learning rate (1, unless the algorithm or the optimizer has its own)."
     )
     server_lr_schedule: str | None = setting(None, "As lr_schedule, for server_lr.")
     server_warmup_rounds: int | None = setting(None, "As warmup_rounds, for server_lr.")
@@ -100,8 +107,12 @@ class Training:
         return Batches(size=self.batch_size, epochs=self.local_epochs or 1, steps=self.local_steps)
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Training":
-        """These settings, with an algorithm's `defaults` for those that are not set."""
-        chosen = {"server_lr": 1.0, **defaults}
+        """These settings, with `defaults` and then the optimizers' rates for those not set."""
+        chosen = dict(defaults)
+        if self.client_lr is None:
+            chosen.setdefault("client_lr", rates_of(self.client_optimizer).client_lr)
+        if self.server_lr is None:
+            chosen.setdefault("server_lr", rates_of(self.server_optimizer).server_lr)
         return replace(self, **{k: v for k, v in chosen.items() if getattr(self, k) is None})
 
     def factors(self, round: int) -> dict[str, float]:
@@ -117,9 +128,9 @@ class Training:
 
         "lr_factor" is the factor that is in "client_lr" already, for hooks with rates of their own.
         """
-        given = {name: getattr(self, name) for name in TRACED}
-        if self.server_lr is None:
-            given["server_lr"] = 1.0
+        filled = self.with_defaults({}) if None in (self.client_lr, self.server_lr) else self
+        given = {name: getattr(filled, name) for name in TRACED}
+        given["client_lr"] = filled.client_lr or USUAL_RATE
         factors = self.factors(round)
         values = {
             name: at_round(value, round) * factors.get(name, 1.0)

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,7 @@ from fedjax_sim.engine.metrics import Ledger, Metrics
 from fedjax_sim.engine.plan.fleet import Fleet
 from fedjax_sim.engine.plan.sampling import Planner
 from fedjax_sim.engine.program import Program
+from fedjax_sim.engine.rates import default_client_lr
 from fedjax_sim.engine.round import Outputs
 from fedjax_sim.engine.scalars import hparams_at
 from fedjax_sim.engine.shapes import Shapes
@@ -47,7 +49,8 @@ class Simulation:
         task: The model with its loss and metrics.
         data: The clients' examples.
         algorithm: The federated method.
-        training: Local training and the server's step. The algorithm's `defaults` fill it in.
+        training: Local training and the server's step. What it leaves at None comes from the
+            algorithm's `defaults`, then from the optimizers, and SGD's `client_lr` from the data.
         clients_per_round: The size of a cohort. By default 10, or everyone if there are fewer or
             the algorithm needs them all.
         seed: Draws the initial model, the cohorts and the batches.
@@ -68,7 +71,7 @@ class Simulation:
             no kernel rewrites. It does not change `step`.
 
     Attributes:
-        training_in_force: `training` with the algorithm's defaults filled in.
+        training_in_force: `training` with those defaults filled in.
 
     Raises:
         UsageError: The settings do not fit each other or the data. Nothing has been compiled.
@@ -100,6 +103,8 @@ class Simulation:
         check_count("chunk_size", chunk_size)
         self.task, self.data, self.sampler, self.fleet = task, data, sampler, fleet
         self.differentiable, self._asked_cohort = differentiable, clients_per_round
+        check_count("clients_per_round", clients_per_round, least=1)
+        self._sgd_rate = cache(partial(default_client_lr, task, data, cohort=clients_per_round))
         self._set(algorithm, training or Training(), seed, dp_seed)
         if debug and self.training_in_force.compute_dtype != "float32":
             raise UsageError(
@@ -253,6 +258,7 @@ class Simulation:
         chosen = by_client.scored_clients(source, clients, split)
         if finetune or self.algorithm.client_model or self.task.batch_statistics == "always":
             check_state(state)
+            finetune = finetune and self._with_rates(finetune)
             scorer = self.engine.client_scorer(split, finetune and by_client.form_of(finetune))
             found = scorer(state, self.stepper.scalars(state.round, finetune), chosen)
         else:
@@ -339,7 +345,7 @@ class Simulation:
         checks.check_kinds(algorithm=algorithm, training=training)
         check_count("seed", seed)
         self.algorithm, self.training, self.seed = algorithm, training, seed
-        self.training_in_force = training.with_defaults(algorithm.defaults)
+        self.training_in_force = self._with_rates(training.with_defaults(algorithm.defaults))
         check_count("dp_seed", dp_seed, most=2**63 - 1)
         if dp_seed is not None and not algorithm.guarantee:
             raise UsageError(f"dp_seed has no effect on {algorithm.name}, which is not private.")
@@ -347,6 +353,10 @@ class Simulation:
         self.dp_seed, self._is_seed_shared = dp_seed, not is_secret
         known = seed if dp_seed is None else dp_seed
         self._privacy_seed = keys.new_secret() if is_secret else known
+
+    def _with_rates(self, training: Training) -> Training:
+        filled = training.with_defaults({})
+        return replace(filled, client_lr=filled.client_lr or self._sgd_rate(filled.batch_size))
 
     def _planner(self, program: Program, shapes: Shapes) -> Planner:
         algorithm, count = self.algorithm, self._asked_cohort

@@ -4,12 +4,23 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+# In format 1 every client optimizer had its data set's rate, which was 0.05 for all others.
+_CLIENT_LRS = {
+    "synthetic": 0.1,
+    "shakespeare": 0.8,
+    "sent140": 1.0,
+    "celeba": 0.005,
+    "reddit": 5.65,
+    "adult": 0.1,
+}
+
 
 def migrated(config: Mapping[str, Any], preprocessing: Mapping[str, Any]) -> dict[str, Any]:
     """The content of a config.json of format 1, as format 2 would have recorded that run.
 
     "defaults" gets the value of each setting whose default has changed since. A command that
-    leaves such a setting out gets that value when it resumes the run.
+    leaves such a setting out gets that value when it resumes the run. Its entry "factories"
+    has such values for the arguments of built-in methods.
 
     Args:
         config: The content of config.json.
@@ -25,6 +36,11 @@ def migrated(config: Mapping[str, Any], preprocessing: Mapping[str, Any]) -> dic
     settings |= {name: value for name, value in defaults.items() if settings.get(name) is None}
     if config.get("resolved", {}).get("guarantee"):
         defaults["dp_seed"] = settings["seed"]
+    defaults |= {
+        "client_lr": _CLIENT_LRS.get(settings.get("dataset", ""), 0.05),
+        "server_lr": 1.0,  # with any optimizer, unless the algorithm had a rate of its own
+        "factories": {"fcfl": {"keep_feasible": False}},
+    }
     return {**config, "settings": settings, "defaults": defaults}
 
 
@@ -33,7 +49,7 @@ def _defaults_of_format_1(config: Mapping[str, Any], fitted: Mapping[str, Any]) 
     task, examples = config.get("resolved", {}).get("task"), config.get("examples", {})
     is_custom, defaults = config["settings"].get("dataset") == "custom", dict[str, Any]()
     if is_custom:
-        defaults |= {"client_lr": 0.05, "id_columns": "none"}
+        defaults |= {"id_columns": "none"}
         defaults |= dict.fromkeys(("standardize", "whiten", "standardize_targets"), False)
         if math.prod(examples.get("shapes", {}).get("y", ())) > 1:  # which may now be multilabel
             defaults["task"] = task

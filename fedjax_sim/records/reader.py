@@ -65,6 +65,11 @@ class RunFolder:
         return self.config.get("defaults", {})
 
     @property
+    def defaults_used(self) -> Mapping[str, Any]:
+        """Those of `defaults` that the run's flags or its algorithm did not override."""
+        return {k: v for k, v in self.defaults.items() if self.settings.get(k) in (None, v)}
+
+    @property
     def precision(self) -> str | None:
         """The precision of the run's products, whether it was a setting or the default."""
         return self.config.get("resolved", {}).get("precision")

@@ -264,7 +264,8 @@ class LoadedRun(RunFolder):
         # The recorded paths may be relative to another folder.
         settings["data"] = resolved.get("data", self.settings.get("data"))
         settings["test_sets"] = resolved.get("test_set_paths") or None
-        return RunConfig.from_settings(settings | self._given)
+        factories = {"factories": self.defaults.get("factories", {})}
+        return RunConfig.from_settings(settings | self._given).with_defaults(factories)
 
     def _setting(self, name: str) -> Any:
         if name in self._given:

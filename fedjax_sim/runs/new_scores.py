@@ -11,6 +11,7 @@ import numpy as np
 from fedjax_sim.algos.fedavg import fedavg
 from fedjax_sim.core.errors import UsageError, check_kind
 from fedjax_sim.core.task import Model, Task
+from fedjax_sim.core.training import Training
 from fedjax_sim.data.federated import FederatedData, Split
 from fedjax_sim.data.loading import make_config
 from fedjax_sim.data.new_data import match_coding, read_new_data
@@ -59,7 +60,7 @@ def score_model(
     task: Task, model: Model, data: FederatedData, precision: str | None
 ) -> dict[str, float]:
     """The task's metrics on what `new_examples` gave, as "test_accuracy" and so on."""
-    data = replace(data, has_clients=True)
-    simulation = Simulation(task, data, fedavg(), clients_per_round=1, precision=precision)
+    data, untrained = replace(data, has_clients=True), Training(client_lr=1.0)
+    simulation = Simulation(task, data, fedavg(), untrained, clients_per_round=1, precision=precision)
     scores = simulation.evaluate(simulation.init(model), "train")
     return {"test" + key.removeprefix("train"): value for key, value in scores.items()}

@@ -11,9 +11,10 @@ from fedjax_sim.engine.simulation import Simulation
 from fedjax_sim.records.resolved import worse_than_constant
 from fedjax_sim.runs.folder import resuming
 from fedjax_sim.runs.run import Callback, Run
-from fedjax_sim.runs.settings.build import make_simulation, settings_of, with_algorithm_defaults
+from fedjax_sim.runs.settings.build import make_simulation, settings_of, with_training_defaults
 from fedjax_sim.runs.settings.config import SETTING_NAMES, RunConfig, declared
 from fedjax_sim.runs.settings.options import RunOptions
+from fedjax_sim.runs.settings.processes import connect
 
 _OPTIONS = {"data_seed", *(one.name for one in declared(RunOptions))}
 
@@ -53,21 +54,20 @@ def train(
                 f"{name} cannot change a Simulation that is built already. Put it into the "
                 "Simulation's data, task, algorithm or training, or give train only settings."
             )
-    config = RunConfig.from_settings(
-        settings | described | {"training": simulation.training_in_force}
-    )
+    training = simulation.training.with_defaults(simulation.algorithm.defaults)
+    config = RunConfig.from_settings(settings | described | {"training": training})
     return _execute(Run(simulation, config.options, config.settings()), callback)
 
 
 def make_run(config: RunConfig) -> Run:
     """The Run of some settings. A folder with other settings is refused before any data loads."""
-    config = built = with_algorithm_defaults(config)
+    connect(config.hosts)
     options = config.options
     with hosts.refusing_together():  # one host may lack the data
-        if options.out is not None and (
-            earlier := resuming.find_run(Path(options.out).expanduser())
-        ):
-            config = config.with_defaults(earlier.defaults)
+        earlier = None if options.out is None else resuming.find_run(Path(options.out).expanduser())
+        config = config.with_defaults(earlier.defaults_used if earlier else {})
+        config = built = with_training_defaults(config)
+        if earlier:
             resuming.check_settings(earlier, config.settings())
             recorded = earlier.config.get("resolved", {}).get("chunk_size", 0)
             built = replace(config, chunk_size=config.chunk_size or recorded)  # it affects rounding

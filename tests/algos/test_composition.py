@@ -11,7 +11,7 @@ import pytest
 import fedjax_sim as fs
 from fedjax_sim.algos.catalog import ALGORITHMS
 from fedjax_sim.runs.settings.algorithms import make_algorithm
-from fedjax_sim.runs.settings.build import with_algorithm_defaults
+from fedjax_sim.runs.settings.build import with_training_defaults
 from fedjax_sim.runs.settings.config import RunConfig
 from tests.algos import loops
 from tests.algos.formulas import (
@@ -253,7 +253,7 @@ def test_an_empty_personal_pattern_is_refused():
     ],
 )
 def test_a_run_of_an_adaptive_method_has_a_small_server_rate_unless_it_is_given(settings, rate):
-    config = with_algorithm_defaults(RunConfig.from_settings(settings))
+    config = with_training_defaults(RunConfig.from_settings(settings))
     assert config.training.server_lr == config.settings()["server_lr"] == rate
 
 

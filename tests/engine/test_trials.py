@@ -90,7 +90,7 @@ def test_each_trial_has_its_own_state_for_each_example():
     trials = variants(base, (None, 0.1, 0), (None, 0.5, 0))
     for trial, state in zip(trials, run_together(trials)[0], strict=True):
         x = federation().splits["train"].fields["x"][:, 0]
-        assert_close(trial.example_state(state), ROUNDS * trial.training.client_lr * x)
+        assert_close(trial.example_state(state), ROUNDS * trial.training_in_force.client_lr * x)
 
 
 def test_convolutions_run_one_trial_at_a_time_on_a_cpu():

@@ -12,7 +12,7 @@ from fedjax_sim.core.errors import UsageError
 from fedjax_sim.engine.backend.cpu.backend import CpuBackend
 from fedjax_sim.engine.state import stores
 from fedjax_sim.runs.run import Run
-from fedjax_sim.runs.settings.build import make_simulation, with_algorithm_defaults
+from fedjax_sim.runs.settings.build import make_simulation, with_training_defaults
 from fedjax_sim.runs.settings.config import RunConfig
 from tests import support
 
@@ -40,7 +40,7 @@ def simulation():
 def job(out, rounds, variant=None, **settings):
     """A Run of the shared simulation, so `settings` must be such as leave that as it is."""
     config = RunConfig.from_settings(SETTINGS | settings | {"out": out, "rounds": rounds})
-    config = with_algorithm_defaults(config)
+    config = with_training_defaults(config)
     return Run(variant or simulation(), config.options, config.settings())
 
 

@@ -8,9 +8,9 @@ import optax
 
 from fedjax_sim.core.algorithm import Context
 from fedjax_sim.core.errors import check_choice
+from fedjax_sim.core.optimizer_rates import RATES
 from fedjax_sim.core.trees import Scalar, Tree
 
-NAMES = ("sgd", "adam", "adamw", "adagrad", "adadelta", "rmsprop", "yogi", "nadam", "lion", "lamb")
 _DECOUPLED = ("adamw", "lion", "lamb")  # these decay weights apart from the gradient
 _ADAM_FAMILY = ("adam", "adamw", "nadam", "lamb")
 # Their second moment starts here, because the slope of its root at zero would make a gradient
@@ -44,7 +44,7 @@ def _build(
 ) -> optax.GradientTransformation:
     if callable(chosen):
         return chosen(rate)
-    check_choice(what, chosen, NAMES)
+    check_choice(what, chosen, RATES)
     return _named(chosen, rate, 0.0)
 
 

@@ -21,7 +21,7 @@ from fedjax_sim.data.preprocessing import Preprocessing
 from fedjax_sim.engine.scalars import hparams_at
 from fedjax_sim.engine.simulation import Simulation
 from fedjax_sim.runs.model_files import fingerprint
-from fedjax_sim.runs.settings.recording import holds_object, recorded
+from fedjax_sim.runs.settings.recording import holds_object
 from fedjax_sim.runs.tasks import vocab_size
 
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy", "orbax-checkpoint")
@@ -34,18 +34,18 @@ def describe(
     """The content of config.json. `initial` is the model that `init_from` gave."""
     hparams, data, source = simulation.algorithm.hparams, simulation.data, settings["data"]
     test_files = parse_test_sets(settings["test_sets"])
-    training, hardware = simulation.training, simulation.hardware
+    training, hardware = simulation.training_in_force, simulation.hardware
     metrics, fields = simulation.task.metrics, data.splits["train"].fields
     guarantee = simulation.algorithm.guarantee
     fitted = preprocessing_of(simulation)
-    rate = {"client_lr": recorded(training.client_lr)} if settings["client_lr"] is None else {}
+    from_data = settings["client_lr"] is None
     return {
-        "settings": {**settings, **rate},
+        "settings": {**settings, "client_lr": training.client_lr} if from_data else dict(settings),
         "defaults": {},
         "objects": [name for name, value in settings.items() if holds_object(value)],
         "resolved": {
             "task": simulation.task.kind,
-            "client_lr_from_data": bool(rate),
+            "client_lr_from_data": from_data,
             "standardize": fitted.is_standardized,
             "whiten": np.ndim(fitted.scale or ()) == 2,
             "standardize_targets": fitted.target_std is not None and settings["loss"] is None,

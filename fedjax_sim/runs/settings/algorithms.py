@@ -23,12 +23,14 @@ def make_algorithm(
     personal: str | None,
     data: Callable[[], FederatedData] | None = None,
     rounds: int = 0,
+    defaults: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> Algorithm:
     """The algorithm from its name, its factory, or an object whose hyperparameters may change.
 
     Names joined by "+" are combined, and each takes the hyperparameters that it knows. One that
     several of them know is given as "moon.mu". With `data`, which is called only then, and
-    `rounds`, "tramark" makes its own triggers.
+    `rounds`, "tramark" makes its own triggers. `defaults` are arguments for the factories of
+    those names, where `hparams` gives none.
     """
     given = parse_hparams(hparams)
     if not isinstance(chosen, str):
@@ -51,7 +53,10 @@ def make_algorithm(
     if needs_data(chosen) and data is not None:
         factories["tramark"] = partial(triggers.tramark, data(), rounds)
     shares = _share_out(given, factories)
-    built = (_build(name, factory, shares[name]) for name, factory in factories.items())
+    built = (
+        _build(name, factory, {**(defaults or {}).get(name, {}), **shares[name]})
+        for name, factory in factories.items()
+    )
     return reduce(operator.add, built)
 
 

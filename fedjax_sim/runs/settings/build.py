@@ -11,7 +11,7 @@ from fedjax_sim.core.algorithm import Algorithm
 from fedjax_sim.core.errors import UsageError, check_kind
 from fedjax_sim.core.schedules import with_length
 from fedjax_sim.core.task import Task
-from fedjax_sim.core.training import Training
+from fedjax_sim.core.training import TRACED, Training
 from fedjax_sim.data.catalog import training_defaults
 from fedjax_sim.data.federated import FederatedData
 from fedjax_sim.data.finetuning import FINETUNE, set_aside
@@ -25,7 +25,6 @@ from fedjax_sim.runs.settings import stages
 from fedjax_sim.runs.settings.algorithms import make_algorithm, needs_data
 from fedjax_sim.runs.settings.config import RunConfig
 from fedjax_sim.runs.settings.processes import connect
-from fedjax_sim.runs.settings.rates import default_client_lr
 from fedjax_sim.runs.tasks import make_task
 
 
@@ -49,7 +48,7 @@ def make_simulation(config: RunConfig, data: FederatedData | None = None) -> Sim
         task,
         data,
         _private(algorithm, config, data, cohort),
-        _training(config, task, data),
+        _training(config, algorithm),
         clients_per_round=cohort,
         seed=config.seed,
         dp_seed=config.dp_seed,
@@ -69,19 +68,23 @@ def make_variant(config: RunConfig, base: Simulation) -> Simulation:
     """The Simulation of settings that differ from `base`'s only in the seed and traced numbers."""
     algorithm = _algorithm(config, lambda: base.data)
     algorithm = _private(algorithm, config, base.data, base.clients_per_round)
-    training = _training(config, base.task, base.data)
+    training = _training(config, algorithm)
     variant = base.variant(algorithm, training, config.seed, config.dp_seed)
     _check_tuned(config, variant)
     return variant
 
 
-def with_algorithm_defaults(config: RunConfig) -> RunConfig:
-    """The settings with the algorithm's own defaults written out, as a run folder records them."""
+def with_training_defaults(config: RunConfig, earlier: Mapping[str, Any] | None = None) -> RunConfig:
+    """The settings with the defaults of training written out, as a run folder records them.
+
+    Those are the algorithm's, then the rates among a migrated sweep's `earlier` defaults, then the
+    optimizers', and last the data set's. A `client_lr` that follows from the data stays None.
+    """
     connect(config.hosts)  # a user's factory may compute
-    defaults: Mapping[str, Any] = {}
+    defaults = {name: value for name, value in (earlier or {}).items() if name in TRACED}
     if not needs_data(config.algorithm):
-        defaults = make_algorithm(config.algorithm, config.hparams, config.personal).defaults
-    return replace(config, training=config.training.with_defaults(defaults))
+        defaults |= make_algorithm(config.algorithm, config.hparams, config.personal).defaults
+    return replace(config, training=_filled(config, defaults))
 
 
 def settings_of(simulation: Simulation) -> dict[str, Any]:
@@ -130,13 +133,12 @@ def _task(config: RunConfig, data: FederatedData) -> Task:
     return make_task(task, data, metrics=gaps)
 
 
-def _training(config: RunConfig, task: Task, data: FederatedData) -> Training:
-    training, rounds = config.training, config.options.rounds
-    if training.client_lr is None:
-        cohort = config.clients_per_round or training_defaults("custom")["clients_per_round"]
-        cohort = min(cohort, _trainers(data))
-        rate = default_client_lr(task, data, training.batch_size, cohort)
-        training = replace(training, client_lr=rate)
+def _filled(config: RunConfig, defaults: Mapping[str, Any]) -> Training:
+    return config.training.with_defaults(defaults).with_defaults({"client_lr": config.sgd_rate})
+
+
+def _training(config: RunConfig, algorithm: Algorithm) -> Training:
+    training, rounds = _filled(config, algorithm.defaults), config.options.rounds
     return replace(
         training,
         lr_schedule=with_length(training.lr_schedule, rounds),
@@ -145,8 +147,8 @@ def _training(config: RunConfig, task: Task, data: FederatedData) -> Training:
 
 
 def _algorithm(config: RunConfig, data: Callable[[], FederatedData]) -> Algorithm:
-    rounds = config.options.rounds
-    method = make_algorithm(config.algorithm, config.hparams, config.personal, data, rounds)
+    chosen = config.algorithm, config.hparams, config.personal
+    method = make_algorithm(*chosen, data, config.options.rounds, config.factory_defaults)
     return stages.with_stages(method, config)
 
 

@@ -24,6 +24,8 @@ class RunConfig:
         own_data: A FederatedData that the user gave as `data`.
         devices: The JAX devices to run on, or None for all.
         labels: What is recorded for settings whose objects a grid has labelled.
+        sgd_rate: The data set's `client_lr` for SGD, or None if that follows from the data.
+        factory_defaults: For a built-in method, by name, earlier defaults of its arguments.
     """
 
     data: DataConfig
@@ -71,6 +73,8 @@ class RunConfig:
     own_data: Any = None
     devices: Sequence[Any] | None = None
     labels: Mapping[str, Any] = field(default_factory=dict)
+    sgd_rate: float | None = None
+    factory_defaults: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         check_count("seed", self.seed)
@@ -105,6 +109,7 @@ class RunConfig:
         if dataset == "custom" and given.get("task") == "next_token" and "model" not in given:
             of_text = training_defaults("reddit")  # since logreg cannot predict a sequence
             defaults |= {name: of_text[name] for name in ("model", "client_lr", "clip_norm")}
+        sgd_rate = defaults.pop("client_lr")
         if training is not None:
             check_kind("training", training, Training, "a Training, as in Training(client_lr=0.1)")
             defaults |= vars(training)
@@ -123,6 +128,7 @@ class RunConfig:
             own_data=own_data,
             devices=given.get("devices"),
             labels=labels,
+            sgd_rate=sgd_rate,
             **of(cls),
         )
 
@@ -133,7 +139,12 @@ class RunConfig:
             unset = [one.name for one in declared(type(group)) if getattr(group, one.name) is None]
             return replace(group, **{name: defaults[name] for name in unset if name in defaults})
 
-        return replace(filled(self), data=filled(self.data), training=filled(self.training))
+        return replace(
+            filled(self),
+            data=filled(self.data),
+            training=filled(self.training),
+            factory_defaults=defaults.get("factories", {}),
+        )
 
     def values(self) -> dict[str, Any]:
         """The flat settings, with their defaults."""

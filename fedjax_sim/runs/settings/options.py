@@ -8,7 +8,7 @@ from typing import Any
 from fedjax_sim.core.errors import UsageError, check_choice
 from fedjax_sim.core.schedules import at_round
 from fedjax_sim.core.settings import check_count, check_number, setting
-from fedjax_sim.core.training import MAX_STEPS, Training
+from fedjax_sim.core.training import MAX_STEPS, USUAL_RATE, Training
 from fedjax_sim.data.config import parse_names
 
 DIAGNOSTICS = ("class_accuracy", "forgetting", "sharpness", "disparity")
@@ -76,7 +76,7 @@ class RunOptions:
         size = self.finetune_batch_size
         return replace(
             training,
-            client_lr=self.finetune_lr or at_round(training.client_lr, 0),
+            client_lr=self.finetune_lr or at_round(training.client_lr or USUAL_RATE, 0),
             batch_size=training.batch_size if size is None else size,
             local_steps=self.finetune_steps,
             local_epochs=None,

@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 
 from fedjax_sim.core.errors import UsageError, check_choice, check_kind
 from fedjax_sim.core.settings import check_count, setting
-from fedjax_sim.core.training import Training
 from fedjax_sim.data.config import DataConfig
 from fedjax_sim.records import files
 from fedjax_sim.records.reader import RunFolder
@@ -30,7 +29,8 @@ from fedjax_sim.runs.sweep.grids import Axes, Grid
 
 T = TypeVar("T")
 
-_DEFAULTS = {one.name: one.default for one in all_settings()} | vars(Training().with_defaults({}))
+# The values that a trial's digest leaves out. The two rates are part of the format of its name.
+_DEFAULTS = {one.name: one.default for one in all_settings()} | {"client_lr": 0.1, "server_lr": 1.0}
 # A folder's name ends in a digest of all settings but the seed, and then the seed.
 _ENDING = re.compile(r"(?P<digest>[0-9a-f]{10})_seed-\d+\Z")
 _LONGEST_LABEL = 80
@@ -226,15 +226,16 @@ class Design:
         with blamed(contest.arm, varied):
             config = RunConfig.from_settings(_flat({"report": False} | self.settings, varied))
             # Late, since it starts JAX: wrong flags are refused without that wait.
-            from fedjax_sim.runs.settings.build import with_algorithm_defaults
+            from fedjax_sim.runs.settings.build import with_training_defaults
 
-            config = with_algorithm_defaults(config)
+            earlier = self._defaults_for(config)
+            config = with_training_defaults(config, earlier)
         axes = self._across | contest.choices | (contest.tuning or contest.final or {})
         several = [name for name in varied if name not in ("seed", *paired) and len(axes[name]) > 1]
         ignored = {"seed", "out", *MAY_CHANGE} - set(several)
         # Defaults are left out, so that a release with one more setting still finds its folders.
         stated = {name for name, value in config.settings().items() if value != _DEFAULTS[name]}
-        config = config.with_defaults(self._defaults_for(config))
+        config = config.with_defaults(earlier)
         identity = {k: v for k, v in config.settings().items() if k in stated - ignored}
         identity |= dict.fromkeys(paired, "seed")  # so that all seeds have one digest
         if "training" in several:  # whose fields alone may not tell two schedules apart

@@ -1,4 +1,4 @@
-"""The default client rate on a user's own data, from the curvature that its inputs give."""
+"""The default rate of SGD on the clients, from the curvature that the training inputs give."""
 
 import math
 
@@ -6,15 +6,15 @@ import jax
 import numpy as np
 
 from fedjax_sim.core.task import Task
+from fedjax_sim.core.training import USUAL_RATE
 from fedjax_sim.data.federated import FederatedData
 from fedjax_sim.data.prepare.scaling import blocks
-from fedjax_sim.runs.tasks import vocab_size
 
-USUAL_RATE = 0.05
+_USUAL_COHORT = 10
 _SAMPLE_VALUES = 2**22
 
 
-def default_client_lr(task: Task, data: FederatedData, batch_size: int, cohort: int) -> float:
+def default_client_lr(task: Task, data: FederatedData, batch_size: int, cohort: int | None) -> float:
     """The usual rate, or a lower one where SGD on the training inputs would be unstable at that.
 
     A linear model's curvature on a batch is at most that of the loss, times the largest eigenvalue
@@ -24,15 +24,18 @@ def default_client_lr(task: Task, data: FederatedData, batch_size: int, cohort: 
         task: Gives the kind of loss, and whether the model is linear.
         data: Only its training inputs and the clients' sizes are read.
         batch_size: The examples in a batch; 0 is a client's whole set.
-        cohort: The number of clients whose updates are averaged.
+        cohort: The number of clients whose updates are averaged, if it is stated.
     """
     train = data.splits["train"]
     x, sizes = train.fields["x"], train.sizes[train.sizes > 0]
+    if not len(x):
+        return USUAL_RATE
+    cohort = min(cohort or _USUAL_COHORT, len(sizes))
     width, size = math.prod(x.shape[1:]), batch_size or sizes.min()
     params = jax.eval_shape(task.init, jax.random.key(0)).params.values()
     is_linear = len(params) <= 2 and any(array.shape[:1] == (width,) for array in params)
-    if not is_linear and len(x.shape) == 2 and vocab_size(data):
-        return USUAL_RATE  # the inputs may be token ids, whose size says nothing
+    if not is_linear and len(x.shape) == 2 and _may_be_token_ids(data):
+        return USUAL_RATE  # the size of an id says nothing
     sample = _inputs(data, x[:: math.ceil(len(x) * width / _SAMPLE_VALUES)])
     mean_square = np.square(sample).sum(axis=1).mean()
     if task.kind != "regression":
@@ -53,6 +56,11 @@ def default_client_lr(task: Task, data: FederatedData, batch_size: int, cohort: 
     if is_linear:  # each target has weights of its own, and a share of the loss
         return _rounded(rate * math.prod(train.fields["y"].shape[1:]))
     return _rounded(min(rate, USUAL_RATE, 0.5 / mean_square))
+
+
+def _may_be_token_ids(data: FederatedData) -> bool:
+    x = data.splits["train"].fields["x"]
+    return bool(data.vocab_size or (not data.scaling and x.dtype.kind in "iu" and x.min() >= 0))
 
 
 def _inputs(data: FederatedData, stored: np.ndarray) -> np.ndarray:
