@@ -34,7 +34,7 @@ def run(lab: Lab) -> Result:
         "FCFL": lab.train(
             "fcfl",
             **shared,
-            hparams=f"eps={BUDGET},keep_feasible=true",
+            hparams=f"eps={BUDGET}",
             rounds=lab.pick(smoke=100, cpu=2300, paper=2300),
             client_lr=0.03,
         ),

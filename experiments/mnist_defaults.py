@@ -24,11 +24,11 @@ def cases() -> list[tuple[str, str]]:
 def run(lab: Lab) -> Result:
     shared = lab.source("mnist") | {
         "sample_fraction": lab.pick(smoke=1.0, cpu=0.1, paper=1.0),
-        "rounds": lab.pick(smoke=2, cpu=50, paper=100),
+        "rounds": lab.pick(smoke=2, cpu=30, paper=100),
         "eval_every": 0,
     }
     # FedAlign needs a model with stages.
-    resnet: dict[str, Any] = {"model": "resnet10", "rounds": lab.pick(smoke=1, cpu=10, paper=100)}
+    resnet: dict[str, Any] = {"model": "resnet10", "rounds": lab.pick(smoke=1, cpu=5, paper=100)}
     rows = []
     for setting, name in cases():
         own = {setting: name} | (resnet if name == "fedalign" else {})

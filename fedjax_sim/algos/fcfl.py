@@ -46,7 +46,7 @@ def fcfl(
     eps: float | Sequence[float] | Schedule | None = 0.05,
     disparity: str = "dp",
     stage1_rounds: int = 800,
-    keep_feasible: bool = False,
+    keep_feasible: bool = True,
 ) -> Algorithm:
     """Minimizes the worst client's loss, within a budget for each client's group disparity:
 
@@ -71,7 +71,8 @@ def fcfl(
             over those with label 1.
         stage1_rounds: The rounds of stage 1. The rest of the run is stage 2.
         keep_feasible: Training hovers around a budget that binds, and may end just beyond it. This
-            evaluates and saves the latest model that met all budgets, once there is one.
+            evaluates and saves the latest model that met all budgets, and logs "feasible" as 0
+            while there is none. False gives the last model, as the authors' code does.
 
     >>> fcfl(eps=(0.08, 0.04), disparity="eo").full_participation
     True
@@ -87,6 +88,8 @@ def fcfl(
         zero_to_one("eps", budget)
     if any(budget is None or callable(budget) for budget in own or ()):
         raise UsageError("Budgets for each client must be numbers. A budget of 1 never binds.")
+
+    keeps = keep_feasible and eps is not None
 
     def init_server(model: Model, context: Context) -> Server:
         _check_settings(model, context)
@@ -139,8 +142,11 @@ def fcfl(
         return Server(unravel(w), temperatures, kept, kept_round), metrics
 
     def global_model(server: Server, context: Context) -> Model:
-        use_kept = keep_feasible and server.kept_round >= 0
+        use_kept = keeps and server.kept_round >= 0
         return Model(trees.where(use_kept, server.kept, server.params), {})
+
+    def diagnose(server: Server, context: Context) -> dict[str, Scalar]:
+        return {"feasible": jnp.where(server.kept_round >= 0, 1, 0)} if keeps else {}
 
     def blank(previous: None, client: Client) -> tuple[Report, jax.Array]:
         gradients = jnp.zeros((2, trees.size(client.down)))
@@ -163,6 +169,7 @@ def fcfl(
         end=end,
         update=update,
         global_model=global_model,
+        diagnose=diagnose,
         needs_each=True,
         full_participation=True,
     )

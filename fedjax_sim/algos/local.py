@@ -35,7 +35,7 @@ def local(*, rates: Sequence[float] | float | None = DECADES) -> Algorithm:
     from round to round with the optimizers' states kept. It is evaluated with the one that is most
     accurate on its own validation examples. The least loss decides ties, and tasks that are no
     classification. Without validation examples it takes the rate nearest `client_lr`. All of this
-    is charged as FLOPs. The global model stays the initial one.
+    is charged as FLOPs. There is no global model.
 
     The "local" baseline of Caldas et al., "LEAF: A Benchmark for Federated Settings",
     arXiv:1812.01097.
@@ -101,7 +101,7 @@ def local(*, rates: Sequence[float] | float | None = DECADES) -> Algorithm:
         passes=tuple(passes),
         end=end,
         update=lambda model, uploads, context: (model, {}),
-        global_model=lambda model, context: model,
+        global_model=lambda model, context: Model({}, {}),
         client_model=lambda model, client: _pick(client.state.runs.model, client.state.best),
         everyone_by_default=True,
     )

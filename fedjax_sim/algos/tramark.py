@@ -166,7 +166,7 @@ def tramark(
                 _server_for(server, client.index), client
             ),
             "update": update,
-            "global_model": lambda server, context: server.shared.model,
+            "global_model": lambda server, context: Model({}, {}),  # nobody holds the mean
             "client_model": client_model,
             "diagnose": diagnose,
             "hparams": {**base.hparams, **hparams},

@@ -15,7 +15,7 @@ class Trace:
     """Name the client that a suspect model came from, by its predictions alone."""
 
     run: str | None = setting(None, "The folder of a run of --algorithm=tramark.")
-    suspect: str | None = setting(None, "The model: an .npz file laid out like params.npz.")
+    suspect: str | None = setting(None, "The model: an .npz file like the run's client_params.")
     data: str | None = setting(None, "The run's data, if it has moved.")
     triggers: str | None = setting(None, "The run's copy of MNIST, if it has moved.")
 

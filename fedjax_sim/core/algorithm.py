@@ -175,11 +175,13 @@ class Algorithm:
         passes: The client's loops over its data, in order.
         end: (the last carry, client) -> Upload.
         update: (server state, Uploads, context) -> (server state, scalar metrics by name).
-        global_model: (server state, context) -> the Model that is evaluated and saved.
+        global_model: (server state, context) -> the Model that is evaluated and saved. It has only
+            the arrays that all clients share, so with a `client_model` it may lack some or all.
         client_model: (server state, client) -> the Model that a client is evaluated with, where
             that is not the global one.
         diagnose: (server state, context) -> scalars by name that cost too much for every round.
-            A run logs them at each evaluation, and counts no FLOPs for them.
+            A run logs them at each evaluation, and counts no FLOPs for them. A "feasible" of 0
+            says that the model breaks the method's constraints, and a run that ends so warns.
         init_client: (initial model, context) -> the state of a client that has not taken part.
         init_example: (context) -> the initial state of one example, for a `per_example` pass.
         receive: (message, client) -> what the server adds up: the place to decode a message.

@@ -14,7 +14,9 @@ _USUAL_COHORT = 10
 _SAMPLE_VALUES = 2**22
 
 
-def default_client_lr(task: Task, data: FederatedData, batch_size: int, cohort: int | None) -> float:
+def default_client_lr(
+    task: Task, data: FederatedData, batch_size: int, cohort: int | None
+) -> float:
     """The usual rate, or a lower one where SGD on the training inputs would be unstable at that.
 
     A linear model's curvature on a batch is at most that of the loss, times the largest eigenvalue

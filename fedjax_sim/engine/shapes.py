@@ -14,11 +14,13 @@ from fedjax_sim.accounting.costs import ClientCosts
 from fedjax_sim.accounting.flops import count_flops
 from fedjax_sim.core import trees
 from fedjax_sim.core.algorithm import Client, Context, Upload, Uploads
+from fedjax_sim.core.task import Model
 from fedjax_sim.core.trees import Tree
 from fedjax_sim.engine import server
 from fedjax_sim.engine.clients import contribution, receive
 from fedjax_sim.engine.program import Program
 from fedjax_sim.engine.scalars import RoundScalars
+from fedjax_sim.records.resolved import INITIAL_WEIGHTS
 
 
 class _Values(NamedTuple):
@@ -66,6 +68,16 @@ class Shapes:
             arrivals = server.Arrivals(stacked, *[jnp.arange(delivered)] * 2)
         return server.update(self._program, state, uploads, arrivals, context)
 
+    @cached_property
+    def shared_arrays(self) -> str:
+        """Whether the global model has "all" of the task's arrays, "some" or "none"."""
+        algorithm = self._program.algorithm
+        if algorithm.client_model is None:
+            return "all"
+        shared = jax.eval_shape(algorithm.global_model, self.initial.server, self._context)
+        count, whole = (len(jax.tree.leaves(model)) for model in (shared, self._model))
+        return "all" if count == whole else "some" if count else "none"
+
     def server_flops(self, delivered: int) -> float:
         """The FLOPs of receiving, adding up and applying this many uploads, or NaN."""
         program, client = self._program, replace(self.costs.client, down=None, state=None)
@@ -92,10 +104,9 @@ class Shapes:
     def task_digests(self) -> dict[str, str]:
         """Such a hash for each part of the task, under the name that a message gives it."""
         task, sample = self._program.task, self._context.sample
-        model = jax.eval_shape(task.init, sample.key)
-        modes = [(partial(task.apply, train=train), model, sample) for train in (False, True)]
+        modes = [(partial(task.apply, train=train), self._model, sample) for train in (False, True)]
         outputs = jax.eval_shape(*modes[0]).outputs
-        found = {"the model": _digest([(task.init, sample.key), *modes])}
+        found = {"the model": _digest(modes), INITIAL_WEIGHTS: _digest([(task.init, sample.key)])}
         found["the loss"] = _digest([(task.loss, outputs, sample)])
         for name, metric in task.metrics.items():
             found[f"the metric {name!r}"] = _digest([(metric.statistic, outputs, sample)])
@@ -112,13 +123,17 @@ class Shapes:
         return read
 
     @cached_property
+    def _model(self) -> Model:
+        return jax.eval_shape(self._program.task.init, self._context.key)
+
+    @cached_property
     def _received(self) -> tuple[Tree, Uploads, Upload]:
         return self.initial.server, self.uploads, self.upload
 
-    def _one_client(self, context: Context) -> _Values:
+    def _one_client(self, context: Context, model: Model | None = None) -> _Values:
         """One client's round without its steps, which leave the shapes of a carry as they are."""
         program, algorithm, client = self._program, self._program.algorithm, _any_client(context)
-        initial = server.initialize(program, context)
+        initial = server.initialize(program, context, model)
         down = algorithm.broadcast(initial.server, client)
         client, carries = replace(client, down=down, state=initial.client), [None]
         for pass_ in algorithm.passes:
@@ -131,7 +146,7 @@ class Shapes:
     def _hooks(self, cohort: int) -> Iterator[tuple[Any, ...]]:
         """Functions that call every hook, each with abstract arguments that end in a context."""
         algorithm, context, state = self._program.algorithm, self._context, self.initial.server
-        yield self._one_client, context
+        yield lambda model, context: self._one_client(context, model), self._model, context
         for position, route in enumerate(self._program.routes):
             yield self.costs.step(position, route.microbatch)
         yield partial(self.update, cohort), *self._received, context

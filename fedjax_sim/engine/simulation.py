@@ -151,6 +151,11 @@ class Simulation:
         return self.engine.program.routes[self.engine.program.main].batches
 
     @property
+    def shared_arrays(self) -> str:
+        """Whether the global model has "all" of the model's arrays, "some" or "none"."""
+        return self.engine.shapes.shared_arrays
+
+    @property
     def traced(self) -> tuple[str, ...]:
         """The names of the numbers that compiled rounds take as arguments."""
         return self.engine.program.traced
@@ -266,10 +271,14 @@ class Simulation:
             found = self._score_globally(state, source.fields, rows)
         return by_client.by_client(self.task, found, source, chosen, split)
 
-    def evaluate_server(self, state: State, test_set: str | None = None) -> Metrics:
+    def evaluate_server(
+        self, state: State, test_set: str | None = None, *, clients: ArrayLike | None = None
+    ) -> Metrics:
         """Scores the global model on the server's test set, as "global_test_accuracy" and so on.
 
         With the name of one of the data's `test_sets`, it scores that, as "NAME_test_accuracy".
+        Without a whole global model, a score is the mean over the own models of `clients`: by
+        default all that have training examples.
         """
         checks.check_concrete(self.engine, state, "evaluate_server")
         fields = self.data.server_test
@@ -278,10 +287,14 @@ class Simulation:
             fields = self.data.test_sets[test_set]
         if fields is None:
             raise UsageError("The data has no server-side test set.")
-        found = self._score_globally(state, fields, None)
-        return Metrics(
-            by_client.overall(self.task, found, f"{test_set or 'global'}_test"), {}, found
-        )
+        prefix = f"{test_set or 'global'}_test"
+        if self.shared_arrays == "all":
+            found = self._score_globally(state, fields, None)
+            return Metrics(by_client.overall(self.task, found, prefix), {}, found)
+        owners = by_client.scored_clients(self.data.splits["train"], clients, "train").tolist()
+        score, scalars = self.engine.global_scorer, self.stepper.scalars(state.round)
+        each = (score(self.model(state, owner), fields, scalars, None) for owner in owners)
+        return by_client.mean_over_models(self.task, each, prefix)
 
     def diagnose(self, state: State) -> Metrics:
         """The algorithm's own measurements of its server state, if it has any."""
@@ -290,7 +303,9 @@ class Simulation:
         return Metrics({name: np.asarray(value).item() for name, value in found.items()}, {})
 
     def model(self, state: State, client: int | None = None) -> Model:
-        """The global model, or the one that the client with this index is evaluated with."""
+        """The shared arrays, or the model that the client with this index is evaluated with."""
+        if client is None and self.shared_arrays == "none":
+            raise UsageError(f"{self.algorithm.name} has no global model. Name a client.")
         checks.check_own(self.engine, state)
         check_count("client", client, most=self.data.num_clients - 1)
         scalars = self.stepper.scalars(state.round)

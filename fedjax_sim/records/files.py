@@ -17,6 +17,7 @@ CONFIG = "config.json"
 SUMMARY = "summary.json"
 ROUNDS = "rounds.csv"
 CLIENTS = "clients"
+CODE = "code.json"
 PARAMS = "params.npz"
 INITIAL_PARAMS = "initial_params.npz"  # in a run with `init_from`
 PREPROCESSING = "preprocessing.json"

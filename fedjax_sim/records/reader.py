@@ -83,6 +83,11 @@ class RunFolder:
         return [name for name, value in self.settings.items() if _has_brackets(value)]
 
     @property
+    def shared_arrays(self) -> str:
+        """Whether params.npz has "all" of the model's arrays or "some", or there are "none"."""
+        return self.config.get("resolved", {}).get("shared_arrays", "all")
+
+    @property
     def status(self) -> str:
         """The status in the summary, or "unfinished" for a run that is going or was killed."""
         return self.summary.get("status", UNFINISHED)

@@ -6,6 +6,9 @@ from typing import Any
 # Keys of summary.json.
 CONSTANT_GUESS = "constant_guess"  # the scores of a constant guess, by the keys of the run's own
 WORSE_THAN_CONSTANT = "worse_than_constant"  # the keys of the scores that are clearly worse
+FEASIBLE = "feasible"  # 0 where a method with constraints has no model that meets them
+
+INITIAL_WEIGHTS = "the model's initialization"  # among the digests of code.json
 
 GLOBAL, PERSONAL = "global", "personal"
 
@@ -13,9 +16,11 @@ GLOBAL, PERSONAL = "global", "personal"
 _PERSONAL_IN_FORMAT_1 = {"ditto", "fedper", "local", "mocha", "tramark"}
 
 
-def scored_model(config: Mapping[str, Any]) -> str:
-    """PERSONAL if each client's examples are scored with a model of its own, and else GLOBAL."""
+def scored_model(config: Mapping[str, Any], *, on_server: bool = False) -> str:
+    """PERSONAL if the clients' own models are scored, on their examples or the server's."""
     resolved, settings = config.get("resolved", {}), config.get("settings", {})
+    if on_server:
+        return GLOBAL if resolved.get("shared_arrays", "all") == "all" else PERSONAL
     if (personal := resolved.get("personal_models")) is None:
         methods = str(resolved.get("algorithm") or settings.get("algorithm")).split("+")
         personal = settings.get("personal") or _PERSONAL_IN_FORMAT_1.intersection(methods)
@@ -39,6 +44,17 @@ def spread_covers(configs: Iterable[Mapping[str, Any]]) -> str:
     varied = ["cohorts and batches"] * seeds + [f"the {n}" for n, one in varies.items() if one]
     fixed = [f"one {name}" for name, one in varies.items() if one is False]
     return ", ".join(varied or ["nothing"]) + f", with {' and '.join(fixed)}" * bool(fixed)
+
+
+def is_infeasible(summary: Mapping[str, Any]) -> bool:
+    """Whether a run ends with a model that breaks its method's constraints."""
+    return summary.get(FEASIBLE) == 0
+
+
+def shortfalls(summary: Mapping[str, Any]) -> list[str]:
+    """Sentences' predicates that say what is wrong with a finished run's model."""
+    found = ["found no model within its budgets"] * is_infeasible(summary)
+    return found + list(filter(None, [worse_than_constant(summary)]))
 
 
 def worse_than_constant(summary: Mapping[str, Any]) -> str | None:

@@ -128,6 +128,11 @@ class Row:
         return sum(bool(trial.summary.get(resolved.WORSE_THAN_CONSTANT)) for trial in self.trials)
 
     @property
+    def infeasible(self) -> int:
+        """The number of seeds that found no model within their method's budgets."""
+        return sum(resolved.is_infeasible(trial.summary) for trial in self.trials)
+
+    @property
     def model(self) -> str:
         """Whose scores these are, "global" or "personal". Empty until a trial has started."""
         return next((resolved.scored_model(t.config) for t in self.trials if t.config), "")
@@ -139,9 +144,10 @@ class Row:
 
     @property
     def note(self) -> str:
-        """`at_edge`, `tie` and `worse_than_constant` in words."""
+        """`at_edge`, `tie`, `infeasible` and `worse_than_constant` in words."""
         notes = [f"at the grid's edge in {', '.join(self.at_edge)}"] * bool(self.at_edge)
         notes += [f"tie: {self.tie}"] * bool(self.tie)
+        notes += [f"{self.infeasible} of {self.seeds} beyond the budgets"] * bool(self.infeasible)
         worse = f"{self.worse_than_constant} of {self.seeds} worse than a constant guess"
         return "; ".join(notes + [worse] * bool(self.worse_than_constant))
 
@@ -218,7 +224,7 @@ class Sweep:
 
         def order(row: Row) -> tuple[bool, int, float]:
             mean = row.score(self.rank_by).mean
-            unranked = bool(row.diverged or row.unfinished) or math.isnan(mean)
+            unranked = bool(row.diverged or row.unfinished or row.infeasible) or math.isnan(mean)
             return unranked, row.diverged, math.inf if math.isnan(mean) else sign * mean
 
         rows.sort(key=order)

@@ -99,7 +99,7 @@ class RunWriter:
         with files.writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
             self._listing.withdraw()
-            for name in (files.SUMMARY, files.REPORT):
+            for name in (files.SUMMARY, files.REPORT, files.PARAMS):
                 (folder / name).unlink(missing_ok=True)
             versioned = {"format_version": files.CONFIG_VERSION, **config}
             files.write_json(folder / files.CONFIG, versioned)

@@ -11,7 +11,7 @@ from rich.table import Table
 
 from fedjax_sim.core.statistics import PERCENTILES
 from fedjax_sim.records.reader import RunFolder
-from fedjax_sim.records.resolved import PERSONAL, scored_model, worse_than_constant
+from fedjax_sim.records.resolved import PERSONAL, scored_model, shortfalls
 from fedjax_sim.records.scores import ScoreNames
 
 _WATCHED = ("train_loss", "test_accuracy", "finetuned_test_accuracy", "test_rmse")
@@ -108,7 +108,7 @@ def show_summary(summary: Mapping[str, Any]) -> None:
     }
     for name, text in lines.items():
         console.print(f"{name:{max(map(len, lines))}}  {text}")
-    if how := worse_than_constant(summary):
+    for how in shortfalls(summary):
         console.print(f"Warning: this run {how}.")
 
 

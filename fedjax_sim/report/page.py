@@ -10,7 +10,7 @@ import jinja2
 from matplotlib.ticker import EngFormatter
 
 import fedjax_sim
-from fedjax_sim.records.resolved import worse_than_constant
+from fedjax_sim.records.resolved import shortfalls
 from fedjax_sim.records.scores import is_percentage
 from fedjax_sim.records.sweeps import SEEDS
 from fedjax_sim.report import (
@@ -138,10 +138,10 @@ def _warnings(view: View) -> list[str]:
         f"The run {run.name} {how}."
         for result in view.results
         for run in result.series.runs
-        if (how := worse_than_constant(run.records.summary))
+        for how in shortfalls(run.records.summary)
     ]
     if len(worse) > _MOST_NOTES:
-        worse[_MOST_NOTES:] = [f"{len(worse) - _MOST_NOTES} more end worse than a constant guess."]
+        worse[_MOST_NOTES:] = [f"{len(worse) - _MOST_NOTES} more have such faults: see the runs."]
     return [*found, *worse, *(line for sweep in view.sweeps for line in sweep.edge_warnings)]
 
 

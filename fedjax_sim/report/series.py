@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from fedjax_sim.records import resolved
+from fedjax_sim.records import files, resolved
 from fedjax_sim.records.leaf_reader import LeafMetrics
-from fedjax_sim.records.reader import RunFolder
+from fedjax_sim.records.reader import RunFolder, read_json
 from fedjax_sim.records.scores import ScoreKey, ScoreNames, is_percentage
 from fedjax_sim.records.writer import BY_GROUP, FINETUNED, TRAINING
 
@@ -103,6 +103,27 @@ class Run:
         ).rename_columns([*columns, "value"])
         return table.filter(np.isfinite(table["value"].to_numpy()))
 
+    @cached_property
+    def code(self) -> Mapping[str, Any]:
+        """The content of code.json, which is empty for a run without code of the user's."""
+        path = self.records.folder / files.CODE
+        return read_json(path) if self.records.config and path.is_file() else {}
+
+    def may_share_code(self, other: "Run") -> bool:
+        """False if their hashes show other code. Initial weights may differ, as seeds' do.
+
+        A hash also depends on the environment and the data, so it says nothing where those differ.
+        """
+        mine, theirs = (
+            (run.code.get("environment"), run.records.config.get("data_fingerprint"))
+            for run in (self, other)
+        )
+        digests = other.code.get("digests", {})
+        return mine != theirs or all(
+            part == resolved.INITIAL_WEIGHTS or digests.get(part, digest) == digest
+            for part, digest in self.code.get("digests", {}).items()
+        )
+
     def _free_round_zero(self, costs: np.ndarray) -> np.ndarray:
         """Sets the costs of round 0 to zero: its row holds only the initial evaluation."""
         return np.where((self.rounds == 0) & np.isnan(costs), 0, costs)
@@ -153,9 +174,9 @@ class Series:
         prefix = self.parsed_key.prefix
         if prefix in (None, "train"):
             return []
-        if prefix in self.score_names.server_prefixes:
-            return [resolved.GLOBAL]
-        return sorted({resolved.scored_model(run.records.config) for run in self.runs})
+        on_server = prefix in self.score_names.server_prefixes
+        configs = (run.records.config for run in self.runs)
+        return sorted({resolved.scored_model(one, on_server=on_server) for one in configs})
 
     @property
     def is_finetuned(self) -> bool:

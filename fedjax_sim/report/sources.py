@@ -148,6 +148,7 @@ def _group_seeds(runs: Sequence[Run]) -> list[Series]:
     seen: Counter[Any] = Counter()
     data: dict[Any, dict[Any, None]] = {}
     paths: dict[Any, Any] = {}
+    versions: dict[Any, list[list[Run]]] = {}  # the runs of one setting, by their code
     shared = dict(
         zip(runs, with_same_names([comparable(run.records.config) for run in runs]), strict=True)
     )
@@ -159,10 +160,15 @@ def _group_seeds(runs: Sequence[Run]) -> list[Series]:
         key = grouping_key([settings or str(run.records.folder), examples and examples["shapes"]])
         seed, data_seed = map(with_client_settings(run.records.config).get, sweeps.SEEDS)
         # Settings do not describe objects from Python. So runs are not each other's seeds if
-        # their data differs under one data seed, or if they have the same seeds.
+        # their data differs under one data seed, or their code, or if they have the same seeds.
         fingerprints = data.setdefault((key, data_seed), {})
         fingerprints[own] = None
-        place = (key, list(fingerprints).index(own))
+        others = versions.setdefault(key, [])
+        version = next((one for one in others if all(map(run.may_share_code, one))), None)
+        if version is None:
+            others.append(version := [])
+        version.append(run)
+        place = (key, list(fingerprints).index(own), others.index(version))
         seen[place, seed, data_seed] += 1
         groups.setdefault((place, seen[place, seed, data_seed]), []).append(run)
     return _with_names([Series("", "", tuple(one), shared[one[0]]) for one in groups.values()])

@@ -126,8 +126,10 @@ def remarks(view: View) -> Iterator[str]:
 
 
 def spread_text(spread: Spread, key: ScoreKey) -> str:
-    """Such as "75.0 ± 7.1", or the mean alone for a single seed."""
-    return " ± ".join(style.number(part, key) for part in spread[: 1 + math.isfinite(spread.std)])
+    """Such as "75.0 ± 7.1", or the mean alone for a single seed or a constant cost."""
+    is_constant_cost = key.prefix is None and spread.std == 0
+    parts = spread if math.isfinite(spread.std) and not is_constant_cost else spread[:1]
+    return " ± ".join(style.number(part, key) for part in parts)
 
 
 def score_text(result: Result) -> str:

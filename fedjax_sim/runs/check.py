@@ -163,7 +163,9 @@ class _Trial:
         """Compiles the hooks that no round calls."""
         simulation = self._simulation
         initial = jax.eval_shape(simulation.task.init, jax.random.key(0))
-        check_same_shapes(f"{self._name}'s global model", initial, simulation.model(self._last))
+        client = None if simulation.shared_arrays == "all" else 0
+        what = f"{self._name}'s {'global' if client is None else 'client'} model"
+        check_same_shapes(what, initial, simulation.model(self._last, client))
         simulation.diagnose(self._last)
         if simulation.algorithm.client_model:
             simulation.evaluate(self._last, "train")

@@ -15,7 +15,7 @@ from fedjax_sim.engine.checks import check_kinds
 from fedjax_sim.engine.metrics import Metrics
 from fedjax_sim.engine.simulation import Simulation
 from fedjax_sim.engine.state.state import State
-from fedjax_sim.runs.sharpness import sharpness
+from fedjax_sim.runs.sharpness import check_global_model, sharpness
 
 __all__ = ["class_accuracy", "disparity", "forgetting", "sharpness"]
 
@@ -94,6 +94,8 @@ class Diagnostics:
         self._best: dict[str, np.ndarray] = {}  # by split, at any evaluation so far
         if self._by_class:
             _check_classifies(simulation.task, "Accuracy by class")
+        if "sharpness" in names:
+            check_global_model(simulation)
         if "disparity" in names:
             _check_classifies(simulation.task, "Disparity")
             if not simulation.task.metrics.keys() >= set(_GAPS):

@@ -36,12 +36,16 @@ class Scoring:
         splits = simulation.data.splits
         held_out = [split for split in ("val", "test") if len(splits.get(split, ()))]
         self._samples: dict[str, np.ndarray | None] = dict.fromkeys(held_out or ["train"])
+        self._owners: np.ndarray | None = None  # whose own models the server's test sets score
         if options.eval_clients is not None:
             # Drawn as the data's own choices are, so that runs of any seed score the same clients.
             generator = keys.generator(options.data_seed, 0, "evaluation")
             order = generator.permutation(simulation.data.num_clients)
-            for split in self._samples:
-                self._samples[split] = order[splits[split].sizes[order] > 0][: options.eval_clients]
+            first = {
+                split: order[splits[split].sizes[order] > 0][: options.eval_clients]
+                for split in ("train", *held_out)
+            }
+            self._samples, self._owners = {s: first[s] for s in self._samples}, first["train"]
         if self._finetuning:
             if not held_out:
                 raise UsageError("finetune_steps needs a val or test split to score. Set --split.")
@@ -57,11 +61,12 @@ class Scoring:
             if self._finetuning:
                 self._score(result, state, split, self._finetuning)
         if simulation.data.server_test is not None:
-            found = simulation.evaluate_server(state)
+            found = simulation.evaluate_server(state, clients=self._owners)
             result.scores.update(found, **self.diagnostics.of_evaluation(SERVER, found, SERVER))
             self._keep(result, scores.GLOBAL_TEST, simulation.data.server_test, found)
         for name, fields in simulation.data.test_sets.items():
-            result.scores.update(found := simulation.evaluate_server(state, name))
+            found = simulation.evaluate_server(state, name, clients=self._owners)
+            result.scores.update(found)
             self._keep(result, f"{name}_test", fields, found)
         result.scores.update(self.diagnostics.of_model(state))
         result.scores.update(simulation.diagnose(state))

@@ -69,7 +69,7 @@ class LoadedRun(RunFolder):
     """What `load_run` returns. Only clients' models, `evaluate`, and `state` need the run's data.
 
     A `client` is a client's id as text, or its index as a number. Without one, a method uses the
-    global model.
+    global model, and refuses to predict or score where that lacks the clients' own arrays.
 
     Attributes:
         config, summary: The content of config.json and summary.json.
@@ -117,10 +117,10 @@ class LoadedRun(RunFolder):
         if self._from_simulation:
             settings = self._config.settings()
             resuming.check_objects(self, describe(settings, simulation, None), advice)
-            check_code(self.folder, describe_code(settings, simulation), advice)
             for round in self._checkpoints.rounds()[-1:]:
                 progress = self._checkpoints.progress(round)
                 resuming.check_schedules(self, progress, simulation, advice)
+            check_code(self.folder, describe_code(settings, simulation), advice)
         return simulation
 
     @cached_property
@@ -142,7 +142,9 @@ class LoadedRun(RunFolder):
         check_count("client", client, most=len(ids) - 1)
         return self.simulation.model(self.state, client)
 
-    def evaluate(self, data: Any = None, **reading: Any) -> dict[str, Any]:
+    def evaluate(
+        self, data: Any = None, client: str | int | None = None, **reading: Any
+    ) -> dict[str, Any]:
         """Scores the checkpoint as the run did, by the names of the columns of rounds.csv.
 
         Args:
@@ -150,11 +152,12 @@ class LoadedRun(RunFolder):
                 "test_accuracy" and "test_accuracy_p10". A file or a folder is read as the training
                 data was, with the run's fitted preprocessing. It may also be a FederatedData. If
                 the data is split, only its test examples are scored.
+            client: Whose model is scored on that data.
             reading: Settings of `load_data` in which that file differs, such as `label_column`.
         """
         if data is None:
-            if reading:
-                raise UsageError(f"{next(iter(reading))} has no effect without new data.")
+            if reading or client is not None:
+                raise UsageError(f"{next(iter(reading), 'client')} has no effect without new data.")
             return Scoring(self._config.options, self.simulation)(self.state).scores
         own = {one.name for one in declared(DataConfig)} - {"data", "test_sets"}
         settings = {name: value for name, value in self.settings.items() if name in own}
@@ -163,7 +166,7 @@ class LoadedRun(RunFolder):
         self._check_token_ids(task, vocab_size(new))
         if "disparity" in RunOptions(diagnostics=self.settings.get("diagnostics")).diagnostic_names:
             task = make_task(task, new, metrics=disparity(new))
-        return score_model(task, self._global_model, new, self.precision)
+        return score_model(task, self._whole_model(client), new, self.precision)
 
     def predict(self, rows: Any, client: str | int | None = None) -> np.ndarray:
         """For each raw row, its most likely class by name where classes have names, or its value.
@@ -175,11 +178,16 @@ class LoadedRun(RunFolder):
                 text, a list of strings. Otherwise an array shaped like the `x` that was read.
             client: Whose model predicts.
         """
-        return self._predictor.predict(self.model(client), rows)
+        return self._predictor.predict(self._whole_model(client), rows)
 
     def probabilities(self, rows: Any, client: str | int | None = None) -> np.ndarray:
         """For each raw row, the probability of each class, [rows, classes]."""
-        return self._predictor.probabilities(self.model(client), rows)
+        return self._predictor.probabilities(self._whole_model(client), rows)
+
+    def _whole_model(self, client: str | int | None) -> Model:
+        if client is None and self.shared_arrays == "some":
+            raise UsageError(f"Part of the model of {self.folder} is each client's. Name a client.")
+        return self.model(client)
 
     def _build(self) -> Simulation:
         data, made_in_python = self._given.get("data"), "data" in self.objects
@@ -219,11 +227,15 @@ class LoadedRun(RunFolder):
 
     @cached_property
     def _global_model(self) -> Model:
+        if self.shared_arrays == "none":
+            raise UsageError(f"{self.folder} has no global model, only clients'. Name a client.")
         if self.round is None:
             raise UsageError(f"{self.folder} has saved no model yet.")
         final = self.round == self.summary.get("rounds")
         folder = self.folder if final else self._checkpoints.path(self.round)
-        return read_model(folder / files.PARAMS, self._predictor.task)
+        return read_model(
+            folder / files.PARAMS, self._predictor.task, whole=self.shared_arrays == "all"
+        )
 
     @cached_property
     def _reference(self) -> FederatedData:

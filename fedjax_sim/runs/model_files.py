@@ -16,8 +16,8 @@ def arrays_of(model: Model) -> dict[str, np.ndarray]:
     return jax.device_get(model.params | model.buffers)
 
 
-def read_model(path: Path, task: Task, *, exact: bool = True) -> Model:
-    """The model in a file, which must have the task's arrays, and if `exact` no others."""
+def read_model(path: Path, task: Task, *, exact: bool = True, whole: bool = True) -> Model:
+    """The model in a file: if `whole` with all the task's arrays, and if `exact` no others."""
     try:
         with path.open("rb") as stream:
             archive = np.lib.npyio.NpzFile(stream, allow_pickle=False)
@@ -26,6 +26,8 @@ def read_model(path: Path, task: Task, *, exact: bool = True) -> Model:
         raise UsageError(f"Cannot read {path} as an .npz file: {error}.") from error
     integrity.warn_if_changed(path)  # the archive's own checksums cover only its arrays
     template = jax.eval_shape(task.init, jax.random.key(0))
+    if not whole:
+        template = Model(*({k: v for k, v in one.items() if k in saved} for one in template))
     needed, held = (
         {name: list(leaf.shape) for name, leaf in arrays.items()}
         for arrays in (template.params | template.buffers, saved)

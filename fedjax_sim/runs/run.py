@@ -7,6 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from fedjax_sim.core import trees
 from fedjax_sim.core.errors import DivergedError, UsageError, check_kind
 from fedjax_sim.engine.backend import hosts
@@ -22,7 +24,7 @@ from fedjax_sim.runs import constant_guess, interrupts
 from fedjax_sim.runs.evaluation import Scoring
 from fedjax_sim.runs.folder import resuming
 from fedjax_sim.runs.folder.checkpoints import Checkpoints
-from fedjax_sim.runs.folder.code import CODE, check_code, describe_code
+from fedjax_sim.runs.folder.code import check_code, describe_code
 from fedjax_sim.runs.folder.description import describe, hparams_after
 from fedjax_sim.runs.folder.disk_space import check_space
 from fedjax_sim.runs.folder.dp_secret import use_folders_secret
@@ -169,7 +171,6 @@ class Run:
         self._description["defaults"] = dict(earlier.defaults)
         resuming.check_settings(earlier, self._description["settings"])
         resuming.check_simulation(earlier, self._description)
-        check_code(earlier.folder, self._code, "Choose another out, or undo the change.")
         if resuming.has_ended(earlier, self.options.rounds):
             if (last := earlier.summary["rounds"]) in self._checkpoints.rounds():
                 resuming.check_schedules(earlier, self._checkpoints.progress(last), self.simulation)
@@ -178,6 +179,7 @@ class Run:
         elif progress := resuming.last_progress(earlier, self.options.rounds):
             resuming.check_schedules(earlier, progress, self.simulation)
             self._progress, self._resumes = progress, True
+        check_code(earlier.folder, self._code, "Choose another out, or undo the change.")
 
     def _take_folder(self, held: ExitStack) -> None:
         options, simulation, writes = self.options, self.simulation, hosts.is_writer()
@@ -212,7 +214,7 @@ class Run:
                 self._saver = held.enter_context(closing(saver))
                 if self._code is not None:
                     with files.writing(self.folder):
-                        files.write_json(self.folder / CODE, self._code)
+                        files.write_json(self.folder / files.CODE, self._code)
                 if self._initial is not None:
                     saver.keep_initial(self._initial)
                 saver.prune(self.state, self._progress)
@@ -263,7 +265,7 @@ class Run:
         simulation, key = self.simulation, self.options.keep_best
         costs = simulation.costs() if status == "finished" else {}
         guess = self._against_constant_guess() if status == "finished" else {}
-        num_params = trees.size(simulation.model(self.state).params)
+        num_params = trees.size(jax.eval_shape(simulation.task.init, jax.random.key(0)).params)
         progress, positive = self._settled(), self._description["resolved"]["positive_label"]
         best = {"best_round": progress.best_round, f"best_{key}": progress.best_score}
         if guarantee := simulation.algorithm.guarantee:

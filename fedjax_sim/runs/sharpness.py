@@ -43,6 +43,8 @@ def sharpness(
     check_kind("simulation", simulation, Simulation, "a Simulation")
     check_count("examples", examples, least=1)
     check_count("client", client, most=simulation.data.num_clients - 1)
+    if client is None:
+        check_global_model(simulation)
     data, train = simulation.data, simulation.data.splits["train"]
     first, last = (0, len(train)) if client is None else train.offsets[client : client + 2]
     if first == last:
@@ -70,6 +72,15 @@ def sharpness(
 
     vector = {k: generator.standard_normal(v.shape, np.float32) for k, v in model.params.items()}
     return _largest_eigenvalue(hessian_times, jax.device_put(vector))
+
+
+def check_global_model(simulation: Simulation) -> None:
+    """Refuses to measure a global model that lacks arrays."""
+    if simulation.shared_arrays != "all":
+        raise UsageError(
+            f"{simulation.algorithm.name} has no whole global model whose sharpness to measure. "
+            "Measure a client's own with diagnostics.sharpness(sim, state, client=...)."
+        )
 
 
 def _add_product(

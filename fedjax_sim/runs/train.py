@@ -8,7 +8,7 @@ from typing import Any
 from fedjax_sim.core.errors import UsageError, check_choice
 from fedjax_sim.engine.backend import hosts
 from fedjax_sim.engine.simulation import Simulation
-from fedjax_sim.records.resolved import worse_than_constant
+from fedjax_sim.records.resolved import shortfalls
 from fedjax_sim.runs.folder import resuming
 from fedjax_sim.runs.run import Callback, Run
 from fedjax_sim.runs.settings.build import make_simulation, settings_of, with_training_defaults
@@ -77,6 +77,6 @@ def make_run(config: RunConfig) -> Run:
 
 def _execute(run: Run, callback: Callback | None) -> dict[str, Any]:
     summary = run.execute(callback)
-    if (how := worse_than_constant(summary)) and hosts.is_writer():
+    for how in shortfalls(summary) if hosts.is_writer() else ():
         logging.getLogger(__name__).warning(f"The run in {run.folder} {how}.")
     return summary

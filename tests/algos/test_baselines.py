@@ -30,7 +30,7 @@ EVERYTHING = [0, sum(SIZES)]
 
 
 def initial(sim):
-    return matrix(sim.model(sim.init()).params)
+    return matrix(sim.model(sim.init(), 0).params)
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_local_chooses_each_clients_rate_on_its_validation_examples_and_sends_no
     sim = simulate(fs.local(rates=rates), training=training, clients_per_round=3)
     state, history = run(sim, 3)
     assert all(m["bytes_up"] == m["bytes_down"] == 0 for m in history)
-    assert np.array_equal(matrix(sim.model(state).params), initial(sim))
+    assert sim.shared_arrays == "none"
     winners, seen = {}, loops.visitors(sim, 3)
     for i in range(len(SIZES)):
         stream = [b for t in range(3) if i in sim.plan(t).clients for b in batches(sim, t, i)]

@@ -12,6 +12,9 @@ from scipy.special import expit, logsumexp, softmax
 import fedjax_sim as fs
 from fedjax_sim.algos.fcfl import fcfl
 from fedjax_sim.algos.fcfl_directions import min_max_weight, pareto_weights, smooth_max_weights
+from fedjax_sim.records.migration import migrated
+from fedjax_sim.runs.settings.build import make_simulation
+from fedjax_sim.runs.settings.config import RunConfig
 from tests.support import assert_close, matrix, run, simulate
 
 SIZES, FEATURES = (24, 40, 300), 4  # the last client needs several microbatches
@@ -179,6 +182,31 @@ def test_without_a_budget_stage_1_follows_the_worst_loss():
     assert_close(matrix(sim.model(run(sim, 1)[0]).params)[:, 0], expected)
 
 
+def test_a_run_ends_within_its_budget_or_says_that_no_model_was(tmp_path, caplog):
+    sim = simulation(fcfl(eps=0.2), training=fs.Training(client_lr=1.0))
+    start = {"head/kernel": np.zeros((FEATURES, 1)), "head/bias": np.zeros(1)}
+    summary = fs.train(sim, rounds=2, init_from=fs.Model(start, {}), out=tmp_path / "fair")
+    run = fs.load_run(tmp_path / "fair", simulation=sim)
+    assert run.rounds()["max_budget_excess"][-1].as_py() > 0  # training has left the budget
+    w = matrix(run.model().params)[:, 0]
+    assert summary["feasible"] == 1 and max(by_hand(w, i, "dp")[1] for i in range(3)) <= 0.2
+    assert "budgets" not in caplog.text
+
+    start["head/kernel"] = np.eye(FEATURES, 1) * 9
+    summary = fs.train(sim, rounds=2, init_from=fs.Model(start, {}), out=tmp_path / "unfair")
+    assert summary["feasible"] == 0 and "no model within its budgets" in caplog.text
+
+
+def test_a_folder_of_format_1_keeps_its_last_model():
+    defaults = migrated({"settings": {"dataset": "adult"}}, {})["defaults"]
+    config = RunConfig.from_settings({"data": federation(), "task": "binary", "algorithm": "fcfl"})
+    sim = make_simulation(config.with_defaults(defaults))
+    state = sim.init()
+    state.server.kept["head/bias"] += 1
+    state = replace(state, server=state.server._replace(kept_round=jnp.array(0)))
+    assert_close(sim.model(state).params, state.server.params, 0)
+
+
 def with_fields(change):
     train = federation().splits["train"]
     return replace(
@@ -224,7 +252,7 @@ def test_wrong_settings_are_refused():
 @pytest.mark.slow
 def test_on_adult_it_matches_the_official_accuracies_within_its_budget(real_data):
     data = fs.load_data("adult", real_data / "adult", variant="fcfl", sensitive_column="race")
-    sim = simulation(fcfl(eps=0.05, keep_feasible=True), data, fs.Training(client_lr=0.03))
+    sim = simulation(fcfl(eps=0.05), data, fs.Training(client_lr=0.03))
     state, _ = run(sim, 2300)
     assert sim.evaluate(state).by_client["accuracy"] == pytest.approx([0.729, 0.820], abs=0.02)
     w = matrix(sim.model(state).params)[:, 0]

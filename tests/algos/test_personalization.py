@@ -28,7 +28,7 @@ def assert_evaluated_with(sim, state, models):
 
 def test_fedper_keeps_its_personal_arrays_off_the_wire_and_new_clients_have_the_initial_ones():
     sim = simulate(fs.fedper(personal="bias"), clients_per_round=3)
-    first, biases = matrix(sim.model(sim.init()).params)[-1], {}
+    first, biases = matrix(sim.model(sim.init(), 0).params)[-1], {}
 
     def own(w, i):
         return np.vstack([w[:-1], biases.get(i, first)])
@@ -38,7 +38,11 @@ def test_fedper_keeps_its_personal_arrays_off_the_wire_and_new_clients_have_the_
         biases[i] = y[-1]
         return np.vstack([y[:-1], first])
 
-    state, w, history = follow(sim, train, rounds=3)
+    def read(shared):
+        assert list(shared) == ["head/kernel"]
+        return matrix(shared | {"head/bias": first})
+
+    state, w, history = follow(sim, train, read=read, rounds=3)
     assert biases.keys() == loops.visitors(sim, 3)
     assert history[0]["bytes_up"] == history[0]["bytes_down"] == 3 * 18 * 4
     assert_evaluated_with(sim, state, [own(w, i) for i in range(len(SIZES))])

@@ -94,7 +94,8 @@ def test_every_clients_model_matches_a_numpy_loop_under_partial_participation():
                     velocity = (round % 2) * velocity + mask * found
                     theta[i] -= 0.05 * velocity
         assert_close(models(sim, states[round + 1]), theta)
-        assert_close(matrix(sim.model(states[round + 1]).params), theta.mean(axis=0))
+    with pytest.raises(fs.UsageError, match="tramark has no global model"):
+        sim.model(states[-1])
 
 
 def test_warm_up_is_fedavg_and_the_first_injection_changes_nothing_outside_the_region():

@@ -96,13 +96,13 @@ def test_a_tie_is_reported_and_moved_files_can_be_named(folder, tmp_path, capsys
 def test_a_suspect_that_is_no_model_of_the_run_is_refused(
     folder, tmp_path, capsys, change, message
 ):
-    np.savez(tmp_path / "suspect.npz", **{**np.load(folder / "run/params.npz"), **change})
+    np.savez(tmp_path / "suspect.npz", **{**np.load(folder / "run/client_params/0.npz"), **change})
     status, said = trace(capsys, folder / "run", tmp_path / "suspect.npz")
     assert status == 2 and message in said
 
 
 def test_a_wrong_file_run_or_data_is_refused(folder, tmp_path, capsys):
-    run, suspect = folder / "run", folder / "run/params.npz"
+    run, suspect = folder / "run", folder / "run/client_params/0.npz"
     assert execute(["trace", f"--run={run}"]) == 2
     assert "not a zip file" in trace(capsys, run, run / "config.json")[1]
     assert "is not a run folder" in trace(capsys, tmp_path, suspect)[1]
@@ -136,7 +136,7 @@ def test_a_changed_trigger_file_is_refused(folder, tmp_path, capsys, prefix, set
     assert f"{sets}_fingerprint in constants was" in capsys.readouterr().err
     with pytest.raises(fs.UsageError, match=f"{sets}_fingerprint in constants was"):
         fs.load_run(tmp_path / "run").evaluate()
-    said = trace(capsys, tmp_path / "run", tmp_path / "run/params.npz")[1]
+    said = trace(capsys, tmp_path / "run", tmp_path / "run/client_params/0.npz")[1]
     assert ("triggers are not those of" in said) == (sets == "verification")
 
 

@@ -76,7 +76,7 @@ def test_local_batch_norm_stays_on_the_client_and_costs_no_bytes():
     sim = simulate(fs.fedper(personal="norm"), data, fs.make_task(NnxNormed, data))
     state, (metrics,) = run(sim, 1)
     assert metrics["bytes_up"] == metrics["bytes_down"] == 3 * 4 * (6 * 5 + 5 * 3 + 3)
-    assert not sim.model(state).buffers["norm/mean"].any()
+    assert not sim.model(state).buffers
     assert not np.allclose(*(sim.model(state, client).buffers["norm/mean"] for client in (0, 1)))
 
 

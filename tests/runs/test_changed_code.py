@@ -24,18 +24,30 @@ def net(spec, rngs):
 def loss(outputs, examples):
     return 2 * optax.softmax_cross_entropy_with_integer_labels(outputs, examples.y)
 
-metrics = {"top": fs.Metric.of_means(lambda outputs, examples: outputs.max(axis=1))}
+metrics = {"top": fs.Metric.of_means(lambda outputs, examples: outputs.max(axis=1), lambda m: 7*m)}
+
+FIRST, calls = 1, []
+
+def sampler(generator, sizes, count):
+    calls.append(count)
+    return np.arange(FIRST, 4)
+
+def rate(round):
+    return 0.25 if round < 9 else 0.75
 
 def algo():
     return fs.compose(fs.Part(name="mine", correction=lambda p, local: fs.trees.scale(PULL, p)))
 """
 NAMES = {"model": "net", "loss": "loss", "metrics": "metrics", "algorithm": "algo"}
+NAMES |= {"sampler": "sampler", "client_lr": "rate"}
 
 
-def train(source, out, rounds=0):
+def train(source, out, rounds=0, **settings):
     exec(source, names := {})
     given = {setting: names[name] for setting, name in NAMES.items()}
-    return fs.train(data=federation(), rounds=rounds, out=out, **given)
+    summary = fs.train(data=federation(), rounds=rounds, out=out, **given, **settings)
+    assert len(names["calls"]) <= rounds  # a sampler may keep state, so hashing must not call it
+    return summary
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +63,10 @@ def folder(tmp_path_factory):
         ("return 2 *", "return 3 *", "the loss"),
         ("outputs.max", "outputs.min", "the metric 'top'"),
         ("0.1", "0.2", "the algorithm"),
+        ("jnp.zeros", "jnp.ones", "the model's initialization"),
+        ("7*m", "7+m", "the metric 'top'"),
+        ("calls = 1", "calls = 2", "the sampler"),
+        ("0.75", "0.85", "the schedule of client_lr"),
     ],
 )
 def test_an_edit_is_refused_and_named(folder, old, new, part):
@@ -61,9 +77,18 @@ def test_an_edit_is_refused_and_named(folder, old, new, part):
 
 def test_comments_names_and_an_upgrade_are_no_change(folder, monkeypatch):
     assert train("# new\n" + SOURCE.replace("PULL", "STRENGTH"), folder)["status"] == "finished"
+    renamed = SOURCE.replace("FIRST", "START").replace("[]", "[3][:0]")
+    assert train(renamed, folder)["status"] == "finished"
     monkeypatch.setattr(code, "versions", lambda: {"jax": "later"})
     monkeypatch.setattr("fedjax_sim.engine.shapes._digest", lambda *calls: "as that traces it")
     assert train(SOURCE, folder)["status"] == "finished"
+
+
+def test_a_report_joins_other_initial_weights_as_seeds_and_keeps_other_code_apart(folder, tmp_path):
+    train(SOURCE.replace("jnp.zeros", "jnp.ones"), tmp_path / "weights", seed=1)
+    train(SOURCE.replace("0.1", "0.2"), tmp_path / "edited", seed=2)
+    report = fs.Report(folder, tmp_path / "weights", tmp_path / "edited")
+    assert report.results["seeds"].to_pylist() == [2, 1]
 
 
 DIGESTS = """

@@ -101,4 +101,7 @@ def test_a_folder_of_format_1_keeps_the_rates_that_its_optimizers_had(tmp_path):
     rates = [(one.config.training.client_lr, one.config.training.server_lr) for one in trials]
     assert rates == [(0.1, 0.01), (0.1, 1)]
     # As release 0.1.0 names them.
-    assert [one.trial.folder.name for one in trials] == ['FedAdam_a3bb0d005a_seed-0', 'adaptive_07d971168b_seed-0']
+    assert [one.trial.folder.name for one in trials] == [
+        "FedAdam_a3bb0d005a_seed-0",
+        "adaptive_07d971168b_seed-0",
+    ]

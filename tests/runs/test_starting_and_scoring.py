@@ -26,9 +26,9 @@ def table(path, rows, shift=0.0, seed=0):
 def test_a_run_from_another_runs_model_resumes_and_loads_without_it(tmp_path):
     """A client keeps its personal arrays as they started until it first trains."""
     sim = support.simulate(fs.fedper(personal="bias"), clients_per_round=1)
-    fs.train(sim, rounds=2, out=tmp_path / "first")
-    start = fs.load_run(tmp_path / "first", simulation=sim).model()
-    start.params["head/bias"] += 1  # which training has left as the seed drew it
+    fs.train(first := support.simulate(fs.fedavg()), rounds=2, out=tmp_path / "first")
+    start = fs.load_run(tmp_path / "first", simulation=first).model()
+    start.params["head/bias"] += 1
     np.savez(tmp_path / "first" / "params.npz", **start.params)
     fs.train(sim, rounds=3, init_from=tmp_path / "first" / "params.npz", out=tmp_path / "whole")
     state = sim.init(start)
@@ -37,7 +37,7 @@ def test_a_run_from_another_runs_model_resumes_and_loads_without_it(tmp_path):
 
     again = {"init_from": tmp_path / "first", "out": tmp_path / "halves", "eval_every": 0}
     fs.train(sim, rounds=1, **again)
-    for other in (None, sim.model(state)):
+    for other in (None, sim.model(state, 0)):
         with pytest.raises(fs.UsageError, match="started from another model"):
             fs.train(sim, rounds=3, **again | {"init_from": other})
     shutil.rmtree(tmp_path / "first")

@@ -98,7 +98,7 @@ def compose(*parts: Part) -> Algorithm:
         passes=tuple(passes),
         end=hooks.end,
         update=hooks.update,
-        global_model=lambda server, context: server.model,
+        global_model=lambda server, context: hooks.subset(server.model, personal=False),
         client_model=hooks.client_model if hooks.personal or own_models else None,
         hparams=combining.hparams(parts),
         hparam_checks=combining.hparam_checks(parts),

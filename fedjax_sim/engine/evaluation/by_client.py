@@ -1,6 +1,6 @@
 """Scores each client with a model of its own, and sums any scores up by client."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -56,12 +56,11 @@ class ClientScorer:
         """The statistics of the chosen clients' examples, client after client."""
         program, runner = self.program, self._runner
 
-        def one_example(server: Tree) -> Tree:
+        def one_example() -> Tree:
             context = program.context(scalars)
-            model = program.algorithm.global_model(server, context)
-            return score(program.task, model, context.sample)
+            return score(program.task, program.task.init(context.key), context.sample)
 
-        shapes = jax.eval_shape(one_example, state.server)
+        shapes = jax.eval_shape(one_example)
         blank = {name: np.zeros(one.shape, one.dtype) for name, one in shapes.items()}
         wanted = self._split.rows(chosen)
         found = {k: np.empty((len(wanted), *v.shape[1:]), v.dtype) for k, v in blank.items()}
@@ -172,6 +171,16 @@ def overall(task: Task, found: Statistics, prefix: str) -> dict[str, float]:
         )
         for name in task.metrics
     }
+
+
+def mean_over_models(task: Task, several: Iterable[Statistics], prefix: str) -> Metrics:
+    """The mean of several models' scores on the same examples, and of each example's statistics."""
+    scores, totals = [], dict[str, Any]()
+    for found in several:
+        scores.append(overall(task, found, prefix))
+        totals = {name: np.add(totals.get(name, 0.0), found[name]) for name in found}
+    means = {key: float(np.mean([one[key] for one in scores])) for key in scores[0]}
+    return Metrics(means, {}, {name: total / len(scores) for name, total in totals.items()})
 
 
 def by_client(

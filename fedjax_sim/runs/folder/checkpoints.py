@@ -54,7 +54,8 @@ class Checkpoints:
         with files.writing(self._run), self._draft() as draft:
             draft.mkdir(parents=True)
             serialization.save(state, draft)
-            write_arrays(draft / files.PARAMS, arrays_of(simulation.model(state)))
+            if simulation.shared_arrays != "none":
+                write_arrays(draft / files.PARAMS, arrays_of(simulation.model(state)))
             progress.write(draft / _PROGRESS)
             checksums.write_for_all(draft)
             files.sync(draft)

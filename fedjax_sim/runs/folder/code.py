@@ -3,6 +3,7 @@
 A trace holds the closures, constants and helpers that matter, and no comments or names of
 variables. It also depends on the libraries and the processor, so hashes are compared only where
 those are the same. An upgrade, or a move to another machine, therefore never stops a resume.
+Code that runs on the host has no trace, and is hashed by its bytecode.
 """
 
 import hashlib
@@ -18,11 +19,11 @@ import numpy as np
 import fedjax_sim
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.engine.simulation import Simulation
+from fedjax_sim.records.files import CODE
 from fedjax_sim.records.reader import read_json
+from fedjax_sim.runs.folder.bytecode import bytecode_digest
 from fedjax_sim.runs.folder.description import versions
 from fedjax_sim.runs.settings.recording import holds_object
-
-CODE = "code.json"
 
 _FUNCTIONS = (
     "model",
@@ -32,6 +33,10 @@ _FUNCTIONS = (
     "client_optimizer",
     "server_optimizer",
     "augment",
+    "sampler",
+    "client_lr",
+    "server_lr",
+    "hparams",
 )
 
 
@@ -45,7 +50,7 @@ def describe_code(settings: Mapping[str, Any], simulation: Simulation) -> dict[s
     environment = json.dumps([versions(), _own_source(), device, processor, options])
     return {
         "environment": hashlib.sha256(environment.encode()).hexdigest()[:16],
-        "digests": simulation.engine.digests,
+        "digests": simulation.engine.digests | _host_digests(simulation),
     }
 
 
@@ -63,6 +68,18 @@ def check_code(folder: Path, now: Mapping[str, Any] | None, advice: str) -> None
                 f"{folder} holds a run with other code: {part} has changed. {advice} If the change "
                 f"cannot affect the results, delete its {CODE}."
             )
+
+
+def _host_digests(simulation: Simulation) -> dict[str, str]:
+    algorithm, training = simulation.algorithm, simulation.training
+    rates = {"client_lr": training.client_lr, "server_lr": training.server_lr, **algorithm.hparams}
+    functions = {
+        "the sampler": simulation.sampler or algorithm.sampler,
+        "the algorithm's revise_plan": algorithm.revise_plan,
+        **{f"the schedule of {name}": rate for name, rate in rates.items()},
+        **{f"the metric {k!r}, on the host,": v.value for k, v in simulation.task.metrics.items()},
+    }
+    return {part: bytecode_digest(one) for part, one in functions.items() if callable(one)}
 
 
 @cache

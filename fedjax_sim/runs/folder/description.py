@@ -21,7 +21,7 @@ from fedjax_sim.data.preprocessing import Preprocessing
 from fedjax_sim.engine.scalars import hparams_at
 from fedjax_sim.engine.simulation import Simulation
 from fedjax_sim.runs.model_files import fingerprint
-from fedjax_sim.runs.settings.recording import holds_object
+from fedjax_sim.runs.settings.recording import holds_object, recorded
 from fedjax_sim.runs.tasks import vocab_size
 
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy", "orbax-checkpoint")
@@ -40,7 +40,9 @@ def describe(
     fitted = preprocessing_of(simulation)
     from_data = settings["client_lr"] is None
     return {
-        "settings": {**settings, "client_lr": training.client_lr} if from_data else dict(settings),
+        "settings": {**settings, "client_lr": recorded(training.client_lr)}
+        if from_data
+        else dict(settings),
         "defaults": {},
         "objects": [name for name, value in settings.items() if holds_object(value)],
         "resolved": {
@@ -68,6 +70,7 @@ def describe(
             "test_sets": list(data.test_sets),
             "client_settings": dict(data.client_settings),
             "personal_models": simulation.algorithm.client_model is not None,
+            "shared_arrays": simulation.shared_arrays,
             "seed_draws_model": initial is None and _draws_from_key(simulation.task),
             "test_set_paths": {name: _absolute(path) for name, path in test_files.items()},
         },

@@ -63,6 +63,11 @@ def _check_coding(run: Path, file: Path, own: Preprocessing) -> None:
 
 def _latest_params(run: RunFolder) -> Path:
     """The file of a run's final model, or of its last checkpoint's if it has not ended."""
+    if run.shared_arrays != "all":
+        raise UsageError(
+            f"init_from: {run.folder} has no whole global model. From Python, give a client's as "
+            "init_from=load_run(folder).model(client)."
+        )
     checkpoints = Checkpoints(run.folder)
     if run.summary:
         return run.folder / files.PARAMS

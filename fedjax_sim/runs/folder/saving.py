@@ -125,7 +125,8 @@ class Saver:
         """Saves the state and the models that the server holds, and last of all the summary."""
         simulation = self._simulation
         self.checkpoint(state, progress)
-        self.writer.write_params(arrays_of(simulation.model(state)))
+        if simulation.shared_arrays != "none":
+            self.writer.write_params(arrays_of(simulation.model(state)))
         # A model that is made from a client's own state never reaches the server.
         personal = simulation.algorithm.client_model is not None
         if personal and not jax.tree.leaves(simulation.client_state(state, 0)):

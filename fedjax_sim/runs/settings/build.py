@@ -74,7 +74,9 @@ def make_variant(config: RunConfig, base: Simulation) -> Simulation:
     return variant
 
 
-def with_training_defaults(config: RunConfig, earlier: Mapping[str, Any] | None = None) -> RunConfig:
+def with_training_defaults(
+    config: RunConfig, earlier: Mapping[str, Any] | None = None
+) -> RunConfig:
     """The settings with the defaults of training written out, as a run folder records them.
 
     Those are the algorithm's, then the rates among a migrated sweep's `earlier` defaults, then the

@@ -44,7 +44,7 @@ def examine(
 
     Args:
         run: The run's folder.
-        suspect: An .npz file laid out like the run's params.npz.
+        suspect: An .npz file laid out like those in the run's client_params/.
         data, triggers: Where the run's data and triggers are now, if they have moved.
     """
     recorded = _read_config(run)
