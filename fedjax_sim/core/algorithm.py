@@ -23,6 +23,7 @@ import numpy as np
 
 from fedjax_sim.core import keys, trees
 from fedjax_sim.core.errors import UsageError, check_kind
+from fedjax_sim.core.hooks import check_hooks
 from fedjax_sim.core.hparams import Check, check_changes, check_defaults, check_hparams
 from fedjax_sim.core.plan import Plan, Sampler, uniform
 from fedjax_sim.core.schedules import Schedule
@@ -32,6 +33,20 @@ from fedjax_sim.core.training import Batches, Training
 from fedjax_sim.core.trees import Scalar, Tree
 
 TRAIN = "train"
+_ARGUMENTS = {
+    "init_server": "model, context",
+    "init_client": "model, context",
+    "init_example": "context",
+    "broadcast": "server, client",
+    "end": "carry, client",
+    "receive": "message, client",
+    "update": "server, uploads, context",
+    "global_model": "server, context",
+    "client_model": "server, client",
+    "diagnose": "server, context",
+    "revise_plan": "plan, generator",
+    "check_client": "name, examples",
+}
 
 
 class Population(NamedTuple):
@@ -97,6 +112,10 @@ class Pass:
     batches: Batches | Callable[[Training], Batches] | None = None
     per_example: bool = False
     diagnostic: bool = False
+
+    def __post_init__(self) -> None:
+        arguments = {"begin": "carry, client", "step": "carry, batch, client"}
+        check_hooks(f"the pass {self.name!r}", self, arguments)
 
 
 class Upload(NamedTuple):
@@ -247,6 +266,7 @@ class Algorithm:
                 object.__setattr__(self, name, MappingProxyType(dict(given)))
         check_hparams(self.hparams, self.hparam_checks)
         check_defaults(self.defaults)
+        check_hooks(self.name, self, _ARGUMENTS)
         for name, value in self.constants.items():
             if not isinstance(value, Real | str):
                 raise UsageError(f"The constant {name!r} must be a number or text, not {value!r}.")

@@ -140,3 +140,13 @@ def test_unknown_names_and_values_that_are_no_numbers_are_refused():
         fs.compose(fs.Part(name="mine", hparams={"decay": 1.0})).with_hparams(decay="fast")
     with pytest.raises(fs.UsageError, match="lambda is given twice"):
         fs.ditto().with_hparams(lambda_=1.0, **{"lambda": 2.0})
+
+
+def test_a_hook_with_the_wrong_arguments_or_an_undeclared_hyperparameter_is_named():
+    with pytest.raises(fs.UsageError, match=r"correction of mine .* of \(params, local\)"):
+        fs.Part(name="mine", correction=lambda params: params)
+    with pytest.raises(fs.UsageError, match=r"update of fedavg .* \(server, uploads, context\)"):
+        replace(fs.fedavg(), update=lambda server, uploads: server)
+    part = fs.Part(name="mine", hparams={"mu": 1}, weight=lambda local: local.hparams["nu"])
+    with pytest.raises(fs.UsageError, match=r"^A hook reads hparams\['nu'\].* mu"):
+        simulate(fs.compose(part))

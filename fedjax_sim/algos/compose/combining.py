@@ -9,6 +9,7 @@ import jax
 from fedjax_sim.algos.compose.part import EXCLUSIVE_HOOKS, Part
 from fedjax_sim.core.algorithm import Context
 from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.hooks import Hparams
 from fedjax_sim.core.hparams import Check
 from fedjax_sim.core.schedules import Schedule
 
@@ -70,7 +71,8 @@ def hparams_for(
 ) -> dict[str, jax.Array]:
     """A round's values, with `part`'s own under their plain names and every part's in full."""
     full = {f"{p.name}.{name}": values[_label(p, name, parts)] for p in parts for name in p.hparams}
-    return {**values, **full} | {name: full[f"{part.name}.{name}"] for name in part.hparams}
+    own = {name: full[f"{part.name}.{name}"] for name in part.hparams}
+    return Hparams({**values, **full, **own})
 
 
 def _label(part: Part, name: str, parts: Sequence[Part]) -> str:

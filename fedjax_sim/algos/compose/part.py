@@ -10,6 +10,7 @@ import optax
 from fedjax_sim.core.algorithm import Client, Context, Each, Uploads
 from fedjax_sim.core.batch import Batch, Gradient
 from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.hooks import check_hooks
 from fedjax_sim.core.hparams import Check
 from fedjax_sim.core.plan import Sampler
 from fedjax_sim.core.schedules import Schedule
@@ -108,6 +109,31 @@ class Part:
     client_model: Callable[[Model, Tree], Model] | None = None
     sampler: Sampler | None = None
 
+    def __post_init__(self) -> None:
+        check_hooks(self.name, self, _ARGUMENTS)
+
+
+_ARGUMENTS = {
+    "init_server": "params, context",
+    "init_client": "params, context",
+    "broadcast": "state",
+    "survey": "batch, local",
+    "start": "local",
+    "loss": "forward, examples, local",
+    "gradient": "gradient_at, model, local",
+    "correction": "params, local",
+    "begin": "local",
+    "step": "carry, batch, local",
+    "finish": "trained, delta, local",
+    "delta": "delta, local",
+    "weight": "local",
+    "aggregate": "deltas, messages, context",
+    "scale": "messages, context",
+    "server_optimizer": "context",
+    "update": "state, messages, context",
+    "metrics": "deltas, messages, change, context",
+    "client_model": "model, state",
+}
 
 EXCLUSIVE_HOOKS = {
     "personal": "which parameters stay on the client",
