@@ -46,7 +46,26 @@ def test_a_run_from_another_runs_model_resumes_and_loads_without_it(tmp_path):
         run = fs.load_run(tmp_path / name, simulation=sim)
         models = [(run.model(client), sim.model(state, client)) for client in (None, *range(7))]
         assert_close(*zip(*models, strict=True), 0)
-    assert any(np.array_equal(m.params["head/bias"], start.params["head/bias"]) for m, _ in models)
+    assert any(
+        np.array_equal(m.params["head/bias"], start.params["head/bias"]) for m, _ in models[1:]
+    )
+
+
+@pytest.mark.parametrize("task", ["binary", "regression"])
+def test_a_start_from_a_run_with_another_scaling_is_refused(task, tmp_path):
+    def train(name, seed, mean=50, **settings):
+        rng = np.random.default_rng(seed)
+        x = rng.normal(mean, 10, (300, 2))
+        y = x[:, 0] > mean if task == "binary" else x.sum(axis=1)
+        data = fs.FederatedData.from_arrays(x, y, np.arange(300) % 2)
+        fs.train(data=data, task=task, rounds=0, out=tmp_path / name, **settings)
+
+    train("first", 0)
+    train("another sample", 1, init_from=tmp_path / "first")
+    changes = [{"mean": 70}, {"standardize": False}]
+    for change in changes + [{"standardize_targets": False}] * (task == "regression"):
+        with pytest.raises(fs.UsageError, match="are scaled otherwise"):
+            train("other", 0, init_from=tmp_path / "first", **change)
 
 
 def test_a_start_that_does_not_fit_is_refused(tmp_path):
