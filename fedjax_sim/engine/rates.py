@@ -1,6 +1,7 @@
 """The default rate of SGD on the clients, from the curvature that the training inputs give."""
 
 import math
+from typing import Any
 
 import jax
 import numpy as np
@@ -61,7 +62,8 @@ def default_client_lr(
 
 
 def _may_be_token_ids(data: FederatedData) -> bool:
-    x = data.splits["train"].fields["x"]
+    stored = data.splits["train"].fields["x"]
+    x: Any = getattr(stored, "tokens", stored)  # windows of text share their tokens
     return bool(data.vocab_size or (not data.scaling and x.dtype.kind in "iu" and x.min() >= 0))
 
 

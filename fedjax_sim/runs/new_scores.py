@@ -61,6 +61,8 @@ def score_model(
 ) -> dict[str, float]:
     """The task's metrics on what `new_examples` gave, as "test_accuracy" and so on."""
     data, untrained = replace(data, has_clients=True), Training(client_lr=1.0)
-    simulation = Simulation(task, data, fedavg(), untrained, clients_per_round=1, precision=precision)
+    simulation = Simulation(
+        task, data, fedavg(), untrained, clients_per_round=1, precision=precision
+    )
     scores = simulation.evaluate(simulation.init(model), "train")
     return {"test" + key.removeprefix("train"): value for key, value in scores.items()}

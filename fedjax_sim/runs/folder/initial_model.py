@@ -1,7 +1,6 @@
 """The model that `init_from` names. A run folder keeps a copy, which its checkpoints need."""
 
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,7 @@ from fedjax_sim.runs.model_files import read_model
 _CODINGS = {"feature": "feature_names", "class": "label_names", "token": "vocabulary"}
 # Two samples of one population are standardized a little differently, which training soon mends.
 _MOST_DISTANCE = 0.5
+_Scaling = tuple[np.ndarray, np.ndarray]  # scale and shift
 
 
 def initial_model(source: Any, simulation: Simulation, out: Path | None) -> Model | None:
@@ -64,25 +64,26 @@ def _check_coding(run: Path, file: Path, own: Preprocessing) -> None:
                     f"init_from: {what} number {position} is {old!r} in {run}, and {new!r} here. "
                     f"To start from those weights all the same, give {file}."
                 )
-    for what, earlier, present in (
-        ("inputs", *((one.scale or 1.0, one.shift or 0.0) for one in (theirs, own))),
-        ("targets", *map(_target_scaling, (theirs, own))),
-    ):
-        if _distance(earlier, present) > _MOST_DISTANCE:
+    for what, scaling in (("inputs", _input_scaling), ("targets", _target_scaling)):
+        if _distance(scaling(theirs), scaling(own)) > _MOST_DISTANCE:
             raise UsageError(
                 f"init_from: the {what} are scaled otherwise in {run} than here. To start from "
                 f"those weights all the same, give {file}."
             )
 
 
-def _target_scaling(fitted: Preprocessing) -> tuple[np.ndarray, np.ndarray]:
+def _input_scaling(fitted: Preprocessing) -> _Scaling:
+    return np.array(fitted.scale or 1.0), np.array(fitted.shift or 0.0)
+
+
+def _target_scaling(fitted: Preprocessing) -> _Scaling:
     std = np.array(fitted.target_std or 1.0)
     return 1 / std, -np.array(fitted.target_mean or 0.0) / std
 
 
-def _distance(before: Sequence[Any], now: Sequence[Any]) -> float:
-    """How far the map between the values under two (scale, shift) pairs is from the identity."""
-    (old, old_shift), (new, new_shift) = (map(np.array, side) for side in (before, now))
+def _distance(before: _Scaling, now: _Scaling) -> float:
+    """How far the map between the values under two scalings is from the identity."""
+    (old, old_shift), (new, new_shift) = before, now
     if max(old.ndim, new.ndim) < 2:
         ratio = old / new
         return max(np.abs(ratio - 1).max(), np.abs(old_shift - new_shift * ratio).max())
