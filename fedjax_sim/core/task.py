@@ -129,6 +129,8 @@ class Task:
             models. Reported losses are means either way.
         batch_statistics: "train" if an example's output depends on the rest of its batch in
             training, "always" if in evaluation too, else "never".
+        reads_padding: Padding would change the results of real examples in training, so a short
+            batch must be run at its own size.
     """
 
     kind: str
@@ -139,6 +141,7 @@ class Task:
     capabilities: frozenset[str] = frozenset()
     summed_loss: bool = False
     batch_statistics: str = "never"
+    reads_padding: bool = False
 
 
 def flatten(tree: Any) -> Params:

@@ -1,14 +1,19 @@
 """Which examples a client takes at each step of a pass."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax import lax
 
 from fedjax_sim.core.algorithm import Pass
+from fedjax_sim.core.batch import Batch
 from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.task import Examples
 from fedjax_sim.core.training import Batches
+from fedjax_sim.core.trees import Tree
 from fedjax_sim.data.federated import Split
 
 LARGEST_MICROBATCH = 1024
@@ -63,6 +68,7 @@ class Route:
     split: Split
     batches: Batches
     couples_examples: bool  # the model takes statistics over a batch
+    reads_padding: bool = False  # the task must be given a short batch at its own size
 
     @property
     def shuffled(self) -> bool:
@@ -90,6 +96,30 @@ class Route:
                 f"{_MOST_EXAMPLES:,}. Choose fewer epochs or steps."
             )
         return plan
+
+    @cached_property
+    def short_sizes(self) -> tuple[int, ...]:
+        """The sizes below `microbatch` that occur and must not be padded, in ascending order."""
+        if not self.reads_padding:
+            return ()
+        batches = np.concatenate([self.everyone.batch, self.everyone.drawn % self.everyone.batch])
+        return tuple(size for size in np.unique(batches % self.microbatch).tolist() if size)
+
+    def unpadded(self, batch: Batch) -> Batch:
+        """`batch`, which runs a short microbatch at its own size if padding would do harm."""
+        if not self.short_sizes:
+            return batch
+        sizes = (*self.short_sizes, self.microbatch)
+
+        def cut(function: Callable[[Examples], Tree], size: int, examples: Examples) -> Tree:
+            rows = {name: column[:size] for name, column in examples.fields.items()}
+            return function(Examples(rows, examples.key))
+
+        def at_own_size(function: Callable[[Examples], Tree], examples: Examples) -> Tree:
+            branches = [partial(cut, function, size) for size in sizes]
+            return lax.switch((np.array(sizes) < examples.count).sum(), branches, examples)
+
+        return replace(batch, total=lambda function: batch.total(partial(at_own_size, function)))
 
     @cached_property
     def largest_batch(self) -> int:

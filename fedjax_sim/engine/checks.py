@@ -17,6 +17,7 @@ from fedjax_sim.data.federated import FederatedData
 from fedjax_sim.engine.compiled import Engine
 from fedjax_sim.engine.inputs import Fixed, Inputs
 from fedjax_sim.engine.plan.fleet import Fleet
+from fedjax_sim.engine.program import Program
 from fedjax_sim.engine.state.state import State, check_state
 from fedjax_sim.engine.state.stores import fits_device
 
@@ -28,6 +29,7 @@ _KINDS: dict[str, tuple[Any, str]] = {
     "fleet": (Fleet | None, "a Fleet, as in Fleet('lognormal')"),
     "devices": (Sequence | np.ndarray | None, "a list of devices, as from jax.devices()"),
 }
+_MOST_BATCH_SIZES = 64
 _BY_STEPS = "Use step or train, which run the same round one at a time."
 
 
@@ -48,6 +50,27 @@ def check_clients(algorithm: Algorithm, data: FederatedData) -> None:
         train = data.splits["train"]
         for index in np.flatnonzero(train.sizes).tolist():
             algorithm.check_client(str(data.client_ids[index]), train.client(index))
+
+
+def check_short_batches(program: Program) -> None:
+    """Refuses a task that reads padding, where its short batches cannot be run without any."""
+    cause = (
+        "In this model or loss, padding a short batch would change the results of its real rows, "
+        "as when they share a mean, or a BatchNorm's input has another axis before the examples'"
+    )
+    advice = "leave padding out with `mask`, or use debug"
+    for route in program.routes:
+        if route.short_sizes and route.pass_.per_example:
+            raise UsageError(
+                f"{cause}. {program.algorithm.name} keeps a state for each example, and so pads "
+                f"batches. Choose another algorithm, {advice}."
+            )
+        if len(route.short_sizes) >= _MOST_BATCH_SIZES:
+            raise UsageError(
+                f"{cause}. Each size of batch is then compiled, and these clients have "
+                f"{len(route.short_sizes) + 1} sizes, past the limit of {_MOST_BATCH_SIZES}. "
+                f"Choose a batch size of at most {_MOST_BATCH_SIZES}, {advice}."
+            )
 
 
 def fitted_model(model: Model, task: Task) -> Model:

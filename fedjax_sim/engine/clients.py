@@ -277,7 +277,7 @@ class ClientsPhase:
             scatter = _scatter if self.chunk_size == 1 else _scatter_from_lanes
             table = jax.tree.map(lambda a, values: scatter(a, rows, values), table, written)
         else:
-            new = step(carry, Batch(self.program.task, size, total), client)
+            new = step(carry, route.unpadded(Batch(self.program.task, size, total)), client)
         return new, table
 
     def _local_step(self, shared: Shared, route: Route) -> Callable[..., Tree]:

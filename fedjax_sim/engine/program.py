@@ -53,7 +53,7 @@ class Program:
     def routes(self) -> tuple[Route, ...]:
         coupled = self.task.batch_statistics != "never"
         return tuple(
-            Route(one, self.splits[one.split], self._batches(one), coupled)
+            Route(one, self.splits[one.split], self._batches(one), coupled, self.task.reads_padding)
             for one in self.algorithm.passes
         )
 

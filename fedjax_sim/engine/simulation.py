@@ -115,6 +115,8 @@ class Simulation:
         if not (data.has_clients or algorithm.pooled):
             raise UsageError("The data has no clients yet. Partition it with rearrange(data, ...).")
         on = Devices(devices, debug=debug, precision=precision, deterministic=bool(deterministic))
+        if not debug:
+            checks.check_short_batches(trained)
         shapes = Shapes(trained)
         self.hardware = fleet.equip(data) if fleet else None
         planner = self._planner(trained, shapes)

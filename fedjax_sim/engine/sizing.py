@@ -139,6 +139,8 @@ class Sizing:
     @cached_property
     def _vectorizes(self) -> bool:
         """Whether steps side by side can be faster than one after another."""
+        if self._route.short_sizes:  # under `vmap`, each step would run at every size
+            return False
         convolves = any(one.primitive is jax.lax.conv_general_dilated_p for one in self._step)
         small = self.lane_bytes <= self._model.largest_lane
         return small and (self._model.batches_convolutions or not convolves)

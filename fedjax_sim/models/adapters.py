@@ -6,12 +6,18 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from flax import linen, nnx, traverse_util
 
 from fedjax_sim.core import keys
 from fedjax_sim.core.task import Model, Params, flatten
 from fedjax_sim.core.trees import Tree
-from fedjax_sim.models.masking import batch_mask
+from fedjax_sim.models.masking import batch_mask, uses_running_statistics
+
+_Flat = dict[
+    tuple[str, ...], Any
+]  # Linen's variables by their paths, which start with a collection
+_LINEN_OWN = ("params", "batch_stats")
 
 
 class Network(NamedTuple):
@@ -20,6 +26,7 @@ class Network(NamedTuple):
     init: Callable[[jax.Array], Model]
     # (model, x, key, train) -> (what the model returns, its buffers afterwards)
     apply: Callable[[Model, jax.Array, jax.Array, bool], tuple[Any, Params]]
+    types: Model  # the dtype of each array, as the model declares it
 
 
 class Function(NamedTuple):
@@ -44,11 +51,19 @@ def from_function(function: Function) -> Network:
         offered = _modes(train) | {"key": lambda: key, "mask": lambda: _row_mask(x)}
         return function.apply(params, x, **_accepted(function.apply, offered)), {}
 
-    return Network(lambda key: Model(flatten(function.init(key)), {}), apply)
+    types = _types(Model(flatten(shapes), {}))
+    return Network(lambda key: Model(flatten(function.init(key)), {}), apply, types)
 
 
-def from_nnx(module: nnx.Module, rebuild: Callable[[nnx.Rngs], nnx.Module] | None) -> Network:
-    """Adapts `module`. Its initial arrays are drawn by `rebuild`, or else are the ones it has."""
+def from_nnx(
+    module: nnx.Module, rebuild: Callable[[nnx.Rngs], nnx.Module] | None, x: jax.Array, track: bool
+) -> Network:
+    """Adapts `module`. Its initial arrays are drawn by `rebuild`, or else are the ones it has.
+
+    With `track`, any variable that changes in training on `x` is a buffer, as a BatchStat is.
+    """
+    changed = _changed_in_training(module, x) if track else set()
+    is_buffer = nnx.Any(nnx.BatchStat, lambda path, _: _name(path) in changed)
     graphs: dict[bool, Any] = {}
     for train in (True, False):
         clone = nnx.clone(module)
@@ -56,14 +71,14 @@ def from_nnx(module: nnx.Module, rebuild: Callable[[nnx.Rngs], nnx.Module] | Non
         for _, layer in nnx.iter_graph(clone):
             if isinstance(layer, nnx.BatchNorm):
                 layer.__class__ = _masked(type(layer))
-        graphs[train], *states = nnx.split(clone, nnx.Param, nnx.BatchStat, ...)
+        graphs[train], *states = nnx.split(clone, nnx.Param, is_buffer, ...)
     params, buffers, constants = states
     own = Model(_named(params), _named(buffers))
 
     def init(key: jax.Array) -> Model:
         if rebuild is None:
             return own
-        return Model(*map(_named, nnx.state(rebuild(nnx.Rngs(key)), nnx.Param, nnx.BatchStat)))
+        return Model(*map(_named, nnx.state(rebuild(nnx.Rngs(key)), nnx.Param, is_buffer)))
 
     def apply(model: Model, x: jax.Array, key: jax.Array, train: bool) -> tuple[Any, Params]:
         arrays = model.params | model.buffers
@@ -72,19 +87,48 @@ def from_nnx(module: nnx.Module, rebuild: Callable[[nnx.Rngs], nnx.Module] | Non
             name = _name(path)
             if isinstance(variable, nnx.RngKey):
                 return variable.replace(jax.random.split(keys.derive(key, name), variable.shape))
-            return variable.replace(arrays[name]) if name in arrays else variable
+            if name not in arrays:
+                return variable
+            is_boxed = isinstance(variable, nnx.Variable)
+            return variable.replace(arrays[name]) if is_boxed else arrays[name]
 
         states = (nnx.map_state(fill, state) for state in (params, buffers, constants))
         live = nnx.merge(graphs[train], *states, copy=True)
-        offered = _modes(train) | {"rngs": lambda: nnx.Rngs(key)}
-        outputs = live(x, **_accepted(live.__call__, offered))
-        return outputs, _named(nnx.state(live, nnx.BatchStat))
+        outputs = _call(live, x, key, train)
+        return outputs, _named(nnx.state(live, is_buffer))
 
-    return Network(init, apply)
+    return Network(init, apply, _types(own))
 
 
-def from_linen(module: linen.Module, x: jax.Array) -> Network:
-    """Adapts `module`, which is initialized on the input `x`."""
+def _call(module: Any, x: jax.Array, key: jax.Array, train: bool) -> Any:
+    offered = _modes(train) | {"rngs": lambda: nnx.Rngs(key)}
+    return module(x, **_accepted(module.__call__, offered))
+
+
+def _changed_in_training(module: nnx.Module, x: jax.Array) -> set[str]:
+    """The names of the arrays outside Flax's own kinds that a training pass sets."""
+    others, changed = nnx.Not((nnx.Param, nnx.BatchStat, nnx.RngState)), set[str]()
+
+    def run(x: jax.Array) -> None:
+        live = nnx.merge(*nnx.split(module), copy=True)
+        live.train()
+        before = _named(nnx.state(live, others))
+        _call(live, x, jax.random.key(0), True)
+        changed.update(_set_anew(before, _named(nnx.state(live, others))))
+
+    if nnx.state(module, others):
+        jax.eval_shape(run, x)
+    return changed
+
+
+def _set_anew(before: dict[Any, Any], after: dict[Any, Any]) -> list[Any]:
+    """The keys of the arrays that were replaced. A tuple, as `sow` extends, is no state."""
+    arrays = (key for key, value in after.items() if isinstance(value, jax.Array))
+    return [key for key in arrays if key in before and after[key] is not before[key]]
+
+
+def from_linen(module: linen.Module, x: jax.Array, track: bool) -> Network:
+    """Adapts `module`, which is initialized on the input `x`. `track` is as for `from_nnx`."""
 
     def in_mode(train: bool) -> tuple[linen.Module, dict[str, Any]]:
         """The module and its arguments. Linen modules take their mode in either place."""
@@ -92,39 +136,59 @@ def from_linen(module: linen.Module, x: jax.Array) -> Network:
             return module, arguments
         return module.clone(**_accepted(type(module), _modes(train))), {}
 
-    def variables(key: jax.Array) -> dict[tuple[str, ...], Any]:
+    def variables(key: jax.Array) -> _Flat:
         live, arguments = in_mode(True)
         streams = {"params": key, "dropout": keys.derive(key, "dropout")}
-        return traverse_util.flatten_dict(live.init(streams, x, **arguments))
+        return traverse_util.flatten_dict(linen.meta.unbox(live.init(streams, x, **arguments)))
 
-    def named(flat: dict[tuple[str, ...], Any], collection: str) -> Params:
-        return {_name(path[1:]): value for path, value in flat.items() if path[0] == collection}
-
-    def init(key: jax.Array) -> Model:
-        drawn = variables(key)
-        return Model(named(drawn, "params"), named(drawn, "batch_stats"))
-
-    # Names cannot be split back into paths: some of Linen's own have a "/" in them.
-    first = variables(jax.random.key(0))
-    paths = [path for path in first if path[0] in ("params", "batch_stats")]
-    constants = {path: value for path, value in first.items() if path not in paths}
-
-    def apply(model: Model, x: jax.Array, key: jax.Array, train: bool) -> tuple[Any, Params]:
+    def run(flat: _Flat, x: jax.Array, key: jax.Array, train: bool, mutable: Any) -> Any:
         live, arguments = in_mode(train)
-        arrays = model.params | model.buffers
-        flat = constants | {path: arrays[_name(path[1:])] for path in paths}
         with linen.intercept_methods(partial(_intercept_linen, train)):
             outputs, changed = live.apply(
                 traverse_util.unflatten_dict(flat),
                 x,
                 # Linen falls back on "params" for any stream that it is not given.
                 rngs={"params": keys.derive(key, "other"), "dropout": key},
-                mutable=["batch_stats"],
+                mutable=mutable,
                 **arguments,
             )
-        return outputs, named(traverse_util.flatten_dict(changed), "batch_stats")
+        return outputs, traverse_util.flatten_dict(linen.meta.unbox(changed))
 
-    return Network(init, apply)
+    # Names cannot be split back into paths: some of Linen's own have a "/" in them.
+    first = variables(jax.random.key(0))
+    params, buffers = (
+        {_name(path[1:]): path for path in first if path[0] == collection}
+        for collection in _LINEN_OWN
+    )
+    others = {path: value for path, value in first.items() if path[0] not in _LINEN_OWN}
+
+    def find_changed(x: jax.Array) -> None:
+        _, after = run(first, x, jax.random.key(0), True, linen.DenyList("params"))
+        buffers.update({_name(path): path for path in _set_anew(others, after)})
+
+    if track and others:
+        jax.eval_shape(find_changed, x)
+    mutable = sorted({"batch_stats", *(path[0] for path in buffers.values())})
+    constants = {path: value for path, value in others.items() if path not in buffers.values()}
+
+    def named(flat: _Flat, paths: dict[str, tuple[str, ...]]) -> Params:
+        return {name: flat[path] for name, path in paths.items()}
+
+    def init(key: jax.Array) -> Model:
+        drawn = variables(key)
+        return Model(named(drawn, params), named(drawn, buffers))
+
+    def apply(model: Model, x: jax.Array, key: jax.Array, train: bool) -> tuple[Any, Params]:
+        arrays = model.params | model.buffers
+        flat = constants | {path: arrays[name] for name, path in (params | buffers).items()}
+        outputs, changed = run(flat, x, key, train, mutable)
+        return outputs, named(changed, buffers)
+
+    return Network(init, apply, _types(Model(named(first, params), named(first, buffers))))
+
+
+def _types(model: Model) -> Model:
+    return jax.tree.map(jnp.result_type, model)
 
 
 def _modes(train: bool) -> dict[str, Callable[[], Any]]:
@@ -147,7 +211,10 @@ def _name(path: tuple[Any, ...]) -> str:
 
 
 def _named(state: nnx.State) -> Params:
-    values = {_name(path): variable.get_value() for path, variable in nnx.to_flat_state(state)}
+    values = {
+        _name(path): leaf.get_value() if isinstance(leaf, nnx.Variable) else leaf
+        for path, leaf in nnx.to_flat_state(state)
+    }
     return {name: value for name, value in values.items() if value is not None}
 
 
@@ -159,6 +226,10 @@ def _with_mask(
     *,
     mask: jax.Array | None = None,
 ) -> jax.Array:
+    if uses_running_statistics():  # even where the model asks for the batch's in evaluation
+        if isinstance(layer, linen.Module):  # which refuses a mode in both a field and an argument
+            object.__setattr__(layer, "use_running_average", None)
+        return call(x, True, mask=mask)
     running = layer.use_running_average if use_running_average is None else use_running_average
     return call(x, use_running_average, mask=mask if running else batch_mask(x, mask))
 

@@ -13,9 +13,9 @@ _FILTERS, _BLOCKS = 32, 4
 
 
 class _Block(nnx.Module):
-    def __init__(self, channels: int, rngs: nnx.Rngs) -> None:
+    def __init__(self, channels: int, running: bool, rngs: nnx.Rngs) -> None:
         self.conv = nnx.Conv(channels, _FILTERS, (3, 3), kernel_init=GLOROT, rngs=rngs)
-        self.norm = BatchStatisticsNorm(_FILTERS, rngs, epsilon=1e-3)
+        self.norm = BatchStatisticsNorm(_FILTERS, rngs, epsilon=1e-3, running=running)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = self.norm(self.conv(x))
@@ -25,14 +25,17 @@ class _Block(nnx.Module):
 class CelebaCnn(nnx.Module):
     """Four blocks of a 3 x 3 convolution, batch normalization and pooling, then a dense layer.
 
-    As in LEAF, it trains on a batch's summed loss, and uses batch statistics in evaluation too.
+    As in LEAF, it trains on a batch's summed loss.
     """
 
     summed_loss = True
 
     def __init__(self, spec: ModelSpec, rngs: nnx.Rngs) -> None:
         self.image_shape = height, width, channels = spec.image_shape("celeba_cnn")
-        self.blocks = nnx.List(_Block(_FILTERS if i else channels, rngs) for i in range(_BLOCKS))
+        self.blocks = nnx.List(
+            _Block(_FILTERS if i else channels, spec.running_statistics, rngs)
+            for i in range(_BLOCKS)
+        )
         features = math.ceil(height / 2**_BLOCKS) * math.ceil(width / 2**_BLOCKS) * _FILTERS
         self.head = nnx.Linear(features, spec.num_outputs, kernel_init=GLOROT, rngs=rngs)
 

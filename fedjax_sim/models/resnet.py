@@ -1,4 +1,4 @@
-"""Residual networks that keep no running statistics, so that averaging them is well defined.
+"""Residual networks.
 
 Beside its features, each offers "last_stage": that stage's input and output maps, and then the
 same pair from a run at a quarter of its width, on slices of its own weights.
@@ -87,11 +87,11 @@ class ResNet(nnx.Module):
 
     depth: int  # blocks in a stage
     downsamples_early: bool  # a 7 x 7 stem of stride 2 with max-pooling, in place of a 3 x 3 one
-    norm: Callable[..., nnx.Module]
     initializer: nnx.Initializer
 
     def __init__(self, spec: ModelSpec, rngs: nnx.Rngs) -> None:
         self.image_shape = spec.image_shape("A ResNet")
+        self.running = spec.running_statistics
         colours = self.image_shape[-1]
         self.stem = self._unit(rngs)(colours, 64, *((7, 2) if self.downsamples_early else (3, 1)))
         self.stage1 = BlockGroup(64, 64, 1, self.depth, self._unit(rngs))
@@ -115,10 +115,11 @@ class ResNet(nnx.Module):
             "last_stage": (before, after, narrow, self._narrow_stage()(narrow)),
         }
 
+    def norm(self, features: int, rngs: nnx.Rngs) -> nnx.Module:
+        return BatchStatisticsNorm(features, rngs, running=self.running)
+
     def _unit(self, rngs: nnx.Rngs) -> Callable[..., ConvNorm]:
-        return partial(
-            ConvNorm, norm=type(self).norm, initializer=type(self).initializer, rngs=rngs
-        )
+        return partial(ConvNorm, norm=self.norm, initializer=type(self).initializer, rngs=rngs)
 
     def _last_stage(self, width: float, rngs: nnx.Rngs) -> BlockGroup:
         return BlockGroup(int(256 * width), int(512 * width), 2, self.depth, self._unit(rngs))
@@ -136,11 +137,10 @@ class ResNet(nnx.Module):
 
 
 class ResNet10(ResNet):
-    """FedNTD's ResNet-10. It normalizes by the batch's statistics, in evaluation too."""
+    """FedNTD's ResNet-10, with batch normalization."""
 
     depth = 1
     downsamples_early = False
-    norm = BatchStatisticsNorm
     initializer = TORCH
 
 
@@ -149,5 +149,7 @@ class ResNet18(ResNet):
 
     depth = 2
     downsamples_early = True
-    norm = staticmethod(partial(nnx.GroupNorm, num_groups=2, epsilon=1e-5))
     initializer = _KAIMING
+
+    def norm(self, features: int, rngs: nnx.Rngs) -> nnx.Module:
+        return nnx.GroupNorm(features, num_groups=2, epsilon=1e-5, rngs=rngs)

@@ -15,6 +15,7 @@ class ModelSpec:
     input_shape: tuple[int, ...]  # of one example
     num_outputs: int  # one for each class, regression target or possible next token; 1 if binary
     vocab_size: int | None = None  # where the input is token ids
+    running_statistics: bool = True  # whether evaluation needs them; see `evaluate_by_batch`
 
     @property
     def num_features(self) -> int:

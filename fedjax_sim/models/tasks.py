@@ -1,9 +1,11 @@
 """Joins a model and an objective into a Task."""
 
 import inspect
+import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,12 +15,19 @@ from flax import linen, nnx
 
 from fedjax_sim.core.errors import UsageError, check_kind
 from fedjax_sim.core.task import Examples, Forward, Metric, Model, Task
-from fedjax_sim.models import adapters
+from fedjax_sim.models import adapters, coupling, wrappers
+from fedjax_sim.models.catalog import MODELS
 from fedjax_sim.models.masking import padding
 from fedjax_sim.models.objectives import Objective
 from fedjax_sim.models.spec import ModelSpec
 
 _MODELS = (nnx.Module, linen.Module, adapters.Function)
+_OUTPUTS = "the model's outputs"  # as a field, under a name that no data has
+_ROW_BY_ROW = (
+    "In evaluation, this model's output for a row depends on the other rows of its batch, so each "
+    "row is evaluated as a batch of its own. Keep running statistics for evaluation, as BatchNorm "
+    "does, or pass evaluate_by_batch."
+)
 
 
 def build_task(
@@ -28,6 +37,8 @@ def build_task(
     spec: ModelSpec,
     sample: Examples,
     summed_loss: bool | None,
+    master_weights: bool,
+    track_variables: bool,
 ) -> Task:
     """A Task from a model or its builder.
 
@@ -38,6 +49,8 @@ def build_task(
         spec: The sizes that a builder is given.
         sample: A batch as the model will get it.
         summed_loss: Whether gradients are of a batch's summed loss. None leaves it to the model.
+        master_weights: Whether arrays are kept in the default float type, whatever the model's.
+        track_variables: Whether every Flax variable that training changes is a buffer.
     """
     x = sample.x
     outputs = jax.ShapeDtypeStruct((len(x), *objective.output_shape), jnp.result_type(float))
@@ -45,16 +58,17 @@ def build_task(
     rebuild: Callable[[nnx.Rngs], Any] | None = None
     if callable(model) and not isinstance(model, _MODELS):
         _check_builder(model)
-        rebuild = partial(model, spec)
+        rebuild = partial(_built, model, spec)
         try:
             model = rebuild(nnx.Rngs(0))
         except TypeError as error:
             raise UsageError(f"A model's builder takes (spec, rngs), and fails: {error}") from error
     if isinstance(model, nnx.Module):
-        network = adapters.from_nnx(model, rebuild)
+        with _model_errors_as_usage_errors(x):
+            network = adapters.from_nnx(model, rebuild, x, track_variables)
     elif isinstance(model, linen.Module):
         with _model_errors_as_usage_errors(x):
-            network = adapters.from_linen(model, x)
+            network = adapters.from_linen(model, x, track_variables)
     elif isinstance(model, adapters.Function):
         network = adapters.from_function(model)
     else:
@@ -62,22 +76,35 @@ def build_task(
             "A model is an NNX module, a Linen module, a Function, or a builder (spec, rngs) that "
             f"returns one. This is a {type(model).__name__}."
         )
-
-    def apply(model: Model, examples: Examples, *, train: bool) -> Forward:
-        with padding(examples.mask):
-            returned, buffers = network.apply(model, examples.x, examples.key, train)
-        extras = _by_name(returned)
-        outputs = extras.pop("outputs").reshape(len(examples.x), *objective.output_shape)
-        return Forward(objective.finish(outputs), buffers, extras)
-
-    returned, in_training = _trace_shapes(network, x, train=True)
-    _, in_evaluation = _trace_shapes(network, x, train=False)
+    if master_weights:
+        network = wrappers.with_master_weights(network)
+    running = spec.running_statistics
+    returned, in_training = _trace_shapes(network, x, train=True, running=False)
+    _, in_evaluation = _trace_shapes(network, x, train=False, running=running)
     shape = returned.pop("outputs").shape
     if shape[:1] != x.shape[:1] or math.prod(shape[1:]) != math.prod(objective.output_shape):
         raise UsageError(
             f"For {len(x)} examples the model gives outputs of shape {shape}, where this {kind} "
             f"task needs {(len(x), *objective.output_shape)}."
         )
+    reads_padding = False
+    if type(model) not in MODELS.values():  # whose layers are known, so they start without a test
+        with _model_errors_as_usage_errors(x):
+            training, evaluation = _coupling(network, spec, sample)
+        in_training, reads_padding = in_training or training.rows, training.padding
+        if running:
+            in_evaluation = False
+            if evaluation.rows or evaluation.padding:
+                logging.getLogger(__name__).warning(_ROW_BY_ROW)
+                network = wrappers.row_by_row(network)
+
+    def apply(model: Model, examples: Examples, *, train: bool) -> Forward:
+        with padding(examples.mask, running=running and not train):
+            returned, buffers = network.apply(model, examples.x, examples.key, train)
+        extras = _by_name(returned)
+        outputs = extras.pop("outputs").reshape(len(examples.x), *objective.output_shape)
+        return Forward(objective.finish(outputs), buffers, extras)
+
     return Task(
         kind=kind,
         init=network.init,
@@ -88,7 +115,46 @@ def build_task(
         capabilities=frozenset(returned),
         summed_loss=getattr(model, "summed_loss", False) if summed_loss is None else summed_loss,
         batch_statistics="always" if in_evaluation else "train" if in_training else "never",
+        reads_padding=reads_padding,
     )
+
+
+def with_loss_probed(task: Task, sample: Examples) -> Task:
+    """Marks a task whose loss, as a contrastive one does, makes an example depend on the others."""
+    outputs = jax.eval_shape(lambda: task.apply(task.init(sample.key), sample, train=False).outputs)
+
+    def loss(_: None, examples: Examples) -> tuple[jax.Array, None]:
+        return task.loss(examples[_OUTPUTS], examples), None
+
+    found = coupling.probe(loss, None, sample.replace(**{_OUTPUTS: outputs}))
+    if found.rows and task.batch_statistics == "never":
+        task = replace(task, batch_statistics="train")
+    return replace(task, reads_padding=task.reads_padding or found.padding)
+
+
+def _coupling(
+    network: adapters.Network, spec: ModelSpec, sample: Examples
+) -> list[coupling.Coupling]:
+    """How the model couples the rows of a batch, in training and in evaluation."""
+
+    def forward(train: bool, model: Model, examples: Examples) -> tuple[list[Any], Any]:
+        with padding(examples.mask, running=spec.running_statistics and not train):
+            returned, buffers = network.apply(model, examples.x, examples.key, train)
+        leaves = jax.tree.leaves(returned)
+        rows = [leaf for leaf in leaves if jnp.shape(leaf)[:1] == examples.x.shape[:1]]
+        # A number for the whole batch, such as an auxiliary loss, is no prediction.
+        whole = buffers, [leaf for leaf in leaves if not jnp.ndim(leaf)]
+        return rows, whole if train else None
+
+    model = coupling.without_zeros(network.init(sample.key))
+    probe = partial(coupling.probe, argument=model, sample=sample, vocab_size=spec.vocab_size)
+    return [probe(partial(forward, train)) for train in (True, False)]
+
+
+def _built(builder: Callable[..., Any], spec: ModelSpec, rngs: nnx.Rngs) -> Any:
+    # Each client has the whole model, so annotations that would shard it need no mesh.
+    with nnx.use_eager_sharding(False):
+        return builder(spec, rngs)
 
 
 def _check_builder(builder: Callable[..., Any]) -> None:
@@ -139,14 +205,14 @@ def _by_name(returned: Any) -> dict[str, Any]:
 
 
 def _trace_shapes(
-    network: adapters.Network, x: jax.Array, train: bool
+    network: adapters.Network, x: jax.Array, train: bool, running: bool
 ) -> tuple[dict[str, Any], bool]:
     """The shapes that the model returns, and whether it takes statistics over the batch."""
     was_read = []
 
     def run(key: jax.Array, x: jax.Array) -> Any:
         model = network.init(key)
-        with padding(jnp.ones(len(x), bool)) as seen:
+        with padding(jnp.ones(len(x), bool), running=running) as seen:
             returned, _ = network.apply(model, x, key, train)
         was_read.append(seen.was_read)
         return returned

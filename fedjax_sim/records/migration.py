@@ -33,6 +33,7 @@ def migrated(config: Mapping[str, Any], preprocessing: Mapping[str, Any]) -> dic
         defaults["split_duplicates"] = True  # smaller inputs are never taken for pictures
     defaults["precision"] = "float32"
     config = {**config, "resolved": {**config.get("resolved", {}), "precision": "float32"}}
+    defaults |= {"evaluate_by_batch": True, "master_weights": False, "track_variables": False}
     settings |= {name: value for name, value in defaults.items() if settings.get(name) is None}
     if config.get("resolved", {}).get("guarantee"):
         defaults["dp_seed"] = settings["seed"]

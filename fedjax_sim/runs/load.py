@@ -35,7 +35,7 @@ from fedjax_sim.runs.settings.build import make_simulation, settings_of
 from fedjax_sim.runs.settings.config import SETTING_NAMES, RunConfig, all_settings, declared
 from fedjax_sim.runs.settings.options import RunOptions
 from fedjax_sim.runs.settings.processes import Hosts
-from fedjax_sim.runs.tasks import make_task, vocab_size
+from fedjax_sim.runs.tasks import MODEL_SETTINGS, make_task, vocab_size
 
 _NAME_CODE = {one.name for one in all_settings() if one.metadata["imports"]}
 _ALSO_SETTINGS = ("decimal", "encoding", *labels.SETTINGS)  # among the fields of Preprocessing
@@ -253,7 +253,7 @@ class LoadedRun(RunFolder):
 
     def _task(self, *scores: str) -> Task:
         """The run's task without its data. `scores` names its settings "loss" and "metrics"."""
-        given = {name: self._setting(name) for name in scores}
+        given = {name: self._setting(name) for name in (*scores, *MODEL_SETTINGS)}
         return make_task(
             self._setting("model"), self._reference, self.config["resolved"]["task"], **given
         )

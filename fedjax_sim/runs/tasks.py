@@ -20,8 +20,11 @@ from fedjax_sim.engine.columns import decode
 from fedjax_sim.models.catalog import MODELS
 from fedjax_sim.models.objectives import OBJECTIVES, Labels, Objective
 from fedjax_sim.models.spec import ModelSpec
-from fedjax_sim.models.tasks import build_task, check_scores
+from fedjax_sim.models.tasks import build_task, check_scores, with_loss_probed
 from fedjax_sim.runs.names import resolve
+
+# The settings of a run that `make_task` takes, and that change a model's arrays.
+MODEL_SETTINGS = ("evaluate_by_batch", "master_weights", "track_variables")
 
 
 def make_task(
@@ -32,6 +35,9 @@ def make_task(
     loss: Callable[[jax.Array, Examples], jax.Array] | str | None = None,
     metrics: Mapping[str, Metric] | Sequence[str] | str | None = None,
     summed_loss: bool | None = None,
+    evaluate_by_batch: bool | None = None,
+    master_weights: bool | None = None,
+    track_variables: bool | None = None,
 ) -> Task:
     """Gives a model its purpose on some data.
 
@@ -50,6 +56,12 @@ def make_task(
             of a standard metric, such as "macro_f1" or "top_5_accuracy", or a dict's "module:name".
         summed_loss: Train on a batch's summed loss. By default the model's own attribute of that
             name, or False.
+        evaluate_by_batch: Let a model use the other rows of a batch in evaluation. The reference
+            models then keep no running statistics. By default each row's prediction is its own.
+        master_weights: Keep and send the arrays as float32, or float64 with 64-bit JAX, whatever
+            type the model computes in. On by default.
+        track_variables: Keep, send and average every Flax variable that training changes, as
+            BatchNorm's statistics are. On by default.
     """
     check_kinds(data=data)
     loss = _imported_loss(loss)
@@ -70,10 +82,17 @@ def make_task(
         input_shape=fields["x"].shape[1:],
         num_outputs=math.prod(objective.output_shape) // objective.positions,
         vocab_size=vocab_size(data),
+        running_statistics=not evaluate_by_batch,
     )
     if isinstance(model, str):
         model = resolve("model", model, MODELS)
-    return build_task(model, kind, objective, spec, _sample(data), summed_loss)
+    sample, widens, tracks = (
+        _sample(data),
+        master_weights is not False,
+        track_variables is not False,
+    )
+    task = build_task(model, kind, objective, spec, sample, summed_loss, widens, tracks)
+    return with_loss_probed(task, sample) if loss else task
 
 
 def vocab_size(data: FederatedData) -> int | None:
@@ -162,9 +181,10 @@ def _revised(
     outputs = jax.eval_shape(lambda: task.apply(task.init(sample.key), sample, train=False).outputs)
     check_scores(loss or task.loss, metrics, outputs, sample)
     own = {"loss": Metric.of_means(loss, higher_is_better=False)} if loss else {}
-    return replace(
+    task = replace(
         task,
         loss=loss or task.loss,
         metrics={**task.metrics, **own, **metrics},
         summed_loss=task.summed_loss if summed_loss is None else summed_loss,
     )
+    return with_loss_probed(task, sample) if loss else task

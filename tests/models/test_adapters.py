@@ -241,10 +241,36 @@ def test_linen_variables_with_a_slash_in_their_names_reach_their_layer():
     assert_close(np.linalg.norm(outputs, axis=0), np.array([1, 2, 3]), 1e-3)
 
 
-def test_a_bfloat16_model_stays_one_and_is_charged_two_bytes_a_parameter():
+def test_a_bfloat16_model_without_master_weights_is_charged_two_bytes_a_parameter():
     data = support.federation()
     module = nnx.Linear(6, 3, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
-    sim = simulate(fs.fedavg(), data, fs.make_task(module, data))
+    sim = simulate(fs.fedavg(), data, fs.make_task(module, data, master_weights=False))
     state, history = run(sim, 2)
     assert sim.model(state).params["kernel"].dtype == jnp.bfloat16
     assert history[1]["bytes_up"] == 4 * 21 * 2
+
+
+class NnxCounting(nnx.Linear):
+    def __init__(self):
+        super().__init__(6, 3, rngs=nnx.Rngs(0))
+        self.steps, self.constant = nnx.Variable(jnp.array(0)), nnx.Variable(jnp.ones(6))
+
+    def __call__(self, x):
+        self.steps[...] += 1
+        return super().__call__(x * self.constant[...])
+
+
+class LinenCounting(linen.Module):
+    @linen.compact
+    def __call__(self, x):
+        steps = self.variable("own", "steps", lambda: 0)
+        if not self.is_initializing():
+            steps.value += jnp.array(1)
+        return linen.Dense(3)(x * self.variable("own", "constant", jnp.ones, 6).value)
+
+
+@pytest.mark.parametrize(("model", "name"), [(NnxCounting, "steps"), (LinenCounting, "own/steps")])
+def test_any_variable_that_training_changes_is_averaged(model, name):
+    data = support.federation((3, 7))
+    sim = simulate(fs.fedavg(), data, fs.make_task(model(), data))
+    assert_close(sim.model(run(sim, 1)[0]).buffers, {name: (3 * 1 + 7 * 2) / 10})

@@ -39,7 +39,6 @@ def test_sizes_are_the_published_ones(model, shape, classes, published):
     spec = fs.ModelSpec(input_shape=shape, num_outputs=classes)
     built = nnx.eval_shape(lambda: model(spec, nnx.Rngs(0)))
     assert fs.trees.size(nnx.state(built, nnx.Param)) == published
-    assert fs.trees.size(nnx.state(built)) == published  # so there are no running statistics
     assert built.head.out_features == classes
 
 
@@ -62,7 +61,7 @@ def prepared(model, shape):
         graph, state = nnx.split(shapes[-1])
         return nnx.merge(graph, jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), state))
 
-    task = fs.make_task(build, data)
+    task = fs.make_task(build, data, evaluate_by_batch=True)
     params = {
         name: rng.standard_normal(a.shape, np.float32) / np.float32(np.prod(a.shape[:-1]) ** 0.5)
         for name, a in jax.eval_shape(task.init, jax.random.key(0)).params.items()

@@ -49,7 +49,7 @@ def randomized(name, *sizes):
 )
 def test_parameter_counts_are_leafs(name, sizes, count):
     model = nnx.eval_shape(lambda: built(name, *sizes))
-    assert trees.size(nnx.state(model, nnx.Param)) == trees.size(nnx.state(model)) == count
+    assert trees.size(nnx.state(model, nnx.Param)) == count
     assert model.head.bias.shape == (sizes[1],)
 
 
@@ -88,7 +88,7 @@ def test_reddit_lstm_predicts_each_position_from_its_own_rows_past():
 @pytest.mark.parametrize("shape", [(5, 3), (5, 4, 2, 3)])
 def test_batch_statistics_are_those_of_the_real_rows(shape):
     x = np.random.default_rng(0).normal(3, 2, shape).astype(np.float32)
-    layer = BatchStatisticsNorm(3, nnx.Rngs(0), epsilon=0.5)
+    layer = BatchStatisticsNorm(3, nnx.Rngs(0), epsilon=0.5, running=False)
     layer.scale[...], layer.bias[...] = jnp.array([1.0, 2, 3]), jnp.array([4.0, 5, 6])
     real, axes = x[:3], tuple(range(x.ndim - 1))
     expected = (real - real.mean(axes)) / np.sqrt(real.var(axes) + 0.5) * [1, 2, 3] + [4, 5, 6]
@@ -97,8 +97,18 @@ def test_batch_statistics_are_those_of_the_real_rows(shape):
         assert_close(jax.jit(lambda x: layer(x))(x)[:3], expected)
 
 
-def test_celeba_cnn_has_leafs_summed_loss_and_batch_statistics_in_evaluation():
-    task = fs.make_task("celeba_cnn", federation((2, 3), (20, 20, 3), 2))
+def test_running_statistics_are_weighted_means_of_the_batches_from_the_first_step():
+    batches = np.random.default_rng(0).normal(3, 0.1, (2, 5, 3)).astype(np.float32)
+    layer = BatchStatisticsNorm(3, nnx.Rngs(0), epsilon=0.01)
+    for batch in batches:
+        layer(batch)
+    mean, variance = (np.average(a, 0, [0.9, 1]) for a in (batches.mean(1), batches.var(1)))
+    with padding(None, running=True):
+        assert_close(layer(batches[0]), (batches[0] - mean) / np.sqrt(variance + 0.01), 1e-4)
+
+
+def test_celeba_cnn_has_leafs_summed_loss_and_on_request_its_batch_statistics_in_evaluation():
+    task = fs.make_task("celeba_cnn", federation((2, 3), (20, 20, 3), 2), evaluate_by_batch=True)
     assert task.summed_loss and task.batch_statistics == "always"
     assert jax.eval_shape(task.init, jax.random.key(0)).buffers == {}
 

@@ -56,7 +56,10 @@ def step(
         # optax.clip_by_global_norm takes two operations for each entry, where a client needs one.
         limit = context.hparams["clip_norm"]
         grads = trees.scale(limit / jnp.maximum(trees.norm(grads), limit), grads)
-    updates, optimizer = client_optimizer(context).update(correct(grads), descent.optimizer, params)
+    # Optimizers such as Polyak's take the value of the function whose gradient they follow.
+    value = gradient.objective * batch.size if batch.task.summed_loss else gradient.objective
+    update = client_optimizer(context).update
+    updates, optimizer = update(correct(grads), descent.optimizer, params, value=value)
     return Descent(
         Model(optax.apply_updates(params, updates), gradient.buffers),
         optimizer,

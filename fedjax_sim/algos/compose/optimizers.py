@@ -7,7 +7,7 @@ import jax
 import optax
 
 from fedjax_sim.core.algorithm import Context
-from fedjax_sim.core.errors import check_choice
+from fedjax_sim.core.errors import UsageError, check_choice
 from fedjax_sim.core.optimizer_rates import RATES
 from fedjax_sim.core.trees import Scalar, Tree
 
@@ -43,9 +43,28 @@ def _build(
     what: str, chosen: str | Callable[..., Any], rate: jax.Array
 ) -> optax.GradientTransformation:
     if callable(chosen):
-        return chosen(rate)
+        return _checked(what, chosen(rate))
     check_choice(what, chosen, RATES)
     return _named(chosen, rate, 0.0)
+
+
+def _checked(what: str, optimizer: Any) -> optax.GradientTransformation:
+    """A user's optimizer, whose `init` refuses it if `update` needs more than it will be given."""
+    optimizer = optax.with_extra_args_support(optimizer)
+    extra = {"value": 0.0} if what == "client_optimizer" else {}
+
+    def init(params: Tree) -> optax.OptState:
+        state = optimizer.init(params)
+        try:
+            jax.eval_shape(optimizer.update, params, state, params, **extra)
+        except TypeError as error:
+            given = "the parameters and the batch's loss as `value`" if extra else "the parameters"
+            raise UsageError(
+                f"The {what} is given a gradient with {given}, and fails on them: {error}"
+            ) from error
+        return state
+
+    return optimizer._replace(init=init)
 
 
 def _named(name: str, rate: jax.Array, weight_decay: Scalar) -> optax.GradientTransformation:

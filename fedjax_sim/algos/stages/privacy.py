@@ -148,7 +148,8 @@ def _check_upload(inner: Algorithm, upload: Upload, rate: float) -> None:
     if names := list(upload.message.model.buffers):
         raise UsageError(
             f"privacy does not cover the model's running statistics, such as {names[0]}, which are "
-            "neither clipped nor noised. Use a model without BatchNorm."
+            "neither clipped nor noised. Use a model without BatchNorm. A reference model keeps "
+            "none with evaluate_by_batch."
         )
     if rate < 1 and jax.tree.leaves(upload.state):
         reason = "its clients keep state, and the accounting of sampled cohorts assumes none"

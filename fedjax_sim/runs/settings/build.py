@@ -25,7 +25,7 @@ from fedjax_sim.runs.settings import stages
 from fedjax_sim.runs.settings.algorithms import make_algorithm, needs_data
 from fedjax_sim.runs.settings.config import RunConfig
 from fedjax_sim.runs.settings.processes import connect
-from fedjax_sim.runs.tasks import make_task
+from fedjax_sim.runs.tasks import MODEL_SETTINGS, make_task
 
 
 def load_data_of(config: RunConfig) -> FederatedData:
@@ -127,7 +127,8 @@ def _task(config: RunConfig, data: FederatedData) -> Task:
     ):
         kind = kind or training_defaults(config.data.dataset)["task"]
     gaps = disparity(data) if "disparity" in config.options.diagnostic_names else None
-    task = make_task(config.model, data, kind, loss=config.loss, metrics=config.metrics)
+    options = {name: getattr(config, name) for name in ("loss", "metrics", *MODEL_SETTINGS)}
+    task = make_task(config.model, data, kind, **options)
     # These settings may have swapped the classes since the user made the Task.
     may_be_swapped = config.data.positive_label or config.data.task == "binary"
     if isinstance(config.model, Task) and may_be_swapped and task.kind == "binary":

@@ -43,6 +43,15 @@ class RunConfig:
         "module:name of a dict of Metrics.",
         imports=True,
     )
+    evaluate_by_batch: bool | None = setting(
+        None, "Let a prediction depend on the other rows of its batch, as in LEAF (default: off)."
+    )
+    master_weights: bool | None = setting(
+        None, "Keep float32 weights for a model that computes in another type (default: on)."
+    )
+    track_variables: bool | None = setting(
+        None, "Keep and average every Flax variable that training changes (default: on)."
+    )
     algorithm: str | Any = setting(
         "fedavg", "An algorithm's name, several joined by +, or module:function.", imports=True
     )

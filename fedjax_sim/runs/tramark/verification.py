@@ -17,7 +17,7 @@ from fedjax_sim.records import files
 from fedjax_sim.records.reader import RunFolder
 from fedjax_sim.runs.hparams import parse_hparams
 from fedjax_sim.runs.model_files import read_model
-from fedjax_sim.runs.tasks import make_task
+from fedjax_sim.runs.tasks import MODEL_SETTINGS, make_task
 from fedjax_sim.runs.tramark.triggers import as_inputs, read_digits
 
 
@@ -32,6 +32,7 @@ class _Recorded(NamedTuple):
     data: DataConfig
     fingerprint: str
     model: str
+    model_settings: dict[str, Any]
     hparams: dict[str, Any]
     verification: str  # its sets' fingerprint
     precision: str | None
@@ -51,7 +52,7 @@ def examine(
     loaded = load(replace(recorded.data, data=data or recorded.data.data))
     if loaded.fingerprint != recorded.fingerprint:
         raise UsageError(f"The data is not what {run} was trained on. Name that with --data.")
-    task = make_task(recorded.model, loaded, "multiclass")
+    task = make_task(recorded.model, loaded, "multiclass", **recorded.model_settings)
     model = read_model(suspect, task, exact=False)
     digits = read_digits(triggers or recorded.hparams.get("triggers"), loaded)
     count = recorded.hparams.get("num_verification")
@@ -80,6 +81,7 @@ def _read_config(run: Path) -> _Recorded:
             DataConfig(**{name: settings[name] for name in of_data if name in settings}),
             config["data_fingerprint"],
             settings["model"],
+            {name: settings.get(name) for name in MODEL_SETTINGS},
             {name.removeprefix("tramark."): value for name, value in hparams.items()},
             config["resolved"]["constants"]["verification_fingerprint"],
             folder.precision,
