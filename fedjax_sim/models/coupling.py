@@ -5,6 +5,7 @@ anew, and the kept row's results must stay as they are.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -44,7 +45,7 @@ def probe(
     rng, index = np.random.default_rng(0), np.arange(_ROWS)
     first, second = (_random_fields(sample, vocab_size, rng) for _ in range(2))
 
-    @jax.jit
+    @partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})  # it compiles sooner
     def both(argument: Any, fields: Any, mask: jax.Array, key: jax.Array) -> Any:
         real = {name: column[:_REAL] for name, column in fields.items()}
         padded = function(argument, Examples(fields, key, mask))
