@@ -10,16 +10,23 @@ from typing import IO
 from fedjax_sim.core import checksums
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data import cache
-from fedjax_sim.data.files import reading
+from fedjax_sim.data.files import entries, reading
 
 MAX_BYTES = 100 * 10**9
 MAX_FILES = 2_000_000
 _SUFFIXES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
+_DESCRIPTIONS = ("readme", "licen")
 
 
 def unpacked(path: Path) -> Path:
-    """Returns a cache folder with the contents of the archive `path`, or `path` if it is none."""
-    if path.is_dir() or not path.name.lower().endswith(_SUFFIXES):
+    """Returns a cache folder with the contents of the archive `path`, or `path` if it is none.
+
+    A folder that holds nothing but one archive and its description stands for that archive.
+    """
+    if path.is_dir():
+        found = [one for one in entries(path) if not one.name.lower().startswith(_DESCRIPTIONS)]
+        return unpacked(found[0]) if len(found) == 1 and _is_archive(found[0]) else path
+    if not _is_archive(path):
         return path
     key = cache.key(cache.UNPACKED, path.name[:80], [path])
     if cache.use(key):
@@ -37,6 +44,10 @@ def unpacked(path: Path) -> Path:
         if not cache.use(key):  # else another process has just unpacked it
             raise
     return key.folder / path.name
+
+
+def _is_archive(path: Path) -> bool:
+    return path.name.lower().endswith(_SUFFIXES) and not path.is_dir()
 
 
 def _unpack(archive: Path, folder: Path) -> None:

@@ -16,6 +16,7 @@ class Dataset:
             The function is imported on use, so that `--help` loads no file format's library.
         settings: The data set's defaults for the fields of DataConfig.
         small: What `size="small"` changes in `settings`, following LEAF's READMEs.
+        variants: What each value of `variant` changes in `settings`.
         pooled: Whether the data set's files normally name no clients.
         model, task, client_lr, clip_norm, batch_size, clients_per_round, rounds: The data set's
             defaults for training. A `client_lr` of None follows from the training rows.
@@ -31,6 +32,7 @@ class Dataset:
     rounds: int = 100
     settings: Mapping[str, Any] = field(default_factory=dict)
     small: Mapping[str, Any] | None = None
+    variants: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     pooled: bool = False
 
 
@@ -106,6 +108,16 @@ DATASETS = {
         batch_size=64,
         rounds=20,
         settings={"standardize": True},
+    ),
+    "heart": Dataset(
+        "sets.heart:read",
+        "logreg",
+        task="binary",
+        batch_size=4,
+        clients_per_round=4,
+        rounds=15,
+        settings={"standardize": True, "impute": "median"},
+        variants={"flamby": {"standardize": False, "impute": None}},  # its reader does both
     ),
     "custom": Dataset("readers.formats:read_any", "logreg", client_lr=None),
 }

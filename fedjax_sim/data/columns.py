@@ -155,6 +155,13 @@ def are_pixels(x: Any, y: Any) -> bool:
     return bool(x.shape != y.shape and x.max(initial=0) > 127)
 
 
+def has_channels_first(x: Any) -> bool:
+    """Whether the inputs `x` are shaped like PyTorch's pictures, [n, 1 or 3, height, width]."""
+    return (
+        isinstance(x, np.ndarray) and x.ndim == 4 and x.shape[1] in (1, 3) and min(x.shape[2:]) > 4
+    )
+
+
 def are_indicators(y: Any) -> bool:
     """Whether the labels `y` are a row of zeros and ones for each example, one for each class."""
     is_matrix = isinstance(y, np.ndarray) and y.ndim == 2 and y.shape[1] > 1

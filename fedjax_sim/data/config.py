@@ -12,7 +12,7 @@ from fedjax_sim.core.settings import check_count, check_number, setting
 from fedjax_sim.data import catalog
 from fedjax_sim.data.checks import check_test_set_name
 from fedjax_sim.data.columns import MAX_CLASSES
-from fedjax_sim.data.features import Feature
+from fedjax_sim.data.features import Feature, column_key
 
 TASKS = ("multiclass", "binary", "multilabel", "regression", "next_token")
 PIXEL_SCALES: dict[str, tuple[Any, Any]] = {
@@ -37,6 +37,7 @@ PARTITIONS = {
 TABLE_SETTINGS = (
     *("client_column", "label_column", "group_column", "sensitive_column"),
     *("columns", "drop_columns", "categorical_columns", "decimal"),
+    *("column_names", "sheets", "image_size"),
 )
 # The least and greatest value of each whole-numbered setting.
 _RANGES = {
@@ -64,9 +65,14 @@ class DataConfig:
     data: str | None = setting(
         None, "A local file or folder. Without it the data set is generated or downloaded."
     )
+    other_files: str | None = setting(
+        None, "Further data in that folder, as in subfolders: refuse (the default), read or skip."
+    )
     size: str = setting("full", "full, or small for LEAF's small version of one of its data sets.")
     variant: str | None = setting(
-        None, "For synthetic: leaf, paper, fedprox:A,B or fedprox:iid. For adult: full or fcfl."
+        None,
+        "For synthetic: leaf, paper, fedprox:A,B or fedprox:iid. For adult: full or fcfl. For "
+        "heart: full or flamby.",
     )
     task: str | None = setting(None, "multiclass, binary, multilabel, regression or next_token.")
     num_classes: int | None = setting(None, "The number of classes, if not the largest label + 1.")
@@ -80,6 +86,12 @@ class DataConfig:
         None, "The id of unknown words, whose prediction is always wrong (default: none)."
     )
 
+    column_names: str | None = setting(
+        None, "The columns of a table without a header, with commas."
+    )
+    sheets: str | None = setting(
+        None, "The sheets of a workbook, with commas (default: those with the expected columns)."
+    )
     client_column: str | None = setting(None, "The column that names the client (default: client).")
     label_column: str | None = setting(
         None, "The column to predict, or several with commas (default: y)."
@@ -107,6 +119,15 @@ class DataConfig:
     decimal: str | None = setting(None, "The decimal mark in a CSV file: point or comma.")
     encoding: str | None = setting(
         None, "A CSV file's encoding (default: utf-8; sent140: latin-1)."
+    )
+    literal_cells: bool | None = setting(
+        None,
+        "Take a table's text as it stands: - and #REF! as categories, 1 and 1.0 as two ids, a row "
+        "named Total as an example, and dates as unordered (default: off).",
+    )
+    image_size: str | None = setting(None, "Scale picture files to SIDE or HEIGHT,WIDTH pixels.")
+    channels_first: bool | None = setting(
+        None, "Whether arrays are [channels, height, width] (default: if they have 1 or 3 there)."
     )
     pixel_scale: str | None = setting(
         None,
@@ -162,6 +183,7 @@ class DataConfig:
         catalog.lookup(self.dataset)
         for name, choices in {
             "size": ("full", "small"),
+            "other_files": ("refuse", "read", "skip"),
             "task": TASKS,
             "impute": ("mean", "median", "zero"),
             "decimal": ("point", "comma"),
@@ -181,6 +203,10 @@ class DataConfig:
         if self.partition is not None:
             parse_partition(self.partition)
         parse_test_sets(self.test_sets)
+        parse_image_size(self.image_size)
+        keys = [column_key(name.strip()) for name in (self.column_names or "name").split(",")]
+        if "" in keys or len(set(keys)) < len(keys):
+            raise UsageError("--column_names must give each column a name of its own.")
 
     def _check_type(self, name: str, types: tuple[Any, ...]) -> None:
         """Converts paths, lists and NumPy scalars to JSON's types, and refuses other types."""
@@ -196,7 +222,7 @@ class DataConfig:
             value = ",".join(map(str, value))
         elif hasattr(value, "item") and not getattr(value, "ndim", 0):
             value = value.item()
-        if name == "positive_label" and isinstance(value, int | float):
+        if name in ("positive_label", "image_size") and isinstance(value, int | float):
             value = f"{value:g}"
         if type(value) is int and float in types:
             value = float(value)
@@ -235,6 +261,16 @@ def parse_test_sets(text: str | None) -> dict[str, str]:
             raise UsageError(f"--test_sets has the name {name!r} twice.")
         paths[name] = path
     return paths
+
+
+def parse_image_size(text: str | None) -> tuple[int, int] | None:
+    """Parses the value of `--image_size` into a height and a width."""
+    if text is None:
+        return None
+    sides = re.fullmatch(r"([1-9]\d{0,3})(?:[,x] ?([1-9]\d{0,3}))?", text)
+    if sides is None:
+        raise UsageError(f"--image_size takes SIDE or HEIGHT,WIDTH, from 1 to 9999, not {text!r}.")
+    return int(sides[1]), int(sides[2] or sides[1])
 
 
 def parse_split(text: str) -> tuple[float, ...]:

@@ -151,6 +151,12 @@ SOURCES: dict[str, dict[str, tuple[RemoteFile, ...]]] = {
         ),
     },
     "adult": {"uci": (RemoteFile(f"{_UCI}/adult.data"), RemoteFile(f"{_UCI}/adult.test"))},
+    "heart": {
+        "uci": tuple(
+            RemoteFile(f"{_UCI.removesuffix('adult')}heart-disease/processed.{hospital}.data")
+            for hospital in ("cleveland", "hungarian", "switzerland", "va")
+        )
+    },
 }
 
 

@@ -1,5 +1,6 @@
 """A table's feature columns, and their encoding as the matrix `x`."""
 
+import re
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,7 +19,8 @@ class Feature:
     """How one column of a table becomes part of `x`.
 
     A column with `categories` is one-hot, and all zeros where its value is missing or new. Any
-    other is a number: `(value - mean) / std`, with `fill` in place of a missing value.
+    other is a number: `(value - mean) / std`, with `fill` in place of a missing value. The value
+    of a date is its days since 1970. A `reference` is a known category that is all zeros.
     """
 
     column: str
@@ -26,6 +28,13 @@ class Feature:
     fill: float | None = None
     mean: float = 0.0
     std: float = 1.0
+    is_date: bool = False
+    reference: str | None = None
+
+    @property
+    def known(self) -> tuple[str, ...]:
+        """All categories of the training data."""
+        return (*(self.categories or ()), *filter(None, [self.reference]))
 
 
 def column_key(name: str) -> str:
@@ -38,12 +47,18 @@ def spelling_key(category: str) -> str:
     return unicodedata.normalize("NFKC", category).casefold().rstrip(".")
 
 
+def without_zero_decimals(text: str) -> str:
+    """Turns 2.0 into 2, which is how pandas or a spreadsheet may have written that number."""
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", text) if text.endswith("0") else text
+
+
 @dataclass(frozen=True, eq=False)
 class FeatureColumns:
     """A table's features by name. Each is float64 with NaN where missing, or a Categorical."""
 
     columns: Mapping[str, np.ndarray | Categorical]
     origin: str  # the file, for messages
+    dates: frozenset[str] = frozenset()  # the columns whose numbers are days since 1970
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
@@ -65,7 +80,7 @@ class FeatureColumns:
             name: _concatenate(name, [by_key[column_key(name)] for by_key in keyed], origins)
             for name in first.columns
         }
-        return cls(joined, first.origin)
+        return cls(joined, first.origin, first.dates)
 
 
 def _concatenate(name: str, pieces: list[Any], origins: list[str]) -> np.ndarray | Categorical:
@@ -109,7 +124,7 @@ def unknown_categories(features: Sequence[Feature], table: FeatureColumns) -> It
     """A note for each column of `table` in which `encode` turns some values into all zeros."""
     for feature in features:
         if isinstance(column := table.columns[feature.column], Categorical):
-            unknown = column.lookup(dict.fromkeys(feature.categories or (), 0)) < 0
+            unknown = column.lookup(dict.fromkeys(feature.known, 0)) < 0
             if unknown.any():
                 first = (*column.names, "")[column.codes[unknown.argmax()]]
                 yield (

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.errors import UsageError, check_kind
 from fedjax_sim.data import checks, coding
 from fedjax_sim.data.columns import (
     Categorical,
@@ -328,6 +328,11 @@ class FederatedData:
             yield "shift", np.asarray(self.scaling.shift, np.float32)
         if (fitted := self.preprocessing).target_std is not None:
             yield "targets", np.asarray([fitted.target_mean, fitted.target_std], np.float32)
+
+
+def check_data(data: Any) -> None:
+    """Refuses an argument `data` that is no FederatedData."""
+    check_kind("data", data, FederatedData, "a FederatedData, as from FederatedData.from_arrays")
 
 
 def _as_fields(given: Mapping[str, Any]) -> dict[str, Any]:

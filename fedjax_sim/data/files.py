@@ -29,7 +29,11 @@ PART_NAMES = {
     "servertest": SERVER,
 }
 # The folders that LEAF's scripts fill before they split, latest stage first.
-_LEAF_FOLDERS = ("rem_user_data", "sampled_data", "all_data", "data")
+LEAF_FOLDERS = ("rem_user_data", "sampled_data", "all_data", "data")
+
+
+class SeveralFoldersError(UsageError):
+    """A folder has data in several subfolders, and none of its own."""
 
 
 class Source(NamedTuple):
@@ -46,6 +50,18 @@ def suffix(file: Path) -> str:
 def stem(file: Path) -> str:
     """The file's name without the suffixes of its format and its compression."""
     return Path(file.stem).stem if file.suffix.lower() in _DECOMPRESSORS else file.stem
+
+
+def folder_part(name: str) -> int | None:
+    """The split that a folder's or a sheet's name is that of, if any."""
+    return PART_NAMES.get(name.lower().replace("_", ""))
+
+
+def name_part(file: Path) -> int | None:
+    """The one split that a word in the file's name tells, as in a_test.h5, if any."""
+    name = stem(file).lower().replace("held_out", "heldout").replace("server_test", "servertest")
+    parts = {PART_NAMES[word] for word in re.split("[^a-z]+", name) if word in PART_NAMES}
+    return parts.pop() if len(parts) == 1 else None
 
 
 def entries(folder: Path) -> list[Path]:
@@ -72,7 +88,7 @@ def locate(path: Path, wanted: Callable[[Path], bool], depth: int = 0) -> list[S
     split = [
         Source(file, part)
         for folder in folders
-        if (part := PART_NAMES.get(folder.name.lower().replace("_", ""))) is not None
+        if (part := folder_part(folder.name)) is not None
         for file in _files(folder, wanted)
     ]
     if not any(part == TRAIN for _, part in split):
@@ -81,13 +97,15 @@ def locate(path: Path, wanted: Callable[[Path], bool], depth: int = 0) -> list[S
         return [Source(file, None) for file, _ in split]
     if split or depth == MAX_FOLDER_DEPTH:
         return sorted(split, key=lambda source: source.part or 0)
-    for name in _LEAF_FOLDERS:
+    for name in LEAF_FOLDERS:
         if (path / name).is_dir() and (found := locate(path / name, wanted, depth + 1)):
             return found
     inner = {folder: found for folder in folders if (found := locate(folder, wanted, depth + 1))}
     if len(inner) > 1:
         names = ", ".join(folder.name for folder in list(inner)[:5])
-        raise UsageError(f"{path} has data in several folders ({names}). Give one with --data.")
+        raise SeveralFoldersError(
+            f"{path} has data in several folders ({names}). Give one with --data."
+        )
     return next(iter(inner.values()), [])
 
 
@@ -100,13 +118,7 @@ def _files(folder: Path, wanted: Callable[[Path], bool]) -> list[Path]:
 
 def _split_by_name(files: Sequence[Path]) -> list[Source]:
     """Takes each file's split from a name such as a_test.h5, if several splits occur."""
-    parts = []
-    for file in files:
-        name = (
-            stem(file).lower().replace("held_out", "heldout").replace("server_test", "servertest")
-        )
-        named_parts = {PART_NAMES[word] for word in re.split("[^a-z]+", name) if word in PART_NAMES}
-        parts.append(named_parts.pop() if len(named_parts) == 1 else None)
+    parts = [name_part(file) for file in files]
     if TRAIN not in parts or len(set(parts) - {None}) < 2:
         return [Source(file, None) for file in files]
     if None in parts:

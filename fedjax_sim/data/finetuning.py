@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedjax_sim.core.errors import UsageError, check_kind
+from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.settings import check_count, check_number
 from fedjax_sim.data.columns import Column, Windows, offsets_of
-from fedjax_sim.data.federated import FederatedData, Split
+from fedjax_sim.data.federated import FederatedData, Split, check_data
 from fedjax_sim.data.parts import FINETUNE, TEST, TRAIN
 from fedjax_sim.data.prepare import duplicates, splits
 from fedjax_sim.data.preprocessing import Preprocessing
@@ -35,7 +35,7 @@ def set_aside(
     >>> {name: int((split.sizes > 0).sum()) for name, split in data.splits.items()}
     {'train': 7, 'test': 3, 'finetune': 3}
     """
-    check_kind("data", data, FederatedData, "a FederatedData, as from FederatedData.from_arrays")
+    check_data(data)
     check_number("The fraction to fine-tune on", fraction, most=1, positive=True)
     check_count("seed", seed, most=2**63 - 1)
     if fraction == 1:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_sim.core.errors import UsageError, check_choice, check_kind
+from fedjax_sim.core.errors import UsageError, check_choice
 from fedjax_sim.data import cache, catalog, checks, coding, labels
 from fedjax_sim.data.config import (
     PIXEL_SCALES,
@@ -18,7 +18,7 @@ from fedjax_sim.data.config import (
     parse_test_sets,
 )
 from fedjax_sim.data.disk import download_folder
-from fedjax_sim.data.federated import FederatedData
+from fedjax_sim.data.federated import FederatedData, check_data
 from fedjax_sim.data.new_data import read_new_data
 from fedjax_sim.data.prepare.assembly import assemble
 from fedjax_sim.data.prepare.scaling import scaling_of
@@ -37,6 +37,9 @@ _OFF = {
     "pixel_scale": ("raw", "none"),
     "id_columns": ("none",),
     "split_duplicates": (True,),
+    "other_files": ("skip",),
+    "literal_cells": (True,),
+    "channels_first": (False,),
 }
 
 
@@ -120,7 +123,7 @@ def rearrange(data: FederatedData, **settings: Any) -> FederatedData:
         data: The data. If it has no clients yet, the default partition is IID into 100.
         settings: Those of `load_data` that choose clients, partitions, splits and scaling.
     """
-    check_kind("data", data, FederatedData, "a FederatedData, as from FederatedData.from_arrays")
+    check_data(data)
     for name in settings:
         check_choice("setting of rearrange", name, sorted(_ARRANGING))
     checks.refuse_set_aside(data.splits, "rearrange")
@@ -200,6 +203,7 @@ def _from_prepared(data: FederatedData, config: DataConfig, what: str) -> Federa
     unset = asdict(DataConfig(config.dataset, config.data, task=config.task, cache=config.cache))
     changed = {name: value for name, value in asdict(config).items() if value != unset[name]}
     off = {name for name, value in changed.items() if value in _OFF.get(name, ())}
+    off |= {"num_classes"} if config.num_classes == data.num_classes else set()
     for_test_files = {"test_sets", "encoding", *TABLE_SETTINGS} if config.test_sets else set()
     if idle := sorted(set(changed) - _ARRANGING - for_test_files - off):
         raise UsageError(f"--{idle[0]} has no effect on {what}. Give it where the source is read.")

@@ -185,6 +185,9 @@ def _reading_config(path: str, reference: FederatedData, config: DataConfig) -> 
         "id_columns": config.id_columns if dataset == "custom" else None,
         "encoding": config.encoding or fitted.encoding,
     }
+    if dataset == "custom":
+        settings["image_size"] = config.image_size or fitted.image_size
+        settings["column_names"] = config.column_names or (fitted.layouts and fitted.layouts[0])
     reading = NewDataConfig(**settings, features=fitted.features, usual_decimal=fitted.decimal)
     return with_defaults(reading)
 
@@ -231,7 +234,7 @@ def _encode_inputs(x: Any, fitted: Preprocessing, what: str) -> Any:
                 "numbers. Remove the column."
             )
         x = np.stack([np.asarray(column, np.float32) for column in x.columns.values()], axis=1)
-    return fitted.fill_missing(x) if isinstance(x, np.ndarray) else x
+    return fitted.fill_missing(fitted.with_channels_last(x)) if isinstance(x, np.ndarray) else x
 
 
 def _encode_labels(pool: Pool, reference: FederatedData, config: NewDataConfig) -> Column:

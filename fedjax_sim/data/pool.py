@@ -27,6 +27,7 @@ class Pool:
         parts: Each example's part (TRAIN, VAL, TEST or SERVER), where the source comes split.
         groups: The group of each client, by its id.
         split_keys: The values of the column that `split_by` names.
+        keys_are_days: Whether those values are days since 1970, which order the split.
         ids: The values of each column that identifies a person or a record, by its name.
         units: A number for each example. Examples that share one (a comment's chunks) stay in
             one split.
@@ -41,6 +42,7 @@ class Pool:
     parts: np.ndarray | None = None
     groups: Mapping[str, str] | None = None
     split_keys: Categorical | None = None
+    keys_are_days: bool = False
     ids: Mapping[str, Categorical] = field(default_factory=dict)
     units: np.ndarray | None = None
     shards: tuple[int, ...] | None = None
@@ -62,6 +64,19 @@ class Pool:
     def in_part(self, part: int | None) -> "Pool":
         """A copy with every example in `part`. None leaves the parts as they are."""
         return self if part is None else replace(self, parts=np.full(len(self), part, np.int8))
+
+    def with_note_on_empty_clients(self) -> "Pool":
+        """A copy with a note that counts the clients without examples, which no layout keeps."""
+        names = self.clients.names if self.clients else ()
+        codes = self.clients.codes if self.clients else np.empty(0, int)
+        if not len(
+            empty := np.flatnonzero(np.bincount(codes + 1, minlength=len(names) + 1)[1:] == 0)
+        ):
+            return self
+        shown = ", ".join(names[code] for code in empty[:5]) + (", ..." if len(empty) > 5 else ".")
+        return self.with_notes(
+            f"Left out {len(empty):,} of {len(names):,} clients, which have no examples: {shown}"
+        )
 
     def with_notes(self, *notes: str) -> "Pool":
         """A copy with these notes for the user appended."""
@@ -101,6 +116,8 @@ def join(named_pools: Iterable[tuple[Any, Pool]]) -> Pool:
     filled = [header for header, size in zip(headers, sizes, strict=True) if size] or headers[:1]
     parts = [header.parts for header in filled if header.parts is not None]
     keys = [header.split_keys for header in filled if header.split_keys is not None]
+    if len({header.keys_are_days for header in filled}) > 1:
+        raise UsageError("The column of --split_by holds dates in only some of the files.")
     marks = {header.preprocessing.decimal for header in filled} - {None}
     return replace(
         filled[0].with_preprocessing(decimal=marks.pop() if len(marks) == 1 else None),

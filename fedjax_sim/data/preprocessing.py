@@ -37,6 +37,10 @@ class Preprocessing:
         positive_label: The name of the positive one of two classes, once that is chosen.
         padding_id, unknown_id: Those token ids, once they are chosen. -1 stands for none.
         decimal, encoding: The decimal mark and the text encoding of the training files.
+        layouts: The columns that a table without a header may have, if training's had none.
+        image_size: The height and width to which picture files are scaled, if any.
+        channels_first: Whether the training pictures came as [channels, height, width].
+        numbered_labels: Whether the labels were whole numbers, which `label_names` spells.
     """
 
     version: int = FORMAT_VERSION
@@ -58,6 +62,10 @@ class Preprocessing:
     unknown_id: int | None = None
     decimal: str | None = None
     encoding: str | None = None
+    layouts: tuple[tuple[str, ...], ...] | None = None
+    image_size: tuple[int, int] | None = None
+    channels_first: bool = False
+    numbered_labels: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         """A dictionary for `json.dump`."""
@@ -91,7 +99,7 @@ class Preprocessing:
         """Converts further raw rows into the model's inputs, scaling included.
 
         Args:
-            raw: For a table, a CSV or Parquet file or `{column: values}`. For text, a list of
+            raw: For a table, its file or `{column: values}`. For text, a list of
                 strings. Otherwise an array shaped like the `x` that was read.
         """
         if self.tokenizer is not None:
@@ -99,9 +107,9 @@ class Preprocessing:
         if self.features:
             from fedjax_sim.data.tables.features import encode_rows  # pyarrow is slow to import
 
-            x = encode_rows(raw, self.features, self.decimal, self.encoding)
+            x = encode_rows(raw, self.features, self.decimal, self.encoding, self.layouts)
         else:
-            x = as_numbers(raw, "x")
+            x = self.with_channels_last(as_numbers(raw, "x"))
         if x.ndim == 1 or (x.dtype == np.uint8 and x.ndim == 3):
             x = x[..., None]
         x = self.fill_missing(x)
@@ -114,6 +122,12 @@ class Preprocessing:
                 )
             x = x.astype(np.float32)
             x = (x @ scale if scale.ndim == 2 else x * scale) + shift
+        return x
+
+    def with_channels_last(self, x: np.ndarray) -> np.ndarray:
+        """Moves the channels of further pictures to the last axis, as was done in training."""
+        if self.channels_first and x.ndim == 4 and x.shape[-1] > x.shape[1]:
+            return np.moveaxis(x, 1, -1)
         return x
 
     def fill_missing(self, x: np.ndarray) -> np.ndarray:

@@ -20,7 +20,7 @@ Config = TypeVar("Config", bound=DataConfig)
 
 # The settings that only some data sets have, each with those data sets.
 _ONLY_FOR = {
-    "variant": ("synthetic", "adult"),
+    "variant": ("synthetic", "adult", "heart"),
     "id_columns": ("custom",),
     "vocabulary": ("sent140", "reddit"),
     "vocab_size": ("sent140", "reddit"),
@@ -38,7 +38,11 @@ def with_defaults(config: Config) -> Config:
         if getattr(config, name) is not None and config.dataset not in datasets:
             raise UsageError(f"--{name} is for {' and '.join(datasets)}, not {config.dataset}.")
     entry = catalog.lookup(config.dataset)
-    defaults = {"task": entry.task, **entry.settings}
+    defaults = {
+        "task": entry.task,
+        **entry.settings,
+        **entry.variants.get(config.variant or "", {}),
+    }
     if config.size == "small":
         if entry.small is None:
             raise UsageError(
@@ -66,7 +70,7 @@ def read_pool(config: DataConfig) -> Pool:
         path, notes = fetch(config.dataset, config.download_from)
     module, function = catalog.lookup(config.dataset).reader.split(":")
     read = getattr(importlib.import_module(f"fedjax_sim.data.{module}"), function)
-    return read(path and unpacked(path), config).with_notes(*notes)
+    return read(path and unpacked(path), config).with_notes(*notes).with_note_on_empty_clients()
 
 
 def as_pool(data: FederatedData) -> Pool:

@@ -56,6 +56,12 @@ def _defaults_of_format_1(config: Mapping[str, Any], fitted: Mapping[str, Any]) 
             defaults["task"] = task
         if task == "binary" and examples.get("num_classes") == 2:
             defaults["positive_label"] = (fitted.get("label_names") or ("0", "1"))[1]
+        if len(shape := examples.get("shapes", {}).get("x", ())) == 3 and shape[0] in (1, 3):
+            defaults["channels_first"] = False
+    if config["settings"].get("data") not in (None, "<FederatedData>"):
+        defaults |= {"other_files": "skip", "literal_cells": True}
+        if is_custom and task == "multiclass" and not fitted.get("label_names"):
+            defaults["num_classes"] = examples.get("num_classes")  # some of which may not occur
     if fitted and fitted.get("tokenizer") is None:
         if task == "next_token":
             defaults |= {"padding_id": 0, "unknown_id": 1}

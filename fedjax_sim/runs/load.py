@@ -174,8 +174,9 @@ class LoadedRun(RunFolder):
         A multilabel task gives a row of zeros and ones.
 
         Args:
-            rows: For a table, a CSV or Parquet file, a data frame or `{column: values}`. For
-                text, a list of strings. Otherwise an array shaped like the `x` that was read.
+            rows: For a table, its file, a data frame or `{column: values}`. For text, a list of
+                strings. Otherwise an array shaped like the `x` that was read, or a file, a folder
+                or a list of files with such arrays or with pictures.
             client: Whose model predicts.
         """
         return self._predictor.predict(self._whole_model(client), rows)

@@ -1,5 +1,6 @@
 """A saved model's predictions on raw rows, without the data that it was trained on."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -41,7 +42,9 @@ class Predictor:
             return (outputs >= 0).astype(int)
         classes = (outputs >= 0).astype(int) if kind == "binary" else outputs.argmax(axis=-1)
         names = fitted.label_names or (fitted.vocabulary if kind == "next_token" else None)
-        return classes if names is None else np.array(names)[classes]
+        if names is None:
+            return classes
+        return np.array(names, int if fitted.numbered_labels else str)[classes]
 
     def probabilities(self, model: Model, rows: Any) -> np.ndarray:
         if self.task.kind == "regression":
@@ -55,6 +58,11 @@ class Predictor:
 
     def _outputs(self, model: Model, rows: Any) -> np.ndarray:
         if not (self._fitted.features or self._fitted.tokenizer):
+            first = rows[0] if isinstance(rows, list | tuple) and rows else rows
+            if isinstance(first, str | os.PathLike):
+                from fedjax_sim.data.readers.inputs import read_inputs  # pyarrow is slow to import
+
+                rows = read_inputs(rows, self._shape, self._fitted)
             self._check_scale(as_numbers(rows, "x"))
         x = self._fitted.apply(rows)
         # A picture may come flat, or without its one channel.

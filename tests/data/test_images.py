@@ -219,3 +219,12 @@ def test_celeba_from_leafs_json_and_from_hugging_face(celeba, write_leaf, tmp_pa
         pq.write_table(pa.table(table), hub / f"{part}-00000-of-00001.parquet")
     test = load_data("celeba", hub).splits["test"]
     assert (numbers_of(test), test.sizes.tolist()) == ([3, 3, 3], [1, 1, 1])
+
+
+def test_celeba_with_its_attributes_as_csv(celeba):
+    expected = load_data("celeba", celeba, cache=False).fingerprint
+    text = celeba / "data/raw/list_attr_celeba.txt"
+    lines = [",".join(line.split()) for line in text.read_text().splitlines()[1:]]
+    text.with_suffix(".csv").write_text("image_id," + "\n".join(lines))
+    text.unlink()
+    assert load_data("celeba", celeba, cache=False).fingerprint == expected

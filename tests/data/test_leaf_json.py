@@ -27,7 +27,8 @@ def test_a_leaf_folder_is_used_as_it_was_split(tmp_path, write_leaf):
     assert data.groups.tolist() == ["hamlet", "lear", ""]
     assert [split.sizes.tolist() for split in data.splits.values()] == [[2, 1, 0], [0, 2, 1]]
     assert data.splits["train"].fields["x"].tolist() == [[1, 2], [3, 4], [5, 6]]
-    assert "used as it is" in data.notes[0]
+    assert data.notes[0] == "Not read: data/all_data/all.json."
+    assert "used as it is" in data.notes[1]
 
 
 def test_fedproxs_variant_has_its_keys_in_any_order_and_float_labels(write):
@@ -63,7 +64,6 @@ def test_any_client_ids_come_back_whatever_the_chunks(tmp_path_factory, sizes):
         (([[1.0, float("nan")]], [0]), "NaN"),
         (([[1.0, "2"]], [0]), "holds text"),
         (([[1.0, 2.0]], ["cat"]), "mixes numbers and text"),
-        (([], []), "no examples"),
     ],
 )
 def test_a_faulty_client_is_named_with_its_file(write_leaf, cache, bad, message):

@@ -83,15 +83,14 @@ def test_every_table_format_gives_the_same_data(tmp_path, write):
 def test_a_folder_has_one_table_for_each_client_each_saved_in_its_own_way(tmp_path, write):
     write("007.csv", "age,weight,ward,smoker,y\n61,1080.5,north,true,sick\n45,62.25,south,0,well")
     write("7.csv", "Y;Ward;Weight;Age;Smoker\nsick;north;90;52;0\nwell;east;-66,75;33;1\n")
-    write("8.xlsx", "")
+    write("8.pdf", "")
     write("._7.csv", b"\0\5")
     assert_is_the_clean_table(data := load(tmp_path))
-    assert any("8.xlsx" in note for note in data.notes)
+    assert any("8.pdf" in note for note in data.notes)
     for text, message in {
         "age,weight,ward,y\n1,2,east,well\n": r"'smoker' and .*9.csv does not",
         "age,weight,ward,smoker,y\n1,2,3,1,well\n": r"'ward' holds numbers in .*9.csv",
         "age,weight,ward,smoker,y\n1,2,East,1,well\n": "both 'east' and 'East'",
-        "age,weight,ward,smoker,y\n": r"9.csv: client '9' has no examples",
     }.items():
         write("9.csv", text)
         with pytest.raises(UsageError, match=message):
@@ -119,7 +118,7 @@ def test_a_folder_has_one_table_for_each_client_each_saved_in_its_own_way(tmp_pa
         (CLEAN.replace("client", "clients"), "no column 'client'. Did you mean 'clients'"),
         (CLEAN.replace(",y", ",outcome"), "no column 'y'.*--label_column"),
         (CLEAN.replace("true,sick", "true,Sick"), "both 'Sick' and 'sick'"),
-        ("client,day,y\na,2024-01-31,0\na,2024-02-01,1\n", "'2024-01-31' in 'day' is not a plain"),
+        ("client,day,y\na,01/31/2024,0\na,02/01/2024,1\n", "'01/31/2024' in 'day' is not a plain"),
         ("client;cost;y\na;1,234;0\na;2,500;1\n", "'1,234'.*--decimal"),
         ("client;cost;y\na;1.234;0\na;17;1\n", "'1.234'.*--decimal"),
         ("client,name,y\n" + "".join(f"a,p{i},0\n" for i in range(30)), "'name'.*like an id"),

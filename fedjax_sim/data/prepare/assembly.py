@@ -90,6 +90,15 @@ def number_labels(pool: Pool, config: DataConfig) -> Pool:
         two = ((labels == low) | (labels == high)).all()
         if two and ((low, high) == (-1, 1) or (config.task == "binary" and (low, high) != (0, 1))):
             labels, names = (labels == high).astype(np.int32), (str(low), str(high))
+        elif low > 0 and _counts_classes(pool, config):
+            values, labels = np.unique(labels, return_inverse=True)
+            labels, names = labels.astype(np.int32), tuple(map(str, values.tolist()))
+            pool = pool.with_preprocessing(numbered_labels=True)
+            if high - low > len(values):
+                pool = pool.with_notes(
+                    f"The labels from {low} to {high} are {len(values):,} classes. For real "
+                    "targets use --task=regression."
+                )
     count = config.num_classes or pool.num_classes or max(2, len(names or ()) or labels.max() + 1)
     if config.task == "binary" and count != 2:
         shown = f" ({', '.join(names[:6])})" if names else ""
@@ -104,6 +113,12 @@ def number_labels(pool: Pool, config: DataConfig) -> Pool:
         names = (*names, *map(str, range(len(names), count)))[:count]
     pool = pool.with_fields(y=labels).with_preprocessing(label_names=names)
     return replace(pool, num_classes=int(count))
+
+
+def _counts_classes(pool: Pool, config: DataConfig) -> bool:
+    """Whether the labels are classes in a user's file, and nothing but they tells their number."""
+    is_own = config.dataset == "custom" and config.data is not None
+    return is_own and config.task == "multiclass" and not (config.num_classes or pool.num_classes)
 
 
 def build(

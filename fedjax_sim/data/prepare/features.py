@@ -6,13 +6,15 @@ from dataclasses import replace
 import numpy as np
 
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.data.columns import Categorical
+from fedjax_sim.data.columns import Categorical, has_channels_first
 from fedjax_sim.data.config import DataConfig
 from fedjax_sim.data.features import Feature, FeatureColumns, encode
+from fedjax_sim.data.federated import FederatedData
 from fedjax_sim.data.pool import Pool
 from fedjax_sim.data.prepare import scaling
 
 MAX_CATEGORIES = 10_000
+CHANNELS_NOTE = "The pictures' channels were moved to the last axis; see --nochannels_first."
 _UNSCALED = (None, "raw", "none")
 
 
@@ -26,13 +28,33 @@ def fit(pool: Pool, train: np.ndarray, config: DataConfig) -> Pool:
         keep = scaling.may_be_ids(x)
         config = scaling.with_defaults(config, pool.fields["x"], y, train, keep_inputs=keep)
     if is_table:
-        columns = tuple(_fit_column(k, v, train, config) for k, v in x.columns.items())
+        columns = tuple(
+            replace(_fit_column(name, column, train, config), is_date=name in x.dates)
+            for name, column in x.columns.items()
+        )
         pool = pool.with_fields(x=encode(columns, x)).with_preprocessing(features=columns)
         pool = pool.with_notes(_features_note(columns))
     elif not (config.standardize or x.dtype == np.uint8 or config.pixel_scale in _UNSCALED):
         pool = pool.with_notes("The inputs are not bytes, so they are used as they are, unscaled.")
     fitted = scaling.fit(pool.preprocessing, pool.fields["x"], y, train, config, is_table=is_table)
     return replace(pool, preprocessing=fitted)
+
+
+def with_channels_last(data: FederatedData, config: DataConfig) -> FederatedData:
+    """Moves the channels of PyTorch's pictures in memory last, as reference models take them."""
+    fitted = data.preprocessing
+    is_per_column = len(fitted.shift or ()) > 1  # the scaling was fitted along the last axis
+    if (
+        config.channels_first is False
+        or is_per_column
+        or not has_channels_first(data.splits["train"].fields["x"])
+    ):
+        return data
+    return data.recoded(
+        lambda fields: {**fields, "x": np.ascontiguousarray(np.moveaxis(fields["x"][:], 1, -1))},
+        preprocessing=replace(fitted, channels_first=True),
+        notes=(*data.notes, CHANNELS_NOTE),
+    )
 
 
 def _with_plain_array(pool: Pool, train: np.ndarray, config: DataConfig) -> Pool:
@@ -46,6 +68,14 @@ def _with_plain_array(pool: Pool, train: np.ndarray, config: DataConfig) -> Pool
         fill = [_fill(f"feature {j}", x[train, j], config.impute) for j in range(x.shape[1])]
         x = np.where(np.isnan(x), np.array(fill, np.float32), x)
         pool = pool.with_preprocessing(fill=tuple(fill))
+    if config.channels_first and len(x.shape) != 4:
+        raise UsageError(
+            f"--channels_first needs pictures, and an example has shape {x.shape[1:]}."
+        )
+    is_open = config.channels_first is None and config.data is not None
+    if config.channels_first or (is_open and has_channels_first(x)):
+        pool = pool.with_notes(CHANNELS_NOTE).with_preprocessing(channels_first=True)
+        x = np.moveaxis(x[:], 1, -1)
     if isinstance(x, np.ndarray) and x.dtype == np.uint8 and x.ndim == 3:
         x = x[..., None]
     return pool.with_fields(x=x)

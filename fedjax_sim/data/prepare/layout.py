@@ -16,6 +16,7 @@ from fedjax_sim.data.prepare import duplicates, partitions, splits
 DEFAULT_SPLIT = "0.8,0.2"
 DEFAULT_NUM_CLIENTS = 100
 OVERLAP_NOTE = "Test windows overlap training windows, which flatters the scores."
+_FEW_EXAMPLES = 4  # for each client, where the default number of clients cannot be filled
 _CAPPED_MIN_SIZE = 10  # as in FedNTD, which this partition comes from
 
 
@@ -87,6 +88,13 @@ def arrange(pool: Pool, labels: np.ndarray, config: DataConfig, given: DataConfi
         if config.min_samples is None and name == "dirichlet_capped":
             least = _CAPPED_MIN_SIZE
         least = max(least, config.min_samples or 0)
+        held = int(np.count_nonzero(layout.parts == TRAIN))
+        if config.num_clients is None and pool.clients is None and held < count * least:
+            count = max(1, held // max(least, _FEW_EXAMPLES))
+            layout = layout.with_notes(
+                f"{held:,} examples are too few for {DEFAULT_NUM_CLIENTS} clients, so there "
+                f"are {count}."
+            )
         layout = _partition(layout, labels, name, argument, count, least, partition_rng)
         if pool.clients is None:
             layout = _select(layout, config, sample_rng)
@@ -116,8 +124,6 @@ def natural_layout(clients: Categorical, parts: np.ndarray) -> Layout:
     """The layout in which each example keeps the client and the part that its source gave it."""
     rows = np.flatnonzero((clients.codes >= 0) & (parts != SERVER))
     ids = as_ids(clients.names)
-    if not (sizes := np.bincount(clients.codes + 1, minlength=len(ids) + 1)[1:]).all():
-        raise UsageError(f"Client {clients.names[sizes.argmin()]!r} has no examples.")
     layout = Layout(rows, clients.codes[rows].astype(np.int64), parts[rows], ids, natural=True)
     return layout.keep(np.ones(len(rows), bool))
 
@@ -213,6 +219,11 @@ def _split(
         parts = splits.in_order(clients, fractions, gap)
     elif by == "client":
         parts = splits.by_client(clients, fractions, rng)
+    elif pool.keys_are_days and pool.split_keys:
+        days = np.array(pool.split_keys.names, float)[pool.split_keys.codes[rows]]
+        distinct, index = np.unique(days, return_inverse=True)
+        parts = splits.in_order(np.zeros(len(distinct), np.int64), fractions)[index]
+        layout = layout.with_notes(f"The split is in the order of {by}: the earliest dates train.")
     else:
         parts = splits.by_key(clients, _keys(pool, by)[rows], fractions, rng)
     parts = parts[unit_of]

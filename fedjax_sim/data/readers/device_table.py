@@ -8,14 +8,15 @@ import numpy as np
 
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data.columns import Categorical
-from fedjax_sim.data.files import suffix
 from fedjax_sim.data.readers import roles
-from fedjax_sim.data.tables import cells, csv, parquet
+from fedjax_sim.data.tables import cells, opening
+from fedjax_sim.data.tables.rows import Expected
 from fedjax_sim.data.tables.table import Table
 
 CLIENT, DROPOUT = "client", "dropout"
 # The readers end some messages with flags that apply to the examples' table and not to this one.
 _OTHER_FLAGS = r", list the column in --.*|, or name its encoding.*|\. Say what the decimal mark.*"
+_OTHER_FLAGS += r"|, or name the columns with.*"
 
 
 def read_devices(
@@ -24,7 +25,7 @@ def read_devices(
     """Reads the columns `speeds`, and "dropout" if there is one, in the order of `client_ids`.
 
     Args:
-        file: A CSV or Parquet file with a column "client".
+        file: A table with a column "client".
         speeds: The names of the columns that must be there, with positive numbers.
         client_ids: The data's clients.
         needed: Whether each client must have a row. Any other client without a row gets NaN.
@@ -47,10 +48,7 @@ def read_devices(
 
 
 def _table(file: Path, speeds: Sequence[str]) -> Table:
-    if suffix(file) in parquet.SUFFIXES:
-        table = parquet.read_table(file)
-    else:
-        table = csv.read_table(file, [CLIENT, *speeds])
+    table = opening.read_table(file, Expected([CLIENT, *speeds]))
     return roles.with_clients(table, table.require(CLIENT))
 
 

@@ -1,71 +1,29 @@
-"""Recognizes a source's format by its files' names, and calls that format's reader."""
+"""Reads a source in any general format as a Pool."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data import catalog
 from fedjax_sim.data.columns import Categorical
-from fedjax_sim.data.config import TABLE_SETTINGS, DataConfig, NewDataConfig, parse_names
-from fedjax_sim.data.files import PART_NAMES, Source, entries, locate, stem, suffix
-from fedjax_sim.data.parts import SERVER, TEST
+from fedjax_sim.data.config import (
+    TABLE_SETTINGS,
+    DataConfig,
+    NewDataConfig,
+    parse_image_size,
+    parse_names,
+)
+from fedjax_sim.data.files import PART_NAMES, Source, folder_part, stem, suffix
+from fedjax_sim.data.parts import SERVER, TEST, TRAIN
 from fedjax_sim.data.pool import Pool, join
-from fedjax_sim.data.readers import idx, leaf_json, roles
-from fedjax_sim.data.tables import csv, hdf5, npz, parquet
+from fedjax_sim.data.readers import idx, leaf_json, pictures, roles, spelling
+from fedjax_sim.data.readers.discovery import SourceFiles, find
+from fedjax_sim.data.tables import arrow, opening, workbook
+from fedjax_sim.data.tables.images import Images
+from fedjax_sim.data.tables.rows import Expected
 from fedjax_sim.data.tables.table import Table
-
-_TABLES = (*csv.SUFFIXES, *parquet.SUFFIXES, *npz.SUFFIXES)
-_FORMATS: dict[str, Callable[[Path], bool]] = {
-    "idx": idx.is_idx,
-    "hdf5": lambda file: suffix(file) in hdf5.SUFFIXES,
-    "table": lambda file: suffix(file) in _TABLES,
-    "json": lambda file: suffix(file) in leaf_json.SUFFIXES,
-}
-_ADVICE = {
-    **dict.fromkeys((".xlsx", ".xls", ".ods"), "Save the sheet as CSV."),
-    **dict.fromkeys((".pkl", ".pck", ".pickle", ".pt"), "Pickles are never opened: save .npz."),
-}
-
-
-@dataclass(frozen=True)
-class SourceFiles:
-    """The files of a source, their format, and a note on neighbouring files of other formats."""
-
-    format: str
-    sources: list[Source]
-    notes: tuple[str, ...] = ()
-
-
-def find(path: Path, **own_formats: Callable[[Path], bool]) -> SourceFiles:
-    """Finds the source's files at `path`, in a data set's `own_formats` or else a general one."""
-    formats = {**own_formats, **_FORMATS}
-    sources = locate(path, lambda file: any(is_one(file) for is_one in formats.values()))
-    for name, is_one in formats.items():
-        if chosen := [source for source in sources if is_one(source.file)]:
-            return SourceFiles(name, chosen, _unread(chosen) if path.is_dir() else ())
-    if not path.is_dir() and suffix(path) in (".txt", ".data", ".dat", ""):
-        return SourceFiles("table", [Source(path, None)])
-    files = entries(path) if path.is_dir() else [path]
-    advice = next((_ADVICE[suffix(file)] for file in files if suffix(file) in _ADVICE), "")
-    raise UsageError(
-        f"Found no data at {path}. The formats are CSV, Parquet, .npz, LEAF's JSON, TFF's HDF5 and "
-        f"IDX. {advice}".strip()
-    )
-
-
-def _unread(chosen: Sequence[Source]) -> tuple[str, ...]:
-    read = {(file.parent, stem(file), suffix(file)) for file, _ in chosen}
-    unread = [
-        file.name
-        for folder in dict.fromkeys(file.parent for file, _ in chosen)
-        for file in entries(folder)
-        if (folder, stem(file), suffix(file)) not in read
-        and (suffix(file) in _ADVICE or any(is_one(file) for is_one in _FORMATS.values()))
-    ]
-    return (f"Not read, being of another format: {', '.join(unread[:10])}.",) if unread else ()
 
 
 def read_any(
@@ -82,20 +40,26 @@ def read_any(
         defaults: The names of the client and label columns where `config` gives none.
         adapt: Is applied to each piece as it is read, for example to turn floats into bytes.
     """
-    found = find(path)
+    found = find(path, config)
     if found.format in ("idx", "json"):
         refuse_table_settings(config, path)
+    has_workbook = any(suffix(file) in workbook.SUFFIXES for file, _ in found.sources)
+    if config.sheets and not (has_workbook or isinstance(config, NewDataConfig)):
+        raise UsageError(f"--sheets has no effect on {path}, which has no workbook.")
     if found.format == "idx":
         pool = adapt(idx.read([file for file, _ in found.sources]))
+    elif found.format == "pictures":
+        if not isinstance(config, NewDataConfig):
+            refuse_table_settings(config, path, "image_size")
+        pool = adapt(_resized(pictures.read(found.sources, path), config))
     elif found.format == "json":
         imputing = config.impute is not None
         pool = leaf_json.read(
             found.sources, lambda batch: adapt(leaf_json.numeric(batch, imputing))
         )
     else:
-        pool = roles.check_spelling(
-            join(_table_pools(found, config, defaults, adapt)), config, defaults
-        )
+        pool = join(_table_pools(found, config, defaults, adapt))
+        pool = spelling.check(pool, config, defaults)
     return pool.with_notes(*found.notes)
 
 
@@ -107,17 +71,41 @@ def refuse_table_settings(config: DataConfig, path: Path, *allowed: str) -> None
 
 
 def tables_in(
-    file: Path, config: DataConfig, wanted: Sequence[str], **options: Any
+    file: Path,
+    config: DataConfig,
+    wanted: Sequence[str],
+    *,
+    headerless: Sequence[str] = (),
+    keep_spaces: bool = False,
 ) -> Iterator[Table]:
-    """Reads `file` as one or more tables. `wanted` and `options` go to `csv.read_table`."""
-    if suffix(file) in hdf5.SUFFIXES:
-        yield from hdf5.read_tables(file)
-    elif suffix(file) in parquet.SUFFIXES:
-        yield parquet.read_table(file, parse_names(config.drop_columns))
-    elif suffix(file) in npz.SUFFIXES:
-        yield npz.read_table(file)
-    else:
-        yield csv.read_table(file, wanted, config.encoding, **options)
+    """Reads `file` as one or more tables.
+
+    Args:
+        file: The file.
+        config: The settings.
+        wanted: Names that identify the header. The first is that of the client's column.
+        headerless: The columns of a data set that is published without a header.
+        keep_spaces: Whether the spaces that begin a cell are part of it.
+    """
+    given = parse_names(config.column_names)
+    expected = Expected([*wanted, *given], [names for names in (given, headerless) if names])
+    return opening.read_tables(
+        file,
+        expected,
+        config.encoding,
+        dropped=parse_names(config.drop_columns),
+        sheets=() if isinstance(config, NewDataConfig) else parse_names(config.sheets),
+        keep_spaces=keep_spaces,
+    )
+
+
+def _resized(pool: Pool, config: DataConfig) -> Pool:
+    size, x = parse_image_size(config.image_size), pool.fields["x"]
+    if size and isinstance(x, Images):
+        return pool.with_fields(x=x.resized(*size)).with_preprocessing(image_size=size)
+    if size and not isinstance(config, NewDataConfig):
+        raise UsageError(f"--image_size scales picture files, and {config.data} has none.")
+    return pool
 
 
 def _table_pools(
@@ -125,36 +113,71 @@ def _table_pools(
     config: DataConfig,
     defaults: roles.DefaultColumns,
     adapt: Callable[[Pool], Pool],
-) -> Iterator[tuple[Path, Pool]]:
-    if found.format == "hdf5":
+) -> Iterator[tuple[str, Pool]]:
+    if found.format == "hdf5" or suffix(found.sources[0].file) in arrow.ARROW_SUFFIXES:
         defaults = replace(defaults, label=(*defaults.label, "label"))
     client_names = defaults.overridden_by(config).client
     undropped = dict.fromkeys(parse_names(config.drop_columns))
     is_new = isinstance(config, NewDataConfig)
     by_file = _has_a_file_for_each_client(found.sources)
-    files_of_clients: dict[tuple[str, int | None], Path] = {}
-    for file, part in found.sources:
-        for table in tables_in(file, config, roles.header_names(config, defaults)):
-            undropped = {name: None for name in undropped if not table.find(name)}
-            if table.clients is None and not table.find(*client_names) and part != SERVER:
-                if by_file and (is_new or config.client_column is None):
-                    client = _client_of(file, part)
-                    if (other := files_of_clients.setdefault((client, part), file)) != file:
-                        raise UsageError(f"Both {other} and {file} are client {client!r}.")
-                    if not len(table):
-                        raise UsageError(f"{file}: client {client!r} has no examples.")
-                    table = replace(table, clients=Categorical.runs([client], [len(table)]))
-                elif not is_new and (config.client_column or not _can_do_without_clients(config)):
-                    table.require(*client_names, flag="client_column, or choose a --partition")
-            pool = roles.to_pool(table, config, defaults)
-            # TFF's CIFAR-100 reuses the ids of training clients for others in its test file.
-            if part == TEST and (pool.clients is None or "coarse_label" in table.columns):
-                pool = replace(pool, clients=None).in_part(SERVER)
-            else:
-                pool = pool.in_part(part)
-            yield file, adapt(pool) if len(pool) else pool
+    files: dict[tuple[str, int | None], Path] = {}
+    places: dict[tuple[str, int | None], str] = {}
+    for table, file, part in _tables(found, config, roles.header_names(config, defaults)):
+        undropped = {name: None for name in undropped if not table.find(name)}
+        folder = found.folder_names.get(file)
+        named = folder or (_client_of(file, part) if by_file else table.sheet)
+        if table.clients is None and not table.find(*client_names) and part != SERVER:
+            if named and (is_new or config.client_column is None):
+                if not folder and (other := files.setdefault((named, part), file)) != file:
+                    raise UsageError(f"Both {other} and {file} are client {named!r}.")
+                table = replace(table, clients=Categorical.runs([named], [len(table)]))
+            elif not is_new and (config.client_column or not _can_do_without_clients(config)):
+                table.require(*client_names, flag="client_column, or choose a --partition")
+        pool = _resized(roles.to_pool(table, config, defaults), config)
+        if folder and config.other_files != "read":
+            place = f"the folder {folder}"
+            _refuse_copies(pool, part, place, places, "--other_files=read, or give one folder")
+        elif table.sheet and config.sheets is None:
+            _refuse_copies(
+                pool, part, table.origin, places, "--sheets with those that are to be read"
+            )
+        # TFF's CIFAR-100 reuses the ids of training clients for others in its test file.
+        if part == TEST and (pool.clients is None or "coarse_label" in table.columns):
+            pool = replace(pool, clients=None).in_part(SERVER)
+        else:
+            pool = pool.in_part(part)
+        yield table.origin, adapt(pool) if len(pool) else pool
     for name in undropped:
         roles.named_column(table, name, "drop_columns", config)
+
+
+def _tables(
+    found: SourceFiles, config: DataConfig, wanted: Sequence[str]
+) -> Iterator[tuple[Table, Path, int | None]]:
+    """Each table with its file and its split. Sheets named train and test are those splits."""
+    for file, part in found.sources:
+        tables = tables_in(file, config, wanted)
+        if suffix(file) in workbook.SUFFIXES and part is None:
+            sheets = list(tables)
+            parts = [folder_part(table.sheet or "") for table in sheets]
+            if TRAIN in parts and None not in parts:
+                for index in sorted(range(len(sheets)), key=lambda index: parts[index] or 0):
+                    yield replace(sheets[index], sheet=None), file, parts[index]
+                continue
+            tables = iter(sheets)
+        yield from ((table, file, part) for table in tables)
+
+
+def _refuse_copies(
+    pool: Pool, part: int | None, place: str, places: dict[tuple[str, int | None], str], remedy: str
+) -> None:
+    """Refuses a client that is also in another folder or sheet, which may hold the same rows."""
+    for client in pool.clients.names if pool.clients else ():
+        if (other := places.setdefault((client, part), place)) != place:
+            raise UsageError(
+                f"Client {client!r} is in both {other} and {place}, so one may be a copy of the "
+                f"other. Pass {remedy}."
+            )
 
 
 def _client_of(file: Path, part: int | None) -> str:

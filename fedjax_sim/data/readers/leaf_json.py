@@ -41,16 +41,7 @@ def read(sources: Sequence[Source], convert: Converter) -> Pool:
                     raise UsageError(f"Client {client!r} is in both {first_file} and {file}.")
             yield file, replace(pool, clients=None) if part == SERVER else pool
 
-    pool = join(pools())
-    if pool.clients is not None:
-        sizes = np.bincount(pool.clients.codes + 1, minlength=len(pool.clients.names) + 1)[1:]
-        if not sizes.all():
-            empty = pool.clients.names[sizes.argmin()]
-            first_file = next(
-                file for (_, client), file in files_of_clients.items() if client == empty
-            )
-            raise UsageError(f"{first_file}: client {empty!r} has no examples.")
-    return pool
+    return join(pools())
 
 
 def values(batch: Batch, key: str) -> list[Any]:

@@ -1,5 +1,6 @@
 """From a Table to a Pool: which column is the client, which the label, and which are features."""
 
+import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,12 +10,12 @@ import numpy as np
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data.columns import Categorical, as_numbers
 from fedjax_sim.data.config import DataConfig, NewDataConfig, parse_names
-from fedjax_sim.data.features import Feature, FeatureColumns, column_key, spelling_key
+from fedjax_sim.data.features import Feature, FeatureColumns
 from fedjax_sim.data.files import PART_NAMES
 from fedjax_sim.data.pool import Pool
 from fedjax_sim.data.preprocessing import Preprocessing
 from fedjax_sim.data.readers.ids import id_columns, read_ids
-from fedjax_sim.data.tables import cells
+from fedjax_sim.data.tables import cells, dates, totals
 from fedjax_sim.data.tables.features import numeric_columns, read_features
 from fedjax_sim.data.tables.table import Table
 
@@ -63,7 +64,12 @@ def with_clients(table: Table, name: str) -> Table:
 def to_pool(table: Table, config: DataConfig, defaults: DefaultColumns) -> Pool:
     """Reads the table's examples. Without a client column, `table.clients` is used."""
     defaults = defaults.overridden_by(config)
-    if client := table.find(*defaults.client):
+    client = table.find(*defaults.client)
+    if not config.literal_cells:
+        known = config.features or () if isinstance(config, NewDataConfig) else ()
+        remedy = "Remove the row, or pass --literal_cells if it is an example."
+        totals.refuse_totals(table, client, {c for one in known for c in one.known}, remedy)
+    if client:
         table = with_clients(table, client)
     labels = _label_columns(table, config, defaults)
     dropped = {table.find(name) for name in parse_names(config.drop_columns)}
@@ -82,6 +88,14 @@ def to_pool(table: Table, config: DataConfig, defaults: DefaultColumns) -> Pool:
     if fitted := _fitted_features(table, config, has_arrays):
         chosen, notes = numeric_columns(table, fitted), table.notes
     else:
+        undeclared = [] if config.columns or has_arrays else candidates
+        if days := [n for n in undeclared if n not in declared and dates.holds_dates(table, n)]:
+            candidates = [name for name in candidates if name not in days]
+            note = (
+                f"Left out as dates, unless --columns lists them: {', '.join(days[:10])}. "
+                f"--split_by={shlex.quote(days[0])} tests on the latest."
+            )
+            table = replace(table, notes=(*table.notes, note))
         chosen, notes = _feature_columns(table, config, candidates, dropped, labels)
         if unused and not (config.columns or has_arrays):
             notes += (f"Left out as ids, unless --columns lists them: {', '.join(unused[:10])}.",)
@@ -105,36 +119,21 @@ def to_pool(table: Table, config: DataConfig, defaults: DefaultColumns) -> Pool:
             label_names=table.class_names.get(labels[0]) if len(labels) == 1 else None,
             decimal=table.decimal,
             encoding=config.encoding,
+            layouts=_layouts(config, labels, chosen),
         ),
         notes=notes,
     )
-    return pool if split is None else _with_split(pool, table, split)
+    return pool if split is None else _with_split(pool, table, split, config)
 
 
-def check_spelling(pool: Pool, config: DataConfig, defaults: DefaultColumns) -> Pool:
-    """Refuses categories that differ only as Male and male do. Takes the pool of all files."""
-    declared = {column_key(name) for name in parse_names(config.categorical_columns)}
-    columns = dict(getattr(pool.fields["x"], "columns", {}))
-    columns[defaults.overridden_by(config).label[0]] = pool.fields["y"]
-    for name, column in columns.items():
-        if column_key(name) not in declared and (pair := _similar_spellings(column)):
-            raise UsageError(
-                f"The column {name!r} of {config.data} has both {pair}. Spell them alike, or list "
-                "the column in --categorical_columns if they do differ."
-            )
-    others = {"client": pool.clients, **{k: pool.fields.get(k) for k in ("group", "sensitive")}}
-    for name, column in {**others, str(config.split_by): pool.split_keys}.items():
-        if pair := _similar_spellings(column):
-            pool = pool.with_notes(f"The {name} values {pair} look alike, and are kept apart.")
-    return pool
-
-
-def _similar_spellings(column: Any) -> str | None:
-    seen: dict[str, str] = {}
-    for value in column.names if isinstance(column, Categorical) else ():
-        if (other := seen.setdefault(spelling_key(value), value)) != value:
-            return f"{other!r} and {value!r}"
-    return None
+def _layouts(
+    config: DataConfig, labels: Sequence[str], features: Sequence[str]
+) -> tuple[tuple[str, ...], ...] | None:
+    """The columns of new rows without a header: all, all but the labels, or only the features."""
+    if not (names := parse_names(config.column_names)):
+        return None
+    unlabelled = (name for name in names if name not in labels)
+    return tuple(names), tuple(unlabelled), tuple(name for name in names if name in features)
 
 
 def _label_columns(table: Table, config: DataConfig, defaults: DefaultColumns) -> list[str]:
@@ -181,7 +180,8 @@ def _feature_columns(
             notes += (f"The input is {chosen[0]!r}. Not used: {', '.join(unused[:10])}.",)
     chosen = [name for name in dict.fromkeys(chosen) if name not in dropped] or candidates
     if not chosen:
-        raise UsageError(f"{table.origin} has no column left to be a feature.")
+        hint = notes or ("--columns can list a column that has another role, such as a date.",)
+        raise UsageError(" ".join((f"{table.origin} has no column left to be a feature.", *hint)))
     return chosen, notes
 
 
@@ -211,7 +211,10 @@ def _parts(values: Categorical) -> dict[str, int]:
     return {name: PART_NAMES[name.lower()] for name in values.names if name.lower() in PART_NAMES}
 
 
-def _with_split(pool: Pool, table: Table, name: str) -> Pool:
+def _with_split(pool: Pool, table: Table, name: str, config: DataConfig) -> Pool:
+    if not config.literal_cells and config.split_by != "group" and dates.holds_dates(table, name):
+        cells.require_values(table, name, days := dates.days(table, name), _FILL_IN)
+        return replace(pool, split_keys=Categorical.of(days), keys_are_days=True)
     values = _required_categories(table, name)
     if not (named := _parts(values)):
         return replace(pool, split_keys=values)
@@ -249,7 +252,8 @@ def _labels(
     elif config.task == "regression":
         labels = cells.numbers(table, name)
     else:
-        labels = cells.numbers_or_categories(table, name)
+        literal = bool(config.literal_cells)
+        labels = cells.numbers_or_categories(table, name, literal=literal, is_label=True)
     cells.require_values(table, name, labels, _FILL_IN)
     return labels
 
@@ -271,9 +275,17 @@ def _inputs(
                 cells.require_values(table, tensors[0], x, IMPUTE)
         return x
     columns: dict[str, np.ndarray | Categorical] = {}
+    days = frozenset(n for n in names if n not in declared and dates.holds_dates(table, n))
     for name in names:
-        read = cells.categories if name in declared else cells.numbers_or_categories
-        column = columns[name] = read(table, name)
+        if name in declared:
+            columns[name] = cells.categories(table, name)
+        elif name in days:
+            columns[name] = dates.days(table, name)
+        else:
+            columns[name] = cells.numbers_or_categories(
+                table, name, literal=bool(config.literal_cells)
+            )
+        column = columns[name]
         if config.impute is None:
             cells.require_values(table, name, column, IMPUTE)
         distinct = (
@@ -285,4 +297,4 @@ def _inputs(
                 f"{len(table):,} rows, like an id or free text. Leave it out with --drop_columns, "
                 "or list it in --categorical_columns."
             )
-    return FeatureColumns(columns, table.origin)
+    return FeatureColumns(columns, table.origin, days)

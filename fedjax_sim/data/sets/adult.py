@@ -13,7 +13,7 @@ from fedjax_sim.data.config import DataConfig, parse_names
 from fedjax_sim.data.files import suffix
 from fedjax_sim.data.parts import SERVER, TRAIN
 from fedjax_sim.data.pool import Pool, join
-from fedjax_sim.data.readers import formats, roles
+from fedjax_sim.data.readers import discovery, formats, roles
 from fedjax_sim.data.tables import cells, csv
 
 _COLUMNS = (
@@ -31,7 +31,9 @@ _PROTECTED = {"race": "White", "sex": "Female"}  # the value that FCFL numbers 1
 def read(path: Path, config: DataConfig) -> Pool:
     """Reads adult.data, and adult.test as the official test set if it is there."""
     check_choice("--variant of adult", config.variant or "full", ("full", "fcfl"))
-    found = formats.find(path, uci=lambda file: bool(re.match(r"adult\.(data|test)", file.name)))
+    found = discovery.find(
+        path, config, uci=lambda file: bool(re.match(r"adult\.(data|test)", file.name))
+    )
     if found.format != "uci" and suffix(found.sources[0].file) not in (*csv.SUFFIXES, ".txt"):
         return formats.read_any(path, config)
     files = [file for file, _ in found.sources]
@@ -48,7 +50,7 @@ def read(path: Path, config: DataConfig) -> Pool:
 
 
 def _read_file(file: Path, config: DataConfig) -> Pool:
-    table = csv.read_table(file, ("client", *_COLUMNS), config.encoding, headerless=_COLUMNS)
+    (table,) = formats.tables_in(file, config, ("client", *_COLUMNS), headerless=_COLUMNS)
     income = table.require("income", "class", "salary")
     columns = dict(table.columns)
     columns[income] = pc.utf8_rtrim(cells.text(table, income), ".")  # as the test file has them

@@ -1,7 +1,7 @@
 """CelebA: each celebrity is a client, and the label is one attribute, by default Smiling."""
 
 import os
-import sys
+import warnings
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,19 +15,34 @@ from fedjax_sim.data.files import locate, open_text, reading, suffix
 from fedjax_sim.data.pool import Pool
 from fedjax_sim.data.readers import formats, leaf_json
 from fedjax_sim.data.readers.roles import DefaultColumns
+from fedjax_sim.data.tables import arrow, cells, csv
 from fedjax_sim.data.tables.images import Images
+from fedjax_sim.data.tables.rows import Expected
 from fedjax_sim.data.tables.table import Table
 
 IMAGE_SHAPE = (84, 84, 3)
-_IDENTITIES, _ATTRIBUTES = "identity_CelebA.txt", "list_attr_celeba.txt"
+# The authors publish text files, and Kaggle has them as CSV.
+_IDENTITIES = "identity_CelebA.txt", "identity_CelebA.csv"
+_ATTRIBUTES = "list_attr_celeba.txt", "list_attr_celeba.csv"
+_PICTURE = "image_id"
 _IMAGE_FOLDER = "img_align_celeba"
 _PLACES = ("", "raw", "data/raw", "Anno", "Img")  # where LEAF and the authors keep those
 
 
 def read(path: Path, config: DataConfig) -> Pool:
-    """Reads the authors' files, LEAF's JSON beside their pictures, or Hugging Face's Parquet."""
+    """Reads the authors' files, LEAF's JSON beside their pictures, or Hugging Face's tables."""
+    return _read(path, config).with_preprocessing(image_size=IMAGE_SHAPE[:2])
+
+
+def _read(path: Path, config: DataConfig) -> Pool:
     # LEAF's own output wins over the raw files beside it, since it holds a sample and a split.
-    sources = locate(path, lambda file: suffix(file) in (".json", ".parquet", ".npz"))
+    sources = locate(
+        path,
+        lambda file: (
+            suffix(file) in (".json", ".parquet", ".npz", ".arrow")
+            and file.name not in arrow.HUGGING_FACE_FILES
+        ),
+    )
     if not sources:
         return _from_annotations(path, config)
     if suffix(sources[0].file) == ".json":
@@ -64,10 +79,16 @@ def _from_json(batch: leaf_json.Batch, file: Path) -> Pool:
 
 def _from_annotations(root: Path, config: DataConfig) -> Pool:
     formats.refuse_table_settings(config, root, "label_column", "sensitive_column", "group_column")
-    identities = _find(root, _IDENTITIES)
-    rows = _read_rows(identities, 0, 2)
-    names, clients = list(rows), [cells[0] for cells in rows.values()]
-    table = _read_attributes(_find(root, _ATTRIBUTES), names, clients)
+    identities = csv.read_table(
+        _find(root, *_IDENTITIES), Expected([_PICTURE], [(_PICTURE, "identity")])
+    )
+    if len(identities.columns) != 2:
+        raise UsageError(f"{identities.origin} must have two columns: a picture and its identity.")
+    names, clients = (cells.text(identities, name).to_pylist() for name in identities.columns)
+    _rows_by_name(identities, names)
+    if "" in clients:
+        raise UsageError(f"{identities.where(clients.index(''))}: the identity is missing.")
+    table = _attributes(_find(root, *_ATTRIBUTES), names, clients)
     label = table.require(config.label_column or "Smiling", flag="label_column")
     fields = {"x": _images(root, names), "y": table.columns[label].astype(np.int32)}
     named = {"label_names": (f"not {label}", label)}
@@ -79,37 +100,44 @@ def _from_annotations(root: Path, config: DataConfig) -> Pool:
     return Pool(fields, Categorical.of(clients)).with_preprocessing(**named)
 
 
-def _read_attributes(file: Path, names: list[str], clients: list[str]) -> Table:
+def _attributes(file: Path, names: list[str], clients: list[str]) -> Table:
     """The attributes of the named pictures, matched by name and not by the files' order."""
-    with reading(file, UnicodeError), open_text(file) as stream:
-        stream.readline()
-        header = stream.readline().split()
-    rows = _read_rows(file, 2, len(header) + 1)
+    table = csv.read_table(file, Expected([_PICTURE])) if suffix(file) == ".csv" else _as_text(file)
+    picture = table.require(_PICTURE)
+    row_of = _rows_by_name(table, cells.text(table, picture).to_pylist())
     for name, client in zip(names, clients, strict=True):
-        if name not in rows or not set(rows[name]) <= {"1", "-1"}:
-            raise UsageError(f"{file} has no values of 1 and -1 for {name} of client {client!r}.")
-    if len(rows) > len(names):
+        if name not in row_of:
+            raise UsageError(f"{file} has no values for {name} of client {client!r}.")
+    if len(row_of) > len(names):
         raise UsageError(
-            f"{file} has {len(rows):,} pictures, and {_IDENTITIES} only {len(names):,}. That may "
-            "be cut short."
+            f"{file} has {len(row_of):,} pictures, and the file of identities only {len(names):,}. "
+            "That may be cut short."
         )
-    present = np.array([[cell == "1" for cell in rows[name]] for name in names], bool)
-    return Table(str(file), dict(zip(header, present.reshape(-1, len(header)).T, strict=True)))
+    columns, rows = {}, np.array([row_of[name] for name in names], int)
+    for name in (name for name in table.columns if name != picture):
+        values = cells.numbers(table, name, "It must be 1 or -1.")
+        if (wrong := np.abs(values) != 1).any():
+            raise UsageError(f"{table.where(int(wrong.argmax()))}: {name!r} must be 1 or -1.")
+        columns[name] = values[rows] == 1
+    return Table(str(file), columns)
 
 
-def _read_rows(file: Path, skip: int, width: int) -> dict[str, list[str]]:
-    """The cells of each line after the first `skip`, by the picture's name that opens it."""
-    rows: dict[str, list[str]] = {}
-    with reading(file, UnicodeError), open_text(file) as stream:
-        for number, line in enumerate(stream, 1):
-            if number > skip and (cells := line.split()):
-                if len(cells) != width or cells[0] in rows:
-                    problem = (
-                        f"expected {width} values" if len(cells) != width else "it is repeated"
-                    )
-                    raise UsageError(f"{file}, line {number}, picture {cells[0]}: {problem}.")
-                rows[cells[0]] = [sys.intern(cell) for cell in cells[1:]]
-    return rows
+def _as_text(file: Path) -> Table:
+    """The authors' layout: a count, the attributes' names, and then a line for each picture."""
+    with reading(file, ValueError), open_text(file) as stream:
+        stream.readline()
+        header = [(name, "i1") for name in stream.readline().split()]
+        with warnings.catch_warnings(action="ignore"):  # of a file without rows
+            rows = np.loadtxt(stream, [(_PICTURE, "O"), *header], ndmin=1)
+    return Table(str(file), {name: rows[name] for name in rows.dtype.names or ()})
+
+
+def _rows_by_name(table: Table, names: list[str]) -> dict[str, int]:
+    row_of: dict[str, int] = {}
+    for row, name in enumerate(names):
+        if row_of.setdefault(name, row) != row:
+            raise UsageError(f"{table.where(row)}: the picture {name} is repeated.")
+    return row_of
 
 
 def _find(root: Path, *names: str) -> Path:
@@ -119,7 +147,7 @@ def _find(root: Path, *names: str) -> Path:
                 return root / place / name
     raise UsageError(
         f"{root} has no {names[0]}. CelebA needs {_IMAGE_FOLDER} (a folder or its zip), "
-        f"{_IDENTITIES} and {_ATTRIBUTES}."
+        f"{_IDENTITIES[0]} and {_ATTRIBUTES[0]}, either of which may be a .csv."
     )
 
 

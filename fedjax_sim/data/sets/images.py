@@ -102,8 +102,8 @@ def _as_images(pool: Pool, shape: tuple[int, int, int], path: Path) -> Pool:
         numbers = [column for column in x.columns.values() if not isinstance(column, Categorical)]
         x = np.stack(numbers, axis=1) if numbers else np.empty((len(pool), 0))
     flat = (shape[0] * shape[1] * shape[2],)
-    if shape == _COLOUR and x.shape[1:] == (3, 32, 32):
-        x = x.transpose(0, 2, 3, 1)
+    if x.shape[1:] == (shape[2], *shape[:2]):
+        x, pool = np.moveaxis(x, 1, -1), pool.with_preprocessing(channels_first=True)
     if x.shape[1:] not in (shape, *((shape[:2], flat) if shape == _GREY else ())):
         raise UsageError(
             f"{path} has inputs of shape {x.shape[1:]}, and this data set's are {shape}. For "

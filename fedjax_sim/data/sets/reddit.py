@@ -16,7 +16,7 @@ from fedjax_sim.data.columns import Categorical
 from fedjax_sim.data.config import DataConfig
 from fedjax_sim.data.files import open_bytes, open_text, reading, suffix
 from fedjax_sim.data.pool import Pool, join
-from fedjax_sim.data.readers import formats, leaf_json, roles
+from fedjax_sim.data.readers import discovery, formats, leaf_json, roles
 from fedjax_sim.data.tables import cells
 from fedjax_sim.data.tables.table import Table
 
@@ -45,7 +45,7 @@ def read(path: Path, config: DataConfig) -> Pool:
     formats.refuse_table_settings(config, path)
     length = config.sequence_length
     assert length is not None
-    found = formats.find(path, lines=_is_json_lines)
+    found = discovery.find(path, config, lines=_is_json_lines)
     if found.format == "lines":
         pool = _to_pool(_from_lines([file for file, _ in found.sources], length), length)
     elif found.format == "json":

@@ -12,8 +12,8 @@ from fedjax_sim.data.columns import Categorical
 from fedjax_sim.data.config import DataConfig, NewDataConfig
 from fedjax_sim.data.files import suffix
 from fedjax_sim.data.pool import Pool, join
-from fedjax_sim.data.readers import formats, leaf_json, roles
-from fedjax_sim.data.tables import cells, parquet
+from fedjax_sim.data.readers import discovery, formats, leaf_json, roles
+from fedjax_sim.data.tables import cells, csv
 from fedjax_sim.data.tables.table import Table
 
 _PUBLISHED_COLUMNS = ("polarity", "id", "date", "query", "user", "text")
@@ -27,12 +27,14 @@ def read(path: Path, config: DataConfig) -> Pool:
     """Reads Sentiment140's CSV with or without a header, a Parquet copy, or LEAF's JSON."""
     length = config.sequence_length
     assert length is not None
-    found = formats.find(path)
+    found = discovery.find(path, config)
     if found.format == "json":
         formats.refuse_table_settings(config, path)
         pool = leaf_json.read(found.sources, lambda batch: _from_json(batch, length))
     else:
-        formats.refuse_table_settings(config, path, "client_column", "label_column", "columns")
+        formats.refuse_table_settings(
+            config, path, "client_column", "label_column", "columns", "column_names"
+        )
         wanted = [*roles.header_names(config, _DEFAULT_COLUMNS), "text"]
         as_published = replace(config, encoding=config.encoding or "latin-1")
         pool = join(
@@ -42,7 +44,11 @@ def read(path: Path, config: DataConfig) -> Pool:
                 file, as_published, wanted, headerless=_PUBLISHED_COLUMNS
             )
         )
-        assumed = config.encoding is None and suffix(found.sources[0].file) not in parquet.SUFFIXES
+        assumed = config.encoding is None and suffix(found.sources[0].file) in (
+            *csv.SUFFIXES,
+            *csv.TEXT_SUFFIXES,
+            "",
+        )
         if assumed and config.data is not None:
             pool = pool.with_notes(
                 "Read as Latin-1, as published. A UTF-8 copy needs --encoding=utf-8."

@@ -12,7 +12,7 @@ from fedjax_sim.data.columns import Categorical, Column, Windows, offsets_of
 from fedjax_sim.data.config import DataConfig
 from fedjax_sim.data.files import Source, suffix
 from fedjax_sim.data.pool import Pool, join
-from fedjax_sim.data.readers import formats, leaf_json, roles
+from fedjax_sim.data.readers import discovery, formats, leaf_json, roles
 from fedjax_sim.data.sets import plays
 from fedjax_sim.data.tables import cells
 from fedjax_sim.data.tables.table import Table
@@ -28,7 +28,7 @@ def read(path: Path, config: DataConfig) -> Pool:
     formats.refuse_table_settings(config, path)
     length = config.sequence_length
     assert length is not None
-    found = formats.find(path, book=_is_book)
+    found = discovery.find(path, config, book=_is_book)
     if found.format == "book":
         if len(found.sources) > 1:
             raise UsageError(f"{path} has several text files. Give the book with --data.")

@@ -16,9 +16,16 @@ from fedjax_sim.data.tables.table import Table
 # Any of these may be a real category, as NA is for North America. So they are missing unless the
 # column is declared categorical.
 _MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "?")
-_MISSING_NUMBER = (*_MISSING, "none", "-", ".")
+_SHEET_ERRORS = ("#ref!", "#value!", "#div/0!", "#name?", "#num!", "#null!", "#spill!", "#calc!")
+_MARKERS = (*_SHEET_ERRORS, ".", "-", "--", "\u2013", "\u2014")
+MISSING_NUMBER = (*_MISSING, *_MARKERS, "none")
 _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _LIKE_A_NUMBER = r"(?i)^([-+(<>~$€£¥ ]*[.,]?\d|[-+]?inf(inity)?$)"  # also 12%, 70 kg, 2024-01-31
+# A range of values, such as <30, 65+, 20-29 or [0-10), is a category.
+_BAND = (
+    r"^([<>≤≥]=? ?\d[\d.,]*|\d[\d.,]*\+|[\[(]?\d{1,3}(\.\d+)? ?(-|\x{2013}|to) ?\d[\d.]*[\])]?"
+    r"|[\[(]-?[\d.]+, ?-?[\d.]+[\])])$"
+)
 _NOT_A_NUMBER = (
     "Correct it, list the column in --categorical_columns if its values are categories, or leave "
     "it out with --drop_columns."
@@ -71,15 +78,26 @@ def numbers(table: Table, name: str, remedy: str = _NOT_A_NUMBER) -> np.ndarray:
     return values
 
 
-def numbers_or_categories(table: Table, name: str) -> np.ndarray | Categorical:
-    """Parses a column as numbers, or as categories if no cell is a number and few resemble one."""
+def numbers_or_categories(
+    table: Table, name: str, *, literal: bool = False, is_label: bool = False
+) -> np.ndarray | Categorical:
+    """Parses a column as numbers, or as categories if no cell is a number and few resemble one.
+
+    With `literal`, marks such as - and #REF! are categories, and not missing. With `is_label`,
+    numbers may stand beside ranges, as in the classes 0, 1 and 2+.
+    """
     values, invalid = _parse(table, name)
     if not invalid.any():
         return values
-    near_misses = _mask(_matches(text(table, name), _LIKE_A_NUMBER))
-    if not np.isnan(values).all() or near_misses.sum() > invalid.sum() / 2:
-        raise _not_a_number(table, name, int(invalid.argmax()))
-    return categories(table, name, _MISSING)
+    cells = text(table, name)
+    words = invalid & ~_mask(_matches(cells, _BAND))
+    near_misses = words & _mask(_matches(cells, _LIKE_A_NUMBER))
+    has_numbers = not np.isnan(values).all() and (words.any() or not is_label)
+    if has_numbers or near_misses.sum() > invalid.sum() / 2:
+        raise _not_a_number(table, name, int((words if words.any() else invalid).argmax()))
+    is_signs = pc.any(pc.match_like(cells, "+%")).as_py()  # as a test's results are + and -
+    markers = () if literal else _SHEET_ERRORS if is_signs else _MARKERS
+    return categories(table, name, (*_MISSING, *markers))
 
 
 def require_values(table: Table, name: str, column: np.ndarray | Categorical, remedy: str) -> None:
@@ -106,6 +124,10 @@ def with_plain_numbers(
         for name in names
         if _is_text(raw := _arrow(table, name)) and pc.any(_matches(raw.unique(), marked)).as_py()
     }
+    exact = {
+        k: (table.stored_as_numbers[k], v) for k, v in cells.items() if table.stored_as_numbers
+    }
+    cells |= {name: pc.if_else(stored, "", column) for name, (stored, column) in exact.items()}
     decimal = decimal or _infer_decimal(table, cells, usual)
     mark = _MARKS[decimal or "point"]
     for name, column in cells.items():
@@ -116,6 +138,7 @@ def with_plain_numbers(
             if (invalid := _mask(pc.and_not(_matches(column, _NUMBER), valid))).any():
                 raise _not_a_number(table, name, int(invalid.argmax()))
             cells[name] = pc.if_else(valid, plain, column)
+    cells |= {k: pc.if_else(stored, column, cells[k]) for k, (stored, column) in exact.items()}
     return replace(table, columns={**table.columns, **cells}, decimal=decimal)
 
 
@@ -164,7 +187,7 @@ def _parse(table: Table, name: str) -> tuple[np.ndarray, np.ndarray]:
             valid = _matches(cells, _NUMBER)
         invalid = ~_mask(valid)
         if invalid.any():
-            invalid &= ~_mask(_is_in(cells, _MISSING_NUMBER))
+            invalid &= ~_mask(_is_in(cells, MISSING_NUMBER))
             if (truth := _mask(_is_in(cells, ("true", "false")))).any() and (
                 truth == invalid
             ).all():

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,20 +18,26 @@ from fedjax_sim.data.features import (
     encode,
     spelling_key,
     unknown_categories,
+    without_zero_decimals,
 )
-from fedjax_sim.data.files import suffix
-from fedjax_sim.data.tables import cells, csv, parquet
+from fedjax_sim.data.tables import cells, dates, opening, totals
+from fedjax_sim.data.tables.rows import Expected
 from fedjax_sim.data.tables.table import Table
 
 _log = logging.getLogger(__name__)
 
 
 def encode_rows(
-    rows: Any, features: Sequence[Feature], decimal: str | None, encoding: str | None
+    rows: Any,
+    features: Sequence[Feature],
+    decimal: str | None,
+    encoding: str | None,
+    layouts: Sequence[Sequence[str]] | None = None,
 ) -> np.ndarray:
-    """Encodes a CSV or Parquet file, a data frame or `{column: values}` as [rows, features].
+    """Encodes a table's file, a data frame or `{column: values}` as [rows, features].
 
-    `decimal` and `encoding` are those of the training files. Unknown categories log a warning.
+    `decimal` and `encoding` are those of the training files, and `layouts` are the columns that a
+    file without a header may have. Unknown categories log a warning.
     """
     if not isinstance(rows, str | os.PathLike):
         try:
@@ -40,10 +45,11 @@ def encode_rows(
         except (pa.ArrowException, TypeError, ValueError) as error:
             raise UsageError(f"Expected a file or {{column: values}}: {error}") from None
         table = Table("the given rows", dict(zip(arrow.column_names, arrow.columns, strict=True)))
-    elif suffix(Path(rows)) in parquet.SUFFIXES:
-        table = parquet.read_table(Path(rows))
     else:
-        table = csv.read_table(Path(rows), [feature.column for feature in features], encoding)
+        expected = Expected([feature.column for feature in features], layouts or ())
+        table = opening.read_table(Path(rows).expanduser(), expected, encoding)
+        known = {category for feature in features for category in feature.known}
+        totals.refuse_totals(table, table.find("client"), known, "Remove the row.")
     table = cells.with_plain_numbers(table, numeric_columns(table, features), None, decimal)
     columns = read_features(table, features)
     for note in unknown_categories(features, columns):
@@ -53,7 +59,7 @@ def encode_rows(
 
 def numeric_columns(table: Table, features: Sequence[Feature]) -> list[str]:
     """The table's names for the features that are numbers."""
-    return [table.require(feature.column) for feature in features if feature.categories is None]
+    return [table.require(one.column) for one in features if one.categories is None]
 
 
 def read_features(table: Table, features: Sequence[Feature]) -> FeatureColumns:
@@ -62,9 +68,12 @@ def read_features(table: Table, features: Sequence[Feature]) -> FeatureColumns:
     for feature in features:
         name = table.require(feature.column)
         if feature.categories is not None:
-            columns[feature.column] = _as_in_training(table, name, feature.categories)
+            columns[feature.column] = _as_in_training(table, name, feature.known)
             continue
-        columns[feature.column] = cells.numbers(table, name, "It was a number in training.")
+        if feature.is_date:
+            columns[feature.column] = dates.days(table, name)
+        else:
+            columns[feature.column] = cells.numbers(table, name, "It was a number in training.")
         if feature.fill is None:
             remedy = "The training data was not imputed, so there is nothing to put in its place."
             cells.require_values(table, name, columns[feature.column], remedy)
@@ -90,5 +99,4 @@ def _as_in_training(table: Table, name: str, categories: Sequence[str]) -> Categ
 
 
 def _loose_key(category: str) -> str:
-    """Like `spelling_key`, and also equal for 2 and 2.0, as a spreadsheet may write a number."""
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", spelling_key(category))
+    return without_zero_decimals(spelling_key(category))

@@ -14,7 +14,12 @@ from fedjax_sim.core import resources
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data.files import reading
 
-_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP")
+# The last few cannot be decoded. They are listed so that they are refused, and not passed over.
+SUFFIXES = (
+    *(".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"),
+    *(".heic", ".heif", ".avif", ".dcm"),
+)
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _ERRORS = (SyntaxError, ValueError, Image.DecompressionBombError)
 _LARGE = 64 * 64  # below this, decoding is Python's overhead and threads only slow it down
 
@@ -41,9 +46,18 @@ class Images:
         """A column whose images must all have the size and the channels of the first."""
         if not len(sources):
             return cls(sources, (0, 0, 1), origin)
-        with reading(f"the first image in {origin}", *_ERRORS), _open(sources[0]) as first:
-            channels = 1 if first.mode in ("1", "L", "LA") else 3
-            return cls(sources, (first.height, first.width, channels), origin)
+        return cls(sources, _shape(sources[0], f"the first image in {origin}"), origin)
+
+    @classmethod
+    def of_files(cls, files: Sequence[Path], origin: str) -> "Images":
+        """A column with the size of the first of `files`, in colour if any of them is."""
+        height, width, _ = _shape(files[0], files[0])
+        channels = 3 if any(_shape(file, file)[2] == 3 for file in files) else 1
+        return cls(np.array(files, object), (height, width, channels), origin)
+
+    def resized(self, height: int, width: int) -> "Images":
+        """The same images, scaled to this size as they are decoded."""
+        return replace(self, image_shape=(height, width, self.image_shape[2]), resize=True)
 
     @classmethod
     def concatenate(cls, columns: Sequence["Images"]) -> "Images":
@@ -85,8 +99,16 @@ class Images:
         if self.resize:
             image = image.resize((width, height), Image.Resampling.BICUBIC)
         elif image.size != (width, height):
-            raise UsageError(f"{name} has the size {image.size}, not {(width, height)}.")
+            raise UsageError(
+                f"{name} has the size {image.size}, not {(width, height)}. To train on pictures of "
+                "several sizes, scale them with --image_size."
+            )
         return np.asarray(image).reshape(self.image_shape)
+
+
+def _shape(source: Path | bytes, name: Path | str) -> tuple[int, int, int]:
+    with reading(name, *_ERRORS), _open(source) as image:
+        return image.height, image.width, 1 if image.mode in ("1", "L", "LA") else 3
 
 
 def _open(source: Path | bytes) -> Image.Image:

@@ -29,8 +29,17 @@ def read_table(file: Path) -> Table:
                     raise
                 raise UsageError(
                     f"The array {name!r} in {file} holds pickled objects, which can run code and "
-                    "are never opened. Save text with .astype(str), and rows of equal length."
+                    f"are never opened. {_advice(name, len(archive.namelist()))}"
                 ) from None
             if array.ndim:  # a scalar is metadata, not a column
                 columns[name] = array.astype(array.dtype.newbyteorder("="), copy=False)
     return Table(str(file), columns)
+
+
+def _advice(name: str, num_arrays: int) -> str:
+    if num_arrays > 1:
+        return "Save text with .astype(str), and rows of equal length."
+    return (
+        "It may be a dict of arrays, as PFLlib saves. If you trust the file, save those as arrays: "
+        f"np.savez(NEW, **np.load(OLD, allow_pickle=True)[{name!r}].item())."
+    )

@@ -24,6 +24,9 @@ class Table:
         clients: Each row's client, once that is known.
         class_names: The names that the file gives to the numbers in a column, by column.
         semicolons: Whether it is a text file as saved where the decimal mark is a comma.
+        stored_as_numbers: By column, the cells of a sheet that were numbers and not text. Their
+            decimal mark is a point, whatever that of the other cells is.
+        sheet: The sheet's name, if the workbook has several that are read.
         decimal: "point" or "comma", once a setting or the numbers have shown the decimal mark.
         notes: What the user should be told about the reading.
     """
@@ -34,6 +37,8 @@ class Table:
     clients: Categorical | None = None
     class_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     semicolons: bool = False
+    stored_as_numbers: Mapping[str, np.ndarray] = field(default_factory=dict)
+    sheet: str | None = None
     decimal: str | None = None
     notes: tuple[str, ...] = ()
 

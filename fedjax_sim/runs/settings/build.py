@@ -16,6 +16,7 @@ from fedjax_sim.data.catalog import training_defaults
 from fedjax_sim.data.federated import FederatedData
 from fedjax_sim.data.finetuning import FINETUNE, set_aside
 from fedjax_sim.data.loading import load
+from fedjax_sim.data.prepare.features import with_channels_last
 from fedjax_sim.data.prepare.scaling import with_default_scaling
 from fedjax_sim.engine.simulation import Simulation
 from fedjax_sim.engine.stepper import check_read
@@ -115,7 +116,9 @@ def _scaled(config: RunConfig, data: FederatedData) -> FederatedData:
     """Scales arrays for a reference model of numbers. A user's model may rely on their scale."""
     takes_numbers = isinstance(config.model, str) and config.model in MODELS.keys() - TEXT_MODELS
     is_custom = config.data.dataset == "custom"
-    return with_default_scaling(data, config.data) if is_custom and takes_numbers else data
+    if not (is_custom and takes_numbers):
+        return data
+    return with_default_scaling(with_channels_last(data, config.data), config.data)
 
 
 def _task(config: RunConfig, data: FederatedData) -> Task:

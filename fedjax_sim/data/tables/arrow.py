@@ -1,4 +1,4 @@
-"""Parquet, with the image columns and class names that Hugging Face writes."""
+"""Parquet and Arrow files, with the image columns and class names that Hugging Face writes."""
 
 import json
 from collections.abc import Collection
@@ -12,24 +12,27 @@ import pyarrow.parquet as pq
 
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data.features import column_key
-from fedjax_sim.data.files import check_size, reading
+from fedjax_sim.data.files import check_size, reading, suffix
 from fedjax_sim.data.tables.images import Images
 from fedjax_sim.data.tables.table import Table
 
-SUFFIXES = (".parquet", ".pq")
+PARQUET_SUFFIXES = (".parquet", ".pq")
+ARROW_SUFFIXES = (".arrow", ".feather")
+HUGGING_FACE_FILES = ("dataset_dict.json", "dataset_info.json", "state.json")  # of save_to_disk
 
 
 def read_table(file: Path, dropped: Collection[str] = ()) -> Table:
     """Reads the file's columns. Those in `dropped` are not converted, so may be of any type."""
     skipped = {column_key(name) for name in dropped}
-    with reading(file, pa.ArrowException, ValueError), pq.ParquetFile(file) as opened:
-        groups = map(opened.metadata.row_group, range(opened.num_row_groups))
-        chunks = (group.column(index) for group in groups for index in range(group.num_columns))
-        check_size(
-            file, sum(max(chunk.num_values, chunk.total_uncompressed_size) for chunk in chunks)
-        )
-        arrow = opened.read()
+    with reading(file, pa.ArrowException, ValueError, AttributeError, TypeError):
+        arrow = _read_arrow(file) if suffix(file) in ARROW_SUFFIXES else _read_parquet(file)
+        arrow.validate(full=True)  # computing on a damaged array can crash the process
         described = json.loads((arrow.schema.metadata or {}).get(b"huggingface", "{}"))
+        class_names = {
+            name: tuple(map(str, feature["names"]))
+            for name, feature in described.get("info", {}).get("features", {}).items()
+            if isinstance(feature, dict) and "names" in feature
+        }
     if len(set(arrow.column_names)) < arrow.num_columns:
         raise UsageError(f"{file} has two columns of one name.")
     columns = {
@@ -37,15 +40,30 @@ def read_table(file: Path, dropped: Collection[str] = ()) -> Table:
         for name, column in zip(arrow.column_names, arrow.columns, strict=True)
         if not name.startswith("__index_level_")  # pandas' row numbers
     }
-    class_names = {
-        name: tuple(feature["names"])
-        for name, feature in described.get("info", {}).get("features", {}).items()
-        if isinstance(feature, dict) and "names" in feature
-    }
     return Table(str(file), columns, class_names=class_names)
 
 
+def _read_parquet(file: Path) -> pa.Table:
+    with pq.ParquetFile(file) as opened:
+        groups = map(opened.metadata.row_group, range(opened.num_row_groups))
+        chunks = (group.column(index) for group in groups for index in range(group.num_columns))
+        check_size(
+            file, sum(max(chunk.num_values, chunk.total_uncompressed_size) for chunk in chunks)
+        )
+        return opened.read()
+
+
+def _read_arrow(file: Path) -> pa.Table:
+    """Hugging Face writes Arrow's streams, and pandas and Polars its files, under one suffix."""
+    check_size(file, file.stat().st_size)
+    content = file.read_bytes()
+    open_as = pa.ipc.open_file if content.startswith(b"ARROW1") else pa.ipc.open_stream
+    return open_as(content).read_all()
+
+
 def _convert(column: pa.ChunkedArray, name: str, file: Path) -> Any:
+    if pa.types.is_nested(storage := getattr(column.type, "storage_type", column.type)):
+        column = column.cast(storage)  # Hugging Face's arrays have a type of their own
     kind = column.type
     if pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0:
         encoded = pc.struct_field(column, "bytes")

@@ -1,0 +1,64 @@
+"""Reads inputs without labels from files, for a model that was trained on arrays or pictures."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedjax_sim.core.errors import UsageError
+from fedjax_sim.data.files import Source, suffix
+from fedjax_sim.data.pool import Pool
+from fedjax_sim.data.preprocessing import Preprocessing
+from fedjax_sim.data.readers import folders, leaf_json
+from fedjax_sim.data.tables import arrow, cells, hdf5, images, npz, opening
+from fedjax_sim.data.tables.rows import Expected
+
+_ARRAY_SUFFIXES = (*npz.SUFFIXES, *hdf5.SUFFIXES, *arrow.PARQUET_SUFFIXES, *arrow.ARROW_SUFFIXES)
+
+
+def read_inputs(paths: Any, shape: tuple[int, ...], fitted: Preprocessing) -> np.ndarray:
+    """The inputs in a file, a folder or a list of those, in order. `shape` is one input's."""
+    files: list[Path] = []
+    for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        path = Path(given).expanduser()
+        files += folders.walk(path) if path.is_dir() else [path]
+    if not files:
+        raise UsageError(f"{paths} has no files.")
+    pieces = [_read(file, shape, fitted) for file in files]
+    for file, piece in zip(files, pieces, strict=True):
+        if (piece.shape[1:], piece.dtype == np.uint8) != (
+            pieces[0].shape[1:],
+            pieces[0].dtype == np.uint8,
+        ):
+            raise UsageError(f"The inputs in {file} and {files[0]} differ in shape or type.")
+    return np.concatenate(pieces)
+
+
+def _read(file: Path, shape: tuple[int, ...], fitted: Preprocessing) -> np.ndarray:
+    if suffix(file) in images.SUFFIXES:
+        if len(shape) != 3 or shape[2] not in (1, 3):
+            raise UsageError(f"{file} is a picture, and the model takes rows of shape {shape}.")
+        size = (shape[0], shape[1], shape[2])
+        return images.Images(np.array([file]), size, str(file), fitted.image_size is not None)[:]
+    if suffix(file) in leaf_json.SUFFIXES:
+        return leaf_json.read([Source(file, None)], _unlabelled).fields["x"]
+    if suffix(file) not in _ARRAY_SUFFIXES:
+        raise UsageError(
+            f"The model was trained on arrays, and {file} is no picture, .npz, Parquet, Arrow, "
+            "HDF5 or LEAF's JSON."
+        )
+    pieces = []
+    for table in opening.read_tables(file, Expected(["x"])):
+        arrays = [name for name, column in table.columns.items() if not cells.is_scalar(column)]
+        x = table.columns[table.require("x", "image", "pixels", *arrays[: len(arrays) == 1])]
+        if isinstance(x, images.Images) and fitted.image_size:
+            x = x.resized(*fitted.image_size)
+        pieces.append(np.asarray(x[:]))
+    return np.concatenate(pieces)
+
+
+def _unlabelled(batch: leaf_json.Batch) -> Pool:
+    """The labels may be anything, such as null."""
+    blank = {client: {"x": own["x"], "y": [0] * len(own["x"])} for client, own in batch.items()}
+    return leaf_json.numeric(blank, allow_missing=True)
