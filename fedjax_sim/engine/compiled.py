@@ -73,7 +73,9 @@ class Engine:
         self.runner = self._make_runner(trained, self.chunking)
 
         self._server_phase = devices.accelerate(partial(server.server_phase, trained))
-        update = devices.compile(self._server_phase, out_shardings=devices.whole)
+        update = devices.compile(
+            self._server_phase, tiny=self.chunking.tiny, out_shardings=devices.whole
+        )
         self.round = Round(self.runner, update, trained.main)
 
         nestable = partial(devices.compile, nestable=True)

@@ -50,6 +50,7 @@ class Cohort:
             gets, which is a shape, or None where it is skipped because nothing arrives.
         case: The position of this round's form in `cases`.
         limits: Set where the round is to be differentiated.
+        places: Each slot's row, where the State holds only a part of the clients' store.
     """
 
     lanes: Any
@@ -61,6 +62,7 @@ class Cohort:
     cases: tuple[int | None, ...] = field(metadata={"static": True})
     case: Any = None
     limits: Limits | None = None
+    places: Any = None
 
     @classmethod
     def of(cls, algorithm: Algorithm, layout: Layout, streamed: dict[str, Columns]) -> "Cohort":
@@ -86,11 +88,10 @@ class Cohort:
         tables = (layout.lanes, layout.order, layout.example_rows)
         return cls(*tables, streamed, arrivals, Room(layout.capacity.steps), cases, case)
 
-    def one(self) -> "Cohort":
-        """The cohort of a single round, without the round axis, which `streamed` never has."""
-        return replace(
-            jax.tree.map(lambda a: a[0], replace(self, streamed={})), streamed=self.streamed
-        )
+    def at(self, round: Any) -> "Cohort":
+        """The cohort of the round at this position, which may be traced."""
+        own = jax.tree.map(lambda rounds: rounds[round], replace(self, streamed={}))
+        return replace(own, streamed=self.streamed)  # which never has a round axis
 
     @property
     def slots(self) -> Lane:
@@ -100,7 +101,12 @@ class Cohort:
     @property
     def clients(self) -> Any:
         """The client in each slot. An empty slot names some client too, and changes nothing."""
-        return self.lanes[:, Lane._fields.index("index")]
+        return self.lanes[..., Lane._fields.index("index")]
+
+    @property
+    def client_rows(self) -> Any:
+        """Each slot's row in the State's store of client state."""
+        return self.clients if self.places is None else self.places
 
     @property
     def delivered(self) -> Any:

@@ -122,7 +122,7 @@ def read(state: State, cohort: Cohort) -> Carried:
     """What a round needs of a state. Rows that wait on the host or on disk are fetched."""
     rows = cohort.example_rows
     examples = None if rows is None else state.examples.select(rows.index)
-    return Carried(state.server, state.clients.select(cohort.clients), examples)
+    return Carried(state.server, state.clients.select(cohort.client_rows), examples)
 
 
 def run_clients(
@@ -148,7 +148,7 @@ def example_state(outcome: Outcome, cohort: Cohort) -> Tree:
 def commit(state: State, cohort: Cohort, proposal: Proposal) -> State:
     """The state after a round. Only the clients whose updates arrived keep their new state."""
     rows, examples = cohort.example_rows, state.examples
-    clients = state.clients.write(cohort.clients, proposal.clients, cohort.delivered)
+    clients = state.clients.write(cohort.client_rows, proposal.clients, cohort.delivered)
     if rows is not None:
         examples = examples.write(rows.index, proposal.examples, rows.keep)
     return State(state.round + 1, proposal.update.server, clients, examples)

@@ -36,6 +36,7 @@ class Runner:
         phase: The phase itself, to be traced as a part of a larger function.
         arranger: Lays plans out for it.
         streamed: The splits that are too large for the device, and reach it a cohort at a time.
+        tiny: As in its Chunking.
     """
 
     def __init__(
@@ -48,7 +49,7 @@ class Runner:
         client_ids: np.ndarray,
     ) -> None:
         self._program, self._devices, self._data = program, devices, data
-        chunk_size, self._streams, tiny, block = chunking
+        chunk_size, self._streams, self.tiny, block = chunking
         splits = [] if devices.debug else sorted({route.pass_.split for route in program.routes})
         # Under `vmap`, a step's branch around a loop of microbatches copies the data for each lane.
         loops = any(route.largest_batch > route.microbatch for route in program.routes)
@@ -63,7 +64,7 @@ class Runner:
             if devices.debug
             else ClientsPhase(program, chunk_size, devices, block)
         )
-        self._compiled = devices.compile_across(self.phase, tiny=tiny)
+        self._compiled = devices.compile_across(self.phase, tiny=self.tiny)
         self._join = devices.compile(_join, donate_argnums=0)
 
     def fixed(self) -> Fixed:
@@ -75,7 +76,7 @@ class Runner:
     ) -> Prepared:
         """Lays a plan out, in its own capacity unless given one, and fetches its streamed data."""
         layout, cohort = self.prepare_rounds([plan], seed, [round], capacity)
-        return Prepared(layout.one(), cohort.one())
+        return Prepared(layout.one(), cohort.at(0))
 
     def prepare_rounds(
         self,

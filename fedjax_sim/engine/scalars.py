@@ -1,6 +1,6 @@
 """The numbers that change between rounds or trials. As arguments, they compile nothing anew."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -25,6 +25,15 @@ class RoundScalars(NamedTuple):
         values = np.array(list(hparams.values()), jax.dtypes.canonicalize_dtype(float))
         halves = divmod(keys.round_seed(dp_seed, round, "noise"), 2**32)
         return cls(np.array([seed, round, *halves], np.uint32).view(np.int32), values)
+
+    @classmethod
+    def stacked(
+        cls, seed: int, rounds: Sequence[int], hparams: Sequence[Mapping[str, float]]
+    ) -> "RoundScalars":
+        """Those of several rounds, with a leading round axis."""
+        values = [list(own.values()) for own in hparams]
+        counters = np.array([(seed, round) for round in rounds], np.int32)
+        return cls(counters, np.array(values, jax.dtypes.canonicalize_dtype(float)))
 
 
 def hparams_at(algorithm: Algorithm, training: Training, round: int) -> dict[str, float]:

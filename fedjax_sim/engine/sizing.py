@@ -14,6 +14,8 @@ from jax.extend.core import JaxprEqn, jaxprs_in_params
 from fedjax_sim.core import jaxprs, trees
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.engine.backend.devices import Devices
+from fedjax_sim.engine.batches import BatchPlan
+from fedjax_sim.engine.plan.layout import Capacity
 from fedjax_sim.engine.program import Program
 from fedjax_sim.engine.shapes import Shapes
 
@@ -31,6 +33,7 @@ _PRODUCTS = (jax.lax.dot_general_p, jax.lax.conv_general_dilated_p)
 _STREAM_OVERHEAD = 1e6  # in the units of StepModel
 _COHORT_SHARE = 0.25  # of memory for a cohort's messages, or its state; both get copied once
 _MOST_TRIALS = 64  # each has an open run folder, and arguments of its own to the compiled round
+_MOST_ROUNDS, _BLOCK_INPUT_BYTES = 256, 2**22
 _SERVER_COPIES = 6  # a trial's state before and after, both stacked too, and its running sums
 
 
@@ -88,6 +91,22 @@ class Sizing:
             held += cohort * trees.nbytes(self._shapes.upload.message)
         fit = int(_COHORT_SHARE * self._devices.memory / (1 + held))
         return max(1, min(_MOST_TRIALS, self.widest(program), fit))
+
+    def rounds(self, capacity: Capacity, slots: int, series: int, trials: int) -> int:
+        """The most rounds of a block, whose inputs and state are copied whatever its length.
+
+        Args:
+            capacity: Of each round.
+            slots: The length of its lane table.
+            series: The distinct plans of a round.
+            trials: Those that run side by side.
+        """
+        initial, columns = self._shapes.initial, len(BatchPlan._fields) * len(self._program.routes)
+        inputs = 4 * series * (capacity.order + slots * columns + 4 * capacity.examples)
+        state = slots * trees.nbytes(initial.client)
+        state += capacity.examples * trees.nbytes(initial.example)
+        by_state = self._devices.backend.block_state_bytes // (1 + trials * state)
+        return max(1, min(_MOST_ROUNDS, _BLOCK_INPUT_BYTES // inputs, by_state))
 
     def chunking(self, cohort: int, chunk_size: int = 0, trials: int = 1) -> Chunking:
         """The chunking in which a typical cohort is estimated to finish soonest.

@@ -36,7 +36,7 @@ class Stepper:
         ledger: Ledger,
     ) -> None:
         self._engine, self._algorithm, self._training = engine, algorithm, training
-        self._seed, self.planner, self._ledger = seed, planner, ledger
+        self._seed, self.planner, self.ledger = seed, planner, ledger
         self._ahead: dict[int, Prepared] = {}  # the next round's plan, by its round
 
     def scalars(self, round: Any, training: Training | None = None) -> RoundScalars:
@@ -50,6 +50,18 @@ class Stepper:
             hparams = hparams_at(self._algorithm, training or self._training, int(round))
         return RoundScalars.of(self._seed, int(round), hparams, self.planner.dp_seed)
 
+    def stacked_scalars(self, rounds: Sequence[int]) -> RoundScalars:
+        """The numbers of these rounds, with a leading round axis."""
+        with jax.ensure_compile_time_eval():
+            hparams = [hparams_at(self._algorithm, self._training, round) for round in rounds]
+        return RoundScalars.stacked(self._seed, rounds, hparams)
+
+    @property
+    def calls_schedules(self) -> bool:
+        """Whether some number comes from a user's function of the round."""
+        rates = (getattr(self._training, name) for name in TRACED)
+        return any(map(callable, (*rates, *self._algorithm.hparams.values())))
+
     def step(self, state: State, plan: Plan | None) -> tuple[State, Metrics]:
         """Runs one round, and prepares the next while the devices are busy."""
         engine, round = self._engine, int(state.round)
@@ -62,22 +74,20 @@ class Stepper:
         proposal = engine.round.propose(engine.runner.fixed(), read(state, inputs.cohort), inputs)
         if plan is None and self.planner.predictable:
             self._ahead = {round + 1: self._prepare(round + 1)}
-        return self.finish(state, prepared, proposal)
+        return self._finish(state, prepared, proposal)
 
-    def finish(self, state: State, prepared: Prepared, proposal: Proposal) -> tuple[State, Metrics]:
+    def _finish(
+        self, state: State, prepared: Prepared, proposal: Proposal
+    ) -> tuple[State, Metrics]:
         """Waits for a round's results and, unless it diverged, commits them."""
         state = replace(state, round=int(state.round))
         round, (layout, cohort), update = state.round + 1, prepared, proposal.update
-        spending = self._ledger.spending(layout, 1)
+        spending = self.ledger.spending(layout, 1)
         by_slot = {name: np.asarray(values)[None] for name, values in proposal.measured.items()}
         from_server = {name: np.asarray(value).item() for name, value in update.metrics.items()}
-        (metrics,) = self._ledger.account(state.round, spending, by_slot, [from_server])
+        (metrics,) = self.ledger.account(state.round, spending, by_slot, [from_server])
         if np.asarray(update.diverged):
-            raise DivergedError(
-                f"Training diverged in round {round}: the loss or the model is no longer "
-                "finite. A lower learning rate, or scaled features, may help.",
-                round,
-            )
+            raise divergence(round)
         return commit(state, cohort, proposal), metrics
 
     def inputs(
@@ -96,13 +106,14 @@ class Stepper:
     def overridden(self, rounds: Sequence[int], hparams: Mapping[str, Any]) -> RoundScalars:
         """The stacked numbers of these rounds, with some replaced by values that may be traced."""
         traced = self._engine.program.traced
-        counters, values = jax.tree.map(lambda *each: np.stack(each), *map(self.scalars, rounds))
+        counters, values = self.stacked_scalars(rounds)
+        factors = [self._training.factors(round) for round in rounds]
         for name, value in hparams.items():
             check_choice("hyperparameter", name, traced)
             check_read(self._engine, name)
             value = self._checked(name, value, len(rounds))
-            factors = np.array([self._training.factors(round).get(name, 1.0) for round in rounds])
-            values = jnp.asarray(values).at[:, traced.index(name)].set(value * factors)
+            value = value * np.array([own.get(name, 1.0) for own in factors])
+            values = jnp.asarray(values).at[:, traced.index(name)].set(value)
         return RoundScalars(counters, values)
 
     def _checked(self, name: str, value: Any, rounds: int) -> Any:
@@ -123,6 +134,15 @@ class Stepper:
 
     def _prepare(self, round: int) -> Prepared:
         return self._engine.runner.prepare(self.planner.draw(self._seed, round), self._seed, round)
+
+
+def divergence(round: int) -> DivergedError:
+    """The error of a run that diverged in this round, counted from 1."""
+    return DivergedError(
+        f"Training diverged in round {round}: the loss or the model is no longer finite. A lower "
+        "learning rate, or scaled features, may help.",
+        round,
+    )
 
 
 def check_read(engine: Engine, name: str) -> None:

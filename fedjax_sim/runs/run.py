@@ -1,4 +1,4 @@
-"""Run: a Simulation with its folder. It evaluates, saves and resumes what the run loop steps."""
+"""Run: a Simulation with its folder. It evaluates, saves and resumes what the run loop runs."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -125,22 +125,29 @@ class Run:
             if callback and self._saver:
                 callback(row)
 
-        with interrupts.deferred() as signals, self:
-            step = Trials([self.simulation]).step
-            if diverged := run_rounds([self], step, signals.wants_stop, report):
+        trials = Trials([self.simulation], watched=callback is not None)
+        with interrupts.deferred() as signals, self, closing(trials):
+            if diverged := run_rounds([self], trials.advance, signals.wants_stop, report):
                 raise diverged[0]
             return self._summary
 
-    def record(self, state: State, metrics: Metrics, seconds: float) -> dict[str, Any]:
-        """Logs a round that took so long, evaluates and saves if that is due, and gives its row."""
+    def horizon(self, round: int) -> int:
+        """The rounds from `round` completed ones to the next evaluation, checkpoint or the end."""
+        periods = (self.options.eval_every, self.options.checkpoint_every)
+        return min([self.options.rounds - round, *(one - round % one for one in periods if one)])
+
+    def record(self, metrics: Metrics, seconds: float, state: State | None) -> dict[str, Any]:
+        """Logs a round that took so long, and gives its row. With its state, it may also save."""
         progress, row = self._progress, dict(metrics.items())
-        self.state, progress.round = state, state.round
+        progress.round += 1
         progress.seconds["train_seconds"] += seconds
         progress.count(row)
         # A pooled algorithm's one client is none of the data's.
         if self._saver and not self.simulation.algorithm.pooled:
-            self._saver.writer.add_clients(state.round, TRAINING, metrics.by_client)
-        return self._close_round(row)
+            self._saver.writer.add_clients(progress.round, TRAINING, metrics.by_client)
+        if state is not None:
+            self.state = state
+        return self._close_round(row, has_state=state is not None)
 
     def flush(self) -> None:
         """Writes the rows so far, which otherwise wait for some seconds or for a checkpoint."""
@@ -221,14 +228,15 @@ class Run:
         if options.rounds == 0 and not (self._resumes or self.status):
             self._close_round({"round": 0})
 
-    def _close_round(self, row: dict[str, Any]) -> dict[str, Any]:
+    def _close_round(self, row: dict[str, Any], *, has_state: bool = True) -> dict[str, Any]:
         options, progress, saver = self.options, self._progress, self._saver
         due = options.eval_every and progress.round % options.eval_every == 0
         progress.scores = self._evaluate() if due or progress.round == options.rounds else {}
         row |= progress.scores
         if saver:
             saver.writer.end_round(row)
-            if progress.best_round == progress.round or saver.is_due(progress.round):
+            best = progress.best_round == progress.round
+            if has_state and (best or saver.is_due(progress.round)):
                 saver.checkpoint(self.state, self._settled())
         return row
 

@@ -39,6 +39,7 @@ class Backend:
         chunk_share: Of a device's memory, for the intermediate values of a chunk's step.
         split_share: Of a device's memory, for one split of the data.
         state_share: Of a device's memory, for the whole population's client state.
+        block_state_bytes: Of the client state that a block of rounds may copy out and back.
         uses_host_memory: The devices divide the host's memory, and read its arrays in place.
         has_reduced_precision: The hardware can multiply float32 numbers with fewer bits.
         deterministic_options: XLA's options with which a rerun gives the same bits.
@@ -52,6 +53,7 @@ class Backend:
     chunk_share = 0.4
     split_share = 0.25
     state_share = 0.25
+    block_state_bytes = 2**28
     uses_host_memory = False
     has_reduced_precision = True
     deterministic_options: ClassVar[dict[str, Any]] = {}

@@ -71,6 +71,10 @@ class Devices:
         """`function` with the platform's kernel rewrites. In debugging mode, as it is written."""
         return function if self.debug else self.backend.accelerate(function)
 
+    def launch_aside(self, compiled: Callable[..., Any], *args: Any) -> Any:
+        """Dispatches a call for which other calls need not wait, if there are streams."""
+        return self.backend.launch(self.streams if self.streams > 1 else 0, compiled, *args)
+
     def compile(
         self,
         function: Callable[..., Any],

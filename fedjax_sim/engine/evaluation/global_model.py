@@ -57,7 +57,7 @@ class GlobalScorer:
         self._program, self._devices = program, devices
         self._one = devices.accelerate(self._plainly)
         self._run_several = self._compile(jax.vmap(self._one, (0, None, None, 0), out_axes=1))
-        self._stack = devices.compile(lambda *trees: jax.tree.map(lambda *a: jnp.stack(a), *trees))
+        self._stacked_models = devices.compile(self._global_models)
         x = program.splits["train"].fields["x"]
         tokens = program.scaling is None and x.dtype.kind in "iu"
         inputs = np.prod(x.shape[1:], dtype=int) * (_TOKEN_WIDTH if tokens else 1)
@@ -77,14 +77,22 @@ class GlobalScorer:
         return self._score(self.slicing, model, fields, scalars, rows)
 
     def several(
-        self, models: list[Model], fields: Mapping[str, Column], each: list[RoundScalars], rows: Any
+        self, servers: list[Tree], fields: Mapping[str, Column], each: list[RoundScalars], rows: Any
     ) -> list[Statistics]:
-        """Each model's statistics, from one pass over the data."""
-        self.slicing = self.slicing or self._choose(models[0], each[0])
-        model, scalars = self._stack(*zip(models, each, strict=True))
-        most = max(self._fewest, self._rows // len(models))  # all models' activations must fit
+        """The statistics of each server's global model, from one pass over the data."""
+        scalars = RoundScalars(*map(np.stack, zip(*each, strict=True)))
+        model = self._stacked_models(servers, scalars)
+        if self.slicing is None:
+            self.slicing = self._choose(jax.tree.map(lambda a: a[0], model), each[0])
+        most = max(self._fewest, self._rows // len(servers))  # all models' activations must fit
         found = self._score(Slicing(self._run_several, most), model, fields, scalars, rows)
-        return [{name: one[:, at] for name, one in found.items()} for at in range(len(models))]
+        return [{name: one[:, at] for name, one in found.items()} for at in range(len(servers))]
+
+    def _global_models(self, servers: list[Tree], scalars: RoundScalars) -> Model:
+        def model(server: Tree, own: RoundScalars) -> Model:
+            return self._program.algorithm.global_model(server, self._program.context(own))
+
+        return jax.vmap(model)(jax.tree.map(lambda *a: jnp.stack(a), *servers), scalars)
 
     def _choose(self, model: Model, scalars: RoundScalars) -> Slicing:
         """Evaluates in small blocks of rows where that is faster, on as many streams as fit."""

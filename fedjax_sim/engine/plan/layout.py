@@ -118,11 +118,19 @@ class Arranger:
     ) -> None:
         self._program, self._cohort, self._streamed = program, cohort, streamed
         self._chunk_size, self._shares = chunk_size, shares
-        self._usual = cache(self._usual_capacity)
+        self._usual = cache(self._usual_lengths)
 
     def capacity(self, plans: Sequence[Plan], cohort: int | None = None) -> Capacity:
         """One capacity with room for all these plans. `cohort` overrides the usual one."""
         return self._room_for(self._needs(self._join(plans)).max(axis=0), cohort)
+
+    def usual_capacity(self, cohort: int) -> Capacity:
+        """The capacity of most plans of so many clients."""
+        return self._room_for(np.array(self._usual(cohort)), cohort)
+
+    def slots(self, capacity: Capacity) -> int:
+        """The length of the lane table."""
+        return self._shares * capacity.chunks * self._chunk_size
 
     def shared_capacity(
         self, series: Sequence[Sequence[Plan]], cohort: int | None = None
@@ -171,7 +179,7 @@ class Arranger:
         occupied = np.empty((len(empty), len(clients)), np.int32)
         for column, values in enumerate(itertools.chain(lane, *batch_plans)):
             occupied[column] = values
-        lanes = np.tile(empty, (len(plans), self._shares * capacity.chunks * self._chunk_size, 1))
+        lanes = np.tile(empty, (len(plans), self.slots(capacity), 1))
         lanes[owners, slots] = occupied.T
         rows = self._example_rows(joined, slots, capacity)
         return Layout(lanes, order, rows, capacity, plan, owners, slots, tuple(batch_plans))
@@ -210,7 +218,7 @@ class Arranger:
         chunks, order, examples, steps, *data = lengths.tolist()
         return Capacity(chunks, order, examples, steps, tuple(data))
 
-    def _usual_capacity(self, cohort: int) -> list[int]:
+    def _usual_lengths(self, cohort: int) -> list[int]:
         program, split = self._program, self._program.example_split
         order = np.zeros(program.population.num_clients, np.int64)
         for route in program.routes:

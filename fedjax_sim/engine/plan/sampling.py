@@ -1,6 +1,7 @@
 """Draws each round's plan, and checks the plans that users make."""
 
 import inspect
+import math
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,8 @@ class Planner:
         predictable: Whether a plan follows from the seed and the round alone. A user's sampler may
             look at earlier rounds' results, so it is never asked ahead of time.
         dp_seed: Draws the cohorts and the noise of an algorithm with a privacy guarantee.
+        steady: Whether every plan has `count` clients, and all their updates arrive.
+        large_cohort: A size that a cohort seldom exceeds.
         rule: Planners of one program that agree in this draw the same plans from the same seed.
     """
 
@@ -53,6 +56,11 @@ class Planner:
         self._stragglers = hardware and Stragglers(program, costs, hardware)
         self.predictable = self._sampler in SAMPLERS.values()
         drawn_by = self._sampler if self.predictable else self
+        random_size = self._sampler is poisson
+        revised = self._stragglers or algorithm.revise_plan
+        self.steady = self.predictable and not (random_size or revised)
+        spare = math.ceil(3 * math.sqrt(self._mean)) if random_size else 0  # three deviations
+        self.large_cohort = min(self.count + spare, len(self._eligible))
         self.rule = (drawn_by, self._mean, algorithm.revise_plan, dp_seed)
 
     def draw(self, seed: int, round: int) -> Plan:

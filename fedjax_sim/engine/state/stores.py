@@ -129,6 +129,16 @@ def fits_device(initial: Tree, count: int, devices: Devices) -> bool:
     return trees.nbytes(initial) * count <= devices.state_bytes
 
 
+def part(store: Store, index: np.ndarray | None) -> Store:
+    """A copy of these rows as a Table in which none is written yet. None is for an empty store."""
+    return store if index is None else _as_table(store.select(index))
+
+
+@jax.jit
+def _as_table(rows: Rows) -> Table:
+    return Table(rows.gather(), jnp.zeros(len(rows.index), bool))
+
+
 def one_row(store: Store, index: int) -> Tree:
     """The state of one client or example."""
     return jax.tree.map(lambda rows: rows[0], store.select(np.array([index])).gather())

@@ -11,10 +11,11 @@ from fedjax_sim.algos.minibatch_sgd import minibatch_sgd
 from fedjax_sim.core.errors import DivergedError, UsageError
 from fedjax_sim.core.plan import Plan
 from fedjax_sim.data.federated import FederatedData
+from fedjax_sim.engine.blocks import Block
 from fedjax_sim.engine.metrics import Metrics
 from fedjax_sim.engine.simulation import Simulation
 from fedjax_sim.engine.state.state import State
-from fedjax_sim.engine.trials import Result
+from fedjax_sim.engine.trials import Horizon
 from fedjax_sim.records.leaf_metrics import LeafFiles
 from fedjax_sim.runs.leaf.config import LeafConfig
 from fedjax_sim.runs.loop import run_rounds
@@ -57,15 +58,17 @@ def train(config: LeafConfig, data: FederatedData, say: Callable[[str], None]) -
 
     rounds, eval_every = config.schedule
 
-    def step(states: list[State | None]) -> list[Result]:
+    def step(states: list[State | None], horizon: Horizon) -> Block:
         round = run.state.round
         say(f"--- Round {round + 1} of {rounds}: Training {count} Clients ---")
         cohort = _cohort(candidates, count, config.seed, round)
         try:
-            return [simulation.step(run.state, Plan(cohort, steps[cohort], np.ones(count, bool)))]
+            plan = Plan(cohort, steps[cohort], np.ones(count, bool))
+            state, metrics = simulation.step(run.state, plan)
         except DivergedError as error:
             kept = f"The rounds before it are in {files.stat} and {files.sys}."
             raise DivergedError(f"{error} {kept}", error.round) from None
+        return Block({0: [metrics]}, {0: state})
 
     say(f"Clients in Total: {data.num_clients}")
     say("--- Random Initialization ---")
@@ -90,7 +93,11 @@ class _LeafRun:
     def done(self) -> bool:
         return self.state.round >= self.rounds
 
-    def record(self, state: State, metrics: Metrics, seconds: float) -> Metrics:
+    def horizon(self, round: int) -> int:
+        return 1  # LEAF prints a line before each round
+
+    def record(self, metrics: Metrics, seconds: float, state: State | None) -> Metrics:
+        assert state is not None
         self.state = state
         self.files.add_costs(state.round, metrics.by_client)
         if state.round % self.eval_every == 0 or self.done:

@@ -3,7 +3,7 @@
 import gc
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -140,7 +140,8 @@ def run_batch(
         for place, (planned, variant) in enumerate(zip(batch, variants, strict=True)):
             if runs[place] is None:  # an idle trial's cohorts shape the round too
                 use_folders_secret(planned.trial.folder, variant, writes=False)
-        run_rounds(runs, Trials(variants).step, signals.wants_stop, report)
+        trials = stack.enter_context(closing(Trials(variants, watched=callback is not None)))
+        run_rounds(runs, trials.advance, signals.wants_stop, report)
 
 
 def _place(

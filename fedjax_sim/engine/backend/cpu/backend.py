@@ -48,6 +48,7 @@ class CpuBackend(Backend):
     chunk_share = 0.1
     split_share = 0.04  # a copy saves little over the mapped file
     state_share = 0.05
+    block_state_bytes = 2**22
     uses_host_memory = True
     has_reduced_precision = False
     slice_inputs = 2**16  # which fit in the caches
