@@ -11,6 +11,7 @@ import pytest
 import fedjax_sim as fs
 from fedjax_sim.core import keys
 from fedjax_sim.data.federated import Split
+from fedjax_sim.engine.trials import Trials
 
 SIZES = (1, 3, 4, 7, 12, 13, 30)
 FEATURES, CLASSES = 6, 3
@@ -65,6 +66,18 @@ def simulate(algorithm, data=None, task=None, *, training=None, **options):
     training = training or fs.Training(client_lr=0.1, batch_size=4)
     training = replace(training, client_lr=training.client_lr or 0.1)
     return fs.Simulation(task or logreg(data), data, algorithm, training, **options)
+
+
+def run_together(trials, rounds, states=None):
+    """The last states of these variants, or None if they diverged, and their rounds' metrics."""
+    states, rows = states or [one.init() for one in trials], [[] for _ in trials]
+    together = Trials(trials)
+    while any(due := [one if one and one.round < rounds else None for one in states]):
+        block = together.advance(due, lambda completed: rounds - completed)
+        for at, found in block.metrics.items():
+            states[at] = None if at in block.diverged else block.states[at]
+            rows[at] += found
+    return states, rows
 
 
 def run(sim, rounds):

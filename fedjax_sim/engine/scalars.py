@@ -22,18 +22,27 @@ class RoundScalars(NamedTuple):
     def of(
         cls, seed: int, round: int, hparams: Mapping[str, float], dp_seed: keys.PrivacySeed = 0
     ) -> "RoundScalars":
-        values = np.array(list(hparams.values()), jax.dtypes.canonicalize_dtype(float))
-        halves = divmod(keys.round_seed(dp_seed, round, "noise"), 2**32)
-        return cls(np.array([seed, round, *halves], np.uint32).view(np.int32), values)
+        counters, values = cls.stacked(seed, [round], [hparams], dp_seed)
+        return cls(counters[0], values[0])
 
     @classmethod
     def stacked(
-        cls, seed: int, rounds: Sequence[int], hparams: Sequence[Mapping[str, float]]
+        cls,
+        seed: int,
+        rounds: Sequence[int],
+        hparams: Sequence[Mapping[str, float]],
+        dp_seed: keys.PrivacySeed,
     ) -> "RoundScalars":
         """Those of several rounds, with a leading round axis."""
         values = [list(own.values()) for own in hparams]
-        counters = np.array([(seed, round) for round in rounds], np.int32)
-        return cls(counters, np.array(values, jax.dtypes.canonicalize_dtype(float)))
+        counters = [
+            (seed, round, *divmod(keys.round_seed(dp_seed, round, "noise"), 2**32))
+            for round in rounds
+        ]
+        return cls(
+            np.array(counters, np.uint32).view(np.int32),
+            np.array(values, jax.dtypes.canonicalize_dtype(float)),
+        )
 
 
 def hparams_at(algorithm: Algorithm, training: Training, round: int) -> dict[str, float]:

@@ -54,7 +54,7 @@ class Stepper:
         """The numbers of these rounds, with a leading round axis."""
         with jax.ensure_compile_time_eval():
             hparams = [hparams_at(self._algorithm, self._training, round) for round in rounds]
-        return RoundScalars.stacked(self._seed, rounds, hparams)
+        return RoundScalars.stacked(self._seed, rounds, hparams, self.planner.dp_seed)
 
     @property
     def calls_schedules(self) -> bool:

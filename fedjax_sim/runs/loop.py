@@ -27,7 +27,7 @@ class Recorder(Protocol):
     def horizon(self, round: int) -> int:
         """How many rounds may follow `round` completed ones before the run needs its state."""
 
-    def record(self, metrics: Metrics, seconds: float, state: State | None) -> Row:
+    def record(self, state: State | None, metrics: Metrics, seconds: float) -> Row:
         """Logs a round that took so long, and gives its row.
 
         Only a block's last round comes with its state. Then this evaluates and saves if due.
@@ -75,7 +75,7 @@ def run_rounds(
                 run, state = present[place], block.states[place]
                 if count <= len(found):
                     last = count == len(found)
-                    rows[place] = run.record(found[count - 1], seconds, state if last else None)
+                    rows[place] = run.record(state if last else None, found[count - 1], seconds)
                 else:
                     run.state, diverged[place] = state, block.diverged[place]
                     run.finish("diverged")

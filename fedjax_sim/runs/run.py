@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +62,7 @@ class Run:
         self.status: str | None = None
         self._progress, self._resumes = Progress(), False
         self._saver: Saver | None = None  # only the writer has one
+        self._state: State | None = None
         self._held = ExitStack()
         self._last_scored: dict[str, constant_guess.Scored] = {}
         self._owes_report = options.report and hosts.is_writer()
@@ -95,15 +95,21 @@ class Run:
                 advice = "Once that is mended, the same command goes on from the last checkpoint."
                 raise UsageError(f"{error} {advice}") from error
 
-    @cached_property
+    @property
     def state(self) -> State:
         """The fresh or resumed state once the run is entered, and then the last one recorded."""
-        writes = hosts.is_writer() and self.status is None
-        if self._resumes or self.status is not None:
-            return self._checkpoints.restore(self.round, self.simulation, writes=writes)
-        return self.simulation.init(
-            self._initial, folder=self._checkpoints.rows if writes else None
-        )
+        if self._state is None:
+            writes = hosts.is_writer() and self.status is None
+            if self._resumes or self.status is not None:
+                self._state = self._checkpoints.restore(self.round, self.simulation, writes=writes)
+            else:
+                rows = self._checkpoints.rows if writes else None
+                self._state = self.simulation.init(self._initial, folder=rows)
+        return self._state
+
+    @state.setter
+    def state(self, state: State) -> None:
+        self._state = state
 
     @property
     def round(self) -> int:
@@ -125,8 +131,11 @@ class Run:
             if callback and self._saver:
                 callback(row)
 
-        trials = Trials([self.simulation], watched=callback is not None)
-        with interrupts.deferred() as signals, self, closing(trials):
+        with (
+            interrupts.deferred() as signals,
+            self,
+            closing(Trials([self.simulation], watched=callback is not None)) as trials,
+        ):
             if diverged := run_rounds([self], trials.advance, signals.wants_stop, report):
                 raise diverged[0]
             return self._summary
@@ -136,7 +145,7 @@ class Run:
         periods = (self.options.eval_every, self.options.checkpoint_every)
         return min([self.options.rounds - round, *(one - round % one for one in periods if one)])
 
-    def record(self, metrics: Metrics, seconds: float, state: State | None) -> dict[str, Any]:
+    def record(self, state: State | None, metrics: Metrics, seconds: float) -> dict[str, Any]:
         """Logs a round that took so long, and gives its row. With its state, it may also save."""
         progress, row = self._progress, dict(metrics.items())
         progress.round += 1
@@ -204,7 +213,7 @@ class Run:
             # Until the lock was taken, another process could have changed the folder.
             self._take_stock(resuming.find_run(self.folder))
             if self._resumes or self.status:
-                vars(self).pop("state", None)
+                self._state = None
             if self._resumes and not self.status:
                 self._scoring.diagnostics.restore(self._progress.class_accuracy)
                 state = self.state

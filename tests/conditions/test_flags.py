@@ -12,12 +12,11 @@ import pytest
 
 import fedjax_sim as fs
 from fedjax_sim.cli.main import execute
-from fedjax_sim.engine.trials import Trials
 from fedjax_sim.runs.settings.build import make_simulation, make_variant
 from fedjax_sim.runs.settings.config import RunConfig
 from tests.conditions.test_fleet import HEADER
 from tests.conditions.test_privacy import accountant
-from tests.support import assert_close, federation, run
+from tests.support import assert_close, federation, run, run_together
 from tests.test_docs import ROOT, python_blocks
 
 SMALL = {"dataset": "custom", "model": "logreg", "clients_per_round": 3, "batch_size": 4}
@@ -102,9 +101,8 @@ def test_variants_side_by_side_equal_runs_of_their_own():
     base = make_simulation(from_settings(**shared, dp_clip=1.0, dp_noise=1.0), federation())
     other = from_settings(**shared, dp_clip=0.2, dp_noise=0.5, fault_fraction=0.5, seed=1)
     trials = [base, make_variant(other, base)]
-    together, states = Trials(trials), [trial.init() for trial in trials]
-    for _ in range(3):
-        states, metrics = zip(*together.step(states), strict=True)
+    states, rows = run_together(trials, 3)
+    metrics = [own[-1] for own in rows]
     alone = make_simulation(other, federation())
     state, history = run(alone, 3)
     assert_close(trials[1].model(states[1]), alone.model(state))

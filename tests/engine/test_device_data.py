@@ -11,8 +11,16 @@ from fedjax_sim.data.store import open_store, save_store
 from fedjax_sim.engine.backend.cpu.backend import CpuBackend
 from fedjax_sim.engine.backend.device_data import DeviceData
 from fedjax_sim.engine.backend.devices import Devices
-from fedjax_sim.engine.trials import Trials
-from tests.support import assert_close, devices, federation, on_four_devices, run, simulate, slow
+from tests.support import (
+    assert_close,
+    devices,
+    federation,
+    on_four_devices,
+    run,
+    run_together,
+    simulate,
+    slow,
+)
 
 
 @pytest.fixture
@@ -106,9 +114,7 @@ def test_trials_stream_their_own_cohorts(nothing_fits):
     nothing_fits()
     base = simulate(fs.fedavg())
     trials = [base, base.variant(base.algorithm, replace(base.training), 1)]
-    together, states = Trials(trials), [trial.init() for trial in trials]
-    for _ in range(2):
-        states = [state for state, _ in together.step(states)]
+    states, _ = run_together(trials, 2)
     assert_close(states[1].server, expected)
 
 

@@ -96,7 +96,7 @@ class _LeafRun:
     def horizon(self, round: int) -> int:
         return 1  # LEAF prints a line before each round
 
-    def record(self, metrics: Metrics, seconds: float, state: State | None) -> Metrics:
+    def record(self, state: State | None, metrics: Metrics, seconds: float) -> Metrics:
         assert state is not None
         self.state = state
         self.files.add_costs(state.round, metrics.by_client)
