@@ -12,8 +12,16 @@ import fedjax_sim as fs
 from fedjax_sim.engine.backend.cpu.backend import CpuBackend
 from fedjax_sim.engine.factors import history, training
 from fedjax_sim.engine.sizing import Sizing
-from fedjax_sim.engine.trials import Trials
-from tests.support import assert_close, devices, federation, on_four_devices, run, simulate, slow
+from tests.support import (
+    assert_close,
+    devices,
+    federation,
+    on_four_devices,
+    run,
+    run_together,
+    simulate,
+    slow,
+)
 
 SIZES = (2, 4, 6, 10, 14)
 M, N = 160, 144  # the factors of up to 75 rows are smaller than such a matrix
@@ -185,9 +193,9 @@ def test_trials_and_a_scan_over_rounds_on_any_devices(count, kept):
     assert_close(scanned.server, run(make(debug=True, clients_per_round=5), 2)[0].server)
     kept.clear()
     trials = [sim.variant(sim.algorithm, replace(TRAINING, client_lr=0.3), seed) for seed in (1, 2)]
-    results = Trials(trials).step([trial.init() for trial in trials])
+    states, _ = run_together(trials, 1)
     assert kept == [4]
-    for trial, (state, _) in zip(trials, results, strict=True):
+    for trial, state in zip(trials, states, strict=True):
         plain = make(training=trial.training, seed=trial.seed, debug=True, clients_per_round=5)
         assert_close(state.server, run(plain, 1)[0].server)
 
