@@ -31,7 +31,7 @@ class Chunking(NamedTuple):
 
 _PRODUCTS = (jax.lax.dot_general_p, jax.lax.conv_general_dilated_p)
 _STREAM_OVERHEAD = 1e6  # in the units of StepModel
-_UNFUSED_OVERHEAD = 1e7  # of a round on several streams, which is a dispatch of its own
+_UNFUSED = 10  # so many more such overheads for a round on streams, which cannot share a dispatch
 _COHORT_SHARE = 0.25  # of memory for a cohort's messages, or its state; both get copied once
 _MOST_TRIALS = 64  # each has an open run folder, and arguments of its own to the compiled round
 _MOST_ROUNDS, _BLOCK_INPUT_BYTES = 256, 2**22
@@ -127,7 +127,7 @@ class Sizing:
 
         def estimate(chunking: Chunking) -> float:
             chunks = typical[:: chunking.chunk_size] * (overhead + chunking.chunk_size * lane)
-            host = chunking.streams * _STREAM_OVERHEAD + (chunking.streams > 1) * _UNFUSED_OVERHEAD
+            host = (chunking.streams + _UNFUSED * (chunking.streams > 1)) * _STREAM_OVERHEAD
             return max(chunks[0], chunks.sum() / chunking.streams) + host
 
         if chunk_size or not self._vectorizes:
