@@ -23,8 +23,9 @@ def cases() -> list[tuple[str, str]]:
 
 def run(lab: Lab) -> Result:
     shared = lab.source("mnist") | {
+        "num_clients": lab.pick(smoke=10, cpu=1000, paper=100),
         "sample_fraction": lab.pick(smoke=1.0, cpu=0.1, paper=1.0),
-        "rounds": lab.pick(smoke=2, cpu=30, paper=100),
+        "rounds": lab.pick(smoke=2, cpu=50, paper=100),
         "eval_every": 0,
     }
     # FedAlign needs a model with stages.
