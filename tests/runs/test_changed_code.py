@@ -7,10 +7,12 @@ import sys
 from pathlib import Path
 
 import pytest
+from flax import nnx
 
 import fedjax_sim as fs
+from fedjax_sim.records.resolved import INITIAL_WEIGHTS
 from fedjax_sim.runs.folder import code
-from tests.support import federation
+from tests.support import federation, simulate
 
 SOURCE = """
 import jax, jax.numpy as jnp, numpy as np, optax
@@ -89,6 +91,15 @@ def test_a_report_joins_other_initial_weights_as_seeds_and_keeps_other_code_apar
     train(SOURCE.replace("0.1", "0.2"), tmp_path / "edited", seed=2)
     report = fs.Report(folder, tmp_path / "weights", tmp_path / "edited")
     assert report.results["seeds"].to_pylist() == [2, 1]
+
+
+def test_nnx_instances_of_two_seeds_differ_only_in_their_initialization():
+    def digests(seed):
+        rngs = nnx.Rngs(seed)
+        model = nnx.Sequential(nnx.Dropout(0.1, rngs=rngs), nnx.Linear(6, 3, rngs=rngs))
+        return simulate(fs.fedavg(), task=fs.make_task(model, federation())).engine.digests
+
+    assert dict(digests(0).items() - digests(1).items()).keys() == {INITIAL_WEIGHTS}
 
 
 DIGESTS = """
