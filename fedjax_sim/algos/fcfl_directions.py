@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.optimize import linprog
 
 
 def smooth_max_weights(values: jax.Array, temperature: jax.Array | float) -> jax.Array:
@@ -39,6 +38,8 @@ def pareto_weights(vectors: np.ndarray) -> np.ndarray:
     >>> pareto_weights(np.array([[2.0, 0.0], [-1.0, 1.0], [0.0, 0.0]])).round(3).tolist()
     [0.5, 0.5, 0.0]
     """
+    from scipy.optimize import linprog  # a slow import, which no other method should wait for
+
     rows, count = np.asarray(vectors, np.float64), len(vectors)
     if not np.isfinite(rows).all():  # so that the run reports that it has diverged
         return np.full(count, np.nan, vectors.dtype)

@@ -12,6 +12,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import platformdirs
+
 from fedjax_sim.core.errors import UsageError
 
 MAX_FOLDER_DEPTH = 6
@@ -23,9 +25,7 @@ def cache_folder() -> Path:
     """FEDJAX_SIM_CACHE, or else the system's usual place for a user's caches."""
     if chosen := os.environ.get("FEDJAX_SIM_CACHE"):
         return Path(chosen).expanduser()
-    import pooch
-
-    return Path(pooch.os_cache("fedjax_sim"))
+    return platformdirs.user_cache_path("fedjax_sim")
 
 
 def download_folder(dataset: str, source: str | None = None) -> Path:

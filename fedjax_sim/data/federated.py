@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fedjax_sim.core.alignment import aligned_rows
 from fedjax_sim.core.errors import UsageError, check_kind
 from fedjax_sim.data import checks, coding
 from fedjax_sim.data.columns import (
@@ -185,7 +186,11 @@ class FederatedData:
             fitted, scaling = fitted.with_scaling(scale, shift), Scaling(scale, shift)
         return cls(
             client_ids=as_ids(owners.names),
-            splits={"train": Split({k: v[rows] for k, v in tables[0].items()}, offsets, rows)},
+            splits={
+                "train": Split(
+                    {k: aligned_rows(v, rows) for k, v in tables[0].items()}, offsets, rows
+                )
+            },
             server_test=None if test is None else tables[1],
             num_classes=num_classes,
             label_names=label_names,

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from fedjax_sim.core.alignment import aligned
 from fedjax_sim.core.errors import DivergedError
-from fedjax_sim.engine.columns import aligned
 from fedjax_sim.engine.fused import Figures, FusedRounds
 from fedjax_sim.engine.inputs import Cohort
 from fedjax_sim.engine.metrics import Metrics, Spending

@@ -1,6 +1,5 @@
 """The data's fields on the device, and how rows of them become a model's input."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,11 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import DTypeLike
 
+from fedjax_sim.core.alignment import ALIGNMENT
 from fedjax_sim.data.federated import Column, Scaling, Windows
-
-_ALIGNMENT = 64
 
 
 @jax.tree_util.register_dataclass
@@ -42,15 +39,9 @@ def is_read_in_place(column: Column) -> bool:
     return (
         isinstance(column, np.memmap)
         and column.flags.c_contiguous
-        and column.ctypes.data % _ALIGNMENT == 0
+        and column.ctypes.data % ALIGNMENT == 0
         and column.dtype == jax.dtypes.canonicalize_dtype(column.dtype)
     )
-
-
-def aligned(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    """An unset array at an address from which a CPU device takes it without a copy."""
-    raw = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + _ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % _ALIGNMENT)
 
 
 def take(array: jax.Array, rows: jax.Array) -> jax.Array:

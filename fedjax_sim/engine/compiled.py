@@ -79,7 +79,7 @@ class Engine:
         self.round = Round(self.runner, update, trained.main)
 
         nestable = partial(devices.compile, nestable=True)
-        self.initialize = nestable(self._initialize, out_shardings=devices.whole)
+        self.initialize = nestable(self._initialize, brief=True, out_shardings=devices.whole)
         self.global_model = nestable(self._with_context(trained.algorithm.global_model))
         self.diagnose = devices.compile(self._with_context(trained.algorithm.diagnose))
         self.global_scorer = GlobalScorer(trained, devices)

@@ -65,7 +65,7 @@ class Runner:
             else ClientsPhase(program, chunk_size, devices, block)
         )
         self._compiled = devices.compile_across(self.phase, tiny=self.tiny)
-        self._join = devices.compile(_join, donate_argnums=0)
+        self._join = devices.compile(_join, brief=True, donate_argnums=0)
 
     def fixed(self) -> Fixed:
         """The splits that are whole on the device."""

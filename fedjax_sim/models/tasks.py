@@ -56,11 +56,13 @@ def build_task(
     outputs = jax.ShapeDtypeStruct((len(x), *objective.output_shape), jnp.result_type(float))
     check_scores(objective.loss, objective.metrics, outputs, sample)
     rebuild: Callable[[nnx.Rngs], Any] | None = None
+    is_reference = any(model is one for one in MODELS.values())
     if callable(model) and not isinstance(model, _MODELS):
         _check_builder(model)
         rebuild = partial(_built, model, spec)
         try:
-            model = rebuild(nnx.Rngs(0))
+            # The seed draws the weights. Here only their shapes matter.
+            model = _without_weights(rebuild) if is_reference else rebuild(nnx.Rngs(0))
         except TypeError as error:
             raise UsageError(f"A model's builder takes (spec, rngs), and fails: {error}") from error
     if isinstance(model, nnx.Module):
@@ -78,6 +80,8 @@ def build_task(
         )
     if master_weights:
         network = wrappers.with_master_weights(network)
+    if is_reference:  # whose code cannot change, so that one trace serves every use
+        network = network._replace(init=jax.jit(network.init, inline=True))
     running = spec.running_statistics
     returned, in_training = _trace_shapes(network, x, train=True, running=False)
     _, in_evaluation = _trace_shapes(network, x, train=False, running=running)
@@ -155,6 +159,14 @@ def _built(builder: Callable[..., Any], spec: ModelSpec, rngs: nnx.Rngs) -> Any:
     # Each client has the whole model, so annotations that would shard it need no mesh.
     with nnx.use_eager_sharding(False):
         return builder(spec, rngs)
+
+
+def _without_weights(build: Callable[[nnx.Rngs], nnx.Module]) -> nnx.Module:
+    """The module with abstract parameters. Drawing real ones would compile for each layer."""
+    module, others = nnx.eval_shape(lambda: build(nnx.Rngs(0))), nnx.Not((nnx.Param, nnx.BatchStat))
+    if nnx.state(module, others):
+        nnx.update(module, jax.jit(lambda: nnx.state(build(nnx.Rngs(0)), others))())
+    return module
 
 
 def _check_builder(builder: Callable[..., Any]) -> None:

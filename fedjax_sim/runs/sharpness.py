@@ -7,7 +7,6 @@ from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
-from scipy.linalg import eigh_tridiagonal
 
 from fedjax_sim.core import keys, trees
 from fedjax_sim.core.errors import UsageError, check_kind
@@ -106,7 +105,7 @@ def _largest_eigenvalue(times: Callable[[Params], Params], vector: Params) -> fl
         if not math.isfinite(along + across):
             return math.nan
         diagonal.append(float(along))
-        values, vectors = eigh_tridiagonal(np.array(diagonal), np.array(beside[1:]))
+        values, vectors = np.linalg.eigh(np.diag(diagonal) + np.diag(beside[1:], -1), "L")
         if across * abs(vectors[-1, -1]) <= _RESIDUAL * abs(values[-1]):
             break
         beside.append(float(across))

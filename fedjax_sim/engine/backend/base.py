@@ -43,6 +43,7 @@ class Backend:
         uses_host_memory: The devices divide the host's memory, and read its arrays in place.
         has_reduced_precision: The hardware can multiply float32 numbers with fewer bits.
         deterministic_options: XLA's options with which a rerun gives the same bits.
+        brief_options: XLA's options for a function whose compile time outweighs its running time.
         slice_inputs: The input numbers that are scored in one call.
         fixed_slices: Several models that are scored at once each get a slice of full size.
     """
@@ -57,6 +58,7 @@ class Backend:
     uses_host_memory = False
     has_reduced_precision = True
     deterministic_options: ClassVar[dict[str, Any]] = {}
+    brief_options: ClassVar[dict[str, Any]] = {}
     slice_inputs = 2**20
     fixed_slices = False
 

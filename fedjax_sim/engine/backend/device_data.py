@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from fedjax_sim.core.alignment import aligned
 from fedjax_sim.data.federated import Split, Windows
 from fedjax_sim.engine import columns
 from fedjax_sim.engine.backend.devices import Devices
@@ -43,7 +44,7 @@ class DeviceData:
         rows = self._splits[split].rows(clients)
         fields: dict[str, Any] = {}
         for name, column in self._splits[split].fields.items():
-            fields[name] = columns.aligned((capacity, *column.shape[1:]), column.dtype)
+            fields[name] = aligned((capacity, *column.shape[1:]), column.dtype)
             fields[name][len(rows)] = 0  # a last client with no examples points here
             if isinstance(column, np.ndarray):  # straight into place; only "raise" would buffer
                 np.take(column, rows, axis=0, out=fields[name][: len(rows)], mode="clip")

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import find_top_trace, take_current_trace
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
 from fedjax_sim.core import resources
@@ -80,6 +81,7 @@ class Devices:
         function: Callable[..., Any],
         *,
         tiny: bool = False,
+        brief: bool = False,
         nestable: bool = False,
         **options: Any,
     ) -> Callable[..., Any]:
@@ -88,8 +90,9 @@ class Devices:
         Args:
             function: What to compile.
             tiny: Its loops have steps that are too small for threads or libraries.
+            brief: It runs so seldom or so briefly that its compile time matters more.
             nestable: Users may call it inside their own `jit` or `scan`. JAX allows compiler
-                options only on the outermost function, so it gets none.
+                options only on the outermost function, so there it gets none.
             options: More arguments of `jax.jit`.
         """
         traces, prepared = 0, self._prepared(function)
@@ -102,11 +105,14 @@ class Devices:
         if self.debug:
             return traced
         traced.__name__ = getattr(function, "__name__", type(function).__name__)
-        chosen = None if nestable else self._compiler_options(tiny)
-        jitted = self.jit(traced, compiler_options=chosen, **options)
+        outermost = self.jit(
+            traced, compiler_options=self._compiler_options(tiny, brief), **options
+        )
+        nested = self.jit(traced, **options) if nestable else outermost
 
         def call(*args: Any) -> Any:
             before, started = traces, time.perf_counter()
+            jitted = nested if nestable and _is_tracing() else outermost
             result = jitted(*args)  # returns once dispatched, so running time is not in it
             if traces > before:
                 self.compile_seconds += time.perf_counter() - started
@@ -139,13 +145,21 @@ class Devices:
         precise = in_precision(function, precision)
         return precise if self.debug else self.backend.prepare_program(precise)
 
-    def _compiler_options(self, tiny: bool) -> dict[str, Any]:
+    def _compiler_options(self, tiny: bool, brief: bool) -> dict[str, Any]:
         """The platform's options, less those in XLA_FLAGS, which they would override."""
         options = self.backend.compiler_options(tiny=tiny)
+        if brief:
+            options |= self.backend.brief_options
         if self.deterministic:
             options |= self.backend.deterministic_options
         users = re.findall(r"--(\w+)", os.environ.get("XLA_FLAGS", ""))
         return {name: value for name, value in options.items() if name not in users}
+
+
+def _is_tracing() -> bool:
+    """Whether the caller is under a JAX transformation."""
+    with take_current_trace() as current:
+        return find_top_trace(()) is not current
 
 
 def _relabelled(tree: Any, sharding: Any) -> Any:

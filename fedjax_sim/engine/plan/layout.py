@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedjax_sim.core import keys
+from fedjax_sim.core.alignment import aligned
 from fedjax_sim.core.plan import Plan
 from fedjax_sim.engine.batches import BatchPlan
-from fedjax_sim.engine.columns import aligned
 from fedjax_sim.engine.program import Program
 
 _SMALL_TABLE = 2**18  # entries; a table up to this size is simply made for the worst case

@@ -1,7 +1,7 @@
 """The choices for a CPU."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 from jax.extend.core import JaxprEqn
@@ -51,6 +51,7 @@ class CpuBackend(Backend):
     block_state_bytes = 2**22
     uses_host_memory = True
     has_reduced_precision = False
+    brief_options: ClassVar[dict[str, Any]] = {"xla_backend_optimization_level": 1}
     slice_inputs = 2**16  # which fit in the caches
     fixed_slices = True
     history_block = 64
