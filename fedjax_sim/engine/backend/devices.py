@@ -1,6 +1,8 @@
 """The devices that a simulation runs on, and how its functions are compiled for them."""
 
+import ctypes
 import os
+import platform
 import re
 import time
 from collections.abc import Callable, Sequence
@@ -115,6 +117,7 @@ class Devices:
             jitted = nested if nestable and _is_tracing() else outermost
             result = jitted(*args)  # returns once dispatched, so running time is not in it
             if traces > before:
+                _return_freed_memory()
                 self.compile_seconds += time.perf_counter() - started
             return result
 
@@ -154,6 +157,12 @@ class Devices:
             options |= self.backend.deterministic_options
         users = re.findall(r"--(\w+)", os.environ.get("XLA_FLAGS", ""))
         return {name: value for name, value in options.items() if name not in users}
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps what the compiler's threads have freed, which can be hundreds of megabytes."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _is_tracing() -> bool:
