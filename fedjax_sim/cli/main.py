@@ -1,5 +1,6 @@
 """`fedjax-sim COMMAND`: finds the command, and turns a user's mistake into one message."""
 
+import gc
 import importlib
 import os
 import signal
@@ -21,9 +22,12 @@ COMMANDS = {
     "cache": "List what the cache folder holds, or clear it.",
     "trace": "Name the client that a suspect model of a TraMark run came from.",
 }
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 def main() -> NoReturn:
+    # Imports and traces make objects that live on, so frequent searches for cycles are wasted.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     sys.path.insert(0, os.getcwd())  # so that module:function finds the user's own files
     for number in (signal.SIGTERM, signal.SIGHUP) if sys.argv[1:2] == ["data"] else ():
         if signal.getsignal(number) == signal.SIG_DFL:
@@ -40,6 +44,7 @@ def main() -> NoReturn:
         status = 128 + signal.SIGHUP  # printing failed, since the terminal has been closed
     finally:
         _silence_closed_streams()
+    gc.freeze()  # or the interpreter would search them all again as it ends
     sys.exit(status)
 
 

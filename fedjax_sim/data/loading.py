@@ -91,8 +91,7 @@ def load(config: DataConfig, data: FederatedData | None = None) -> FederatedData
 def _from_source(config: DataConfig) -> FederatedData:
     """Prepares the data, or opens the store that an earlier call left in the cache."""
     resolved = with_defaults(config)
-    generated = config.dataset == "synthetic" and config.data is None
-    if generated or not config.cache:
+    if not config.cache:
         return assemble(read_pool(resolved), resolved, config)
     key = _store_key(config)
     if cache.use(key):

@@ -148,7 +148,7 @@ class ClientsPhase:
             return terms._replace(sum=total), upload, examples
 
         def advance(number: jax.Array, so_far: Outcome) -> Outcome:
-            terms, upload, examples = chunk(number, so_far.examples)
+            terms, upload, examples = chunk(number.astype(jnp.int32), so_far.examples)
             slots = jax.tree.map(
                 lambda all, new: lax.dynamic_update_slice_in_dim(all, new, number * width, 0),
                 so_far.slots,

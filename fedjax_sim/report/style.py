@@ -89,6 +89,8 @@ def panels(
     rows = math.ceil(count / columns)
     figure = Figure(figsize=(WIDTH if count > 1 else 6.5, height * rows), layout="constrained")
     grid = list(figure.subplots(rows, math.ceil(count / rows), squeeze=False, **options).flat)
+    for axes in grid:  # ticks are most of a figure's drawing time
+        axes.locator_params(nbins=5)
     for spare in grid[count:]:
         spare.remove()
     return figure, grid[:count]
