@@ -14,13 +14,9 @@ import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
-
-_RATES = ",".join(f"{rate:.3g}" for rate in np.geomspace(0.001, 1, 32))
 JOBS = {
     "default": "train --dataset=synthetic",
     "long": "train --dataset=synthetic --rounds=20000 --eval_every=0 --noreport",
-    "sweep": f"sweep --dataset=synthetic --grid=client_lr={_RATES} --rounds=300 --noreport",
 }
 
 
@@ -29,6 +25,7 @@ def seconds(job: str, checkout: Path, cache: Path, *more: str) -> float:
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "fedjax_sim", *JOBS[job].split(), "--out=run", *more]
         env = os.environ | {"PYTHONPATH": str(checkout.resolve()), "FEDJAX_SIM_CACHE": str(cache)}
+        env.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
         started = time.perf_counter()
         done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
         if done.returncode:

@@ -104,10 +104,11 @@ class Metric:
         """The metric `finish(mean of statistic)`; `finish` maps [groups, ...] to [groups]."""
 
         def value(statistics: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-            sizes = np.diff(offsets)
+            sizes = offsets[1:] - offsets[:-1]
             means = np.full((len(sizes), *statistics.shape[1:]), np.nan)
-            sums = np.add.reduceat(statistics, offsets[:-1][sizes > 0], dtype=np.float64)
-            means[sizes > 0] = (sums.T / sizes[sizes > 0]).T
+            held = sizes > 0
+            sums = np.add.reduceat(np.asarray(statistics, np.float64), offsets[:-1][held])
+            means[held] = (sums.T / sizes[held]).T
             with np.errstate(divide="ignore", invalid="ignore"):
                 return finish(means)
 

@@ -126,9 +126,9 @@ def listed_rounds(rounds: Iterable[int]) -> list[int]:
     return list(map(int, listed))
 
 
-def check_own(engine: Engine, state: State) -> None:
-    """Refuses anything but one state of this simulation. It may be traced."""
-    check_state(state, stores=False)
+def check_own(engine: Engine, state: State, *, stores: bool = False) -> None:
+    """As `check_state`, for one state of this simulation. It may be traced."""
+    check_state(state, stores=stores)
     if np.ndim(state.round):
         raise UsageError(
             "This holds several states, as from vmap. Take one with jax.tree.map(lambda a: a[0], "
@@ -139,9 +139,9 @@ def check_own(engine: Engine, state: State) -> None:
         raise UsageError(f"This state is of another algorithm or model than {name} has here.")
 
 
-def check_concrete(engine: Engine, state: State, method: str) -> None:
+def check_concrete(engine: Engine, state: State, method: str, *, stores: bool = False) -> None:
     """As `check_own`, for a method that needs the state's values on the host."""
-    check_own(engine, state)
+    check_own(engine, state, stores=stores)
     leaves = (state.round, *jax.tree.leaves(state.server))
     if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
         raise UsageError(
@@ -153,8 +153,7 @@ def check_concrete(engine: Engine, state: State, method: str) -> None:
 def check_round_arguments(engine: Engine, fixed: Fixed, state: State, inputs: Inputs) -> None:
     """Refuses what `Simulation.round` cannot take."""
     check_kind("fixed", fixed, Fixed, "what sim.fixed() gives")
-    check_own(engine, state)
-    check_state(state)
+    check_own(engine, state, stores=True)
     check_kind("inputs", inputs, Inputs, "one round of what sim.inputs(rounds) gives")
     if jnp.ndim(inputs.scalars.hparams) != 1:
         raise UsageError(

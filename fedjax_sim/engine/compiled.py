@@ -82,7 +82,7 @@ class Engine:
         self.initialize = nestable(self._initialize, brief=True, out_shardings=devices.whole)
         self.global_model = nestable(self._with_context(trained.algorithm.global_model))
         self.diagnose = devices.compile(self._with_context(trained.algorithm.diagnose))
-        self.global_scorer = GlobalScorer(trained, devices)
+        self.global_scorer = GlobalScorer(trained, devices, tiny=self.chunking.tiny)
         self.client_scorer = cache(self._make_client_scorer)
         self.whole_round = cache(self._make_whole_round)
         self.compile_once = cache(devices.compile_across)

@@ -194,8 +194,7 @@ class Simulation:
         Raises:
             DivergedError: A loss or the server's state is not finite. `state` is still usable.
         """
-        checks.check_concrete(self.engine, state, "step")
-        check_state(state)
+        checks.check_concrete(self.engine, state, "step", stores=True)
         if self.engine.devices.spans_processes and not self._is_seed_shared:
             self.reseed_privacy(bytes.fromhex(hosts.from_writer(keys.new_secret().hex())))
         return self.stepper.step(state, plan)

@@ -233,13 +233,15 @@ class RunWriter:
         parts, known = [], len(self._types)
         for phase in dict.fromkeys(phase for _, phase, _ in self._tables):
             rounds, tables = zip(*((r, t) for r, p, t in self._tables if p == phase), strict=True)
-            columns = {name: np.concatenate([t[name] for t in tables]) for name in tables[0]}
+            columns: dict[str, Any] = {
+                name: np.concatenate([table[name] for table in tables]) for name in tables[0]
+            }
             clients = columns["client"]
             columns["round"] = np.repeat(rounds, [len(table["client"]) for table in tables])
-            columns["phase"] = np.full(len(clients), phase)
-            columns["client"] = self._client_ids[clients]
+            columns["phase"] = pa.repeat(phase, len(clients))
+            columns["client"] = _texts(self._client_ids, clients)
             if self._groups is not None:
-                columns["group"] = self._groups[clients]
+                columns["group"] = _texts(self._groups, clients)
             self._types |= {name: pa.float64() for name in columns if name not in self._types}
             parts.append(pa.table({k: pa.array(v, from_pandas=True) for k, v in columns.items()}))
         # Every file has every column, so that the folder reads as one table.
@@ -254,7 +256,14 @@ class RunWriter:
         parts = [pa.schema(self._types).empty_table(), *parts]
         table = pa.concat_tables(parts, promote_options="permissive").sort_by("round")
         with files.replacing(path) as draft:
-            pq.write_table(table, draft)
+            # Scores seldom repeat, so a dictionary of them would only take time.
+            repeating = [one.name for one in table.schema if not pa.types.is_floating(one.type)]
+            pq.write_table(table, draft, use_dictionary=repeating)
+
+
+def _texts(names: np.ndarray, index: np.ndarray) -> pa.Array:
+    """`names[index]`. Converting text is slow, so this converts the shorter of the two arrays."""
+    return pa.array(names).take(index) if len(names) < len(index) else pa.array(names[index])
 
 
 def _first_round(table: Path) -> int:

@@ -224,7 +224,9 @@ def test_reddit_is_fetched_without_the_flags_that_it_refuses(folder, tmp_path, m
     for split in ("train", "val", "test"):
         users = {"1": {"x": [[["<BOS>", "hi"]]], "y": [label]}}
         write_shard(tmp_path / f"fetched/{split}/a.json", users)
-    monkeypatch.setattr("fedjax_sim.data.download.fetch", lambda name: tmp_path / "fetched")
+    monkeypatch.setattr(
+        "fedjax_sim.data.download.fetch", lambda name, source: (tmp_path / "fetched", ())
+    )
     monkeypatch.setenv("FEDJAX_SIM_CACHE", str(tmp_path / "cache"))
     data = preprocess.read("reddit", None, preprocess.Recipe(), None)
     assert [len(split) for split in data.splits.values()] == [1, 1, 1]

@@ -3,14 +3,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedjax_sim.core.statistics import PERCENTILES, describe, percentiles
+from fedjax_sim.core.statistics import PERCENTILES, describe
 
 
 @given(st.lists(st.tuples(st.floats(0, 1), st.integers(1, 9)), min_size=1, max_size=20))
 def test_weighted_percentiles_are_those_of_the_repeated_values(pairs):
     values, weights = map(np.array, zip(*pairs, strict=True))
     expected = np.percentile(np.repeat(values, weights), PERCENTILES)
-    assert percentiles(values, weights) == pytest.approx(expected)
+    found = describe("a", values, weights)
+    assert [found[f"a_weighted_p{level}"] for level in PERCENTILES] == pytest.approx(expected)
+    plain = np.percentile(values, PERCENTILES)
+    assert [found[f"a_p{level}"] for level in PERCENTILES] == pytest.approx(plain)
 
 
 def test_clients_without_a_score_are_left_out():

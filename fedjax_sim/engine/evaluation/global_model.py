@@ -51,10 +51,10 @@ def _statistics(task: Task, outputs: jax.Array, examples: Examples) -> dict[str,
 
 
 class GlobalScorer:
-    """The statistics of each example under one model."""
+    """The statistics of each example under one model. `tiny` is as in the model's Chunking."""
 
-    def __init__(self, program: Program, devices: Devices) -> None:
-        self._program, self._devices = program, devices
+    def __init__(self, program: Program, devices: Devices, *, tiny: bool) -> None:
+        self._program, self._devices, self._tiny = program, devices, tiny
         self._one = devices.accelerate(self._plainly)
         self._run_several = self._compile(jax.vmap(self._one, (0, None, None, 0), out_axes=1))
         self._stacked_models = devices.compile(self._global_models)
@@ -85,8 +85,10 @@ class GlobalScorer:
         if self.slicing is None:
             self.slicing = self._choose(jax.tree.map(lambda a: a[0], model), each[0])
         most = max(self._fewest, self._rows // len(servers))  # all models' activations must fit
-        found = self._score(Slicing(self._run_several, most), model, fields, scalars, rows)
-        return [{name: one[:, at] for name, one in found.items()} for at in range(len(servers))]
+        slicing = Slicing(self._run_several, most, streams=self.slicing.streams)
+        found = self._score(slicing, model, fields, scalars, rows)
+        found = {name: np.moveaxis(one, 1, 0).copy() for name, one in found.items()}
+        return [{name: one[at] for name, one in found.items()} for at in range(len(servers))]
 
     def _global_models(self, servers: list[Tree], scalars: RoundScalars) -> Model:
         def model(server: Tree, own: RoundScalars) -> Model:
@@ -148,7 +150,7 @@ class GlobalScorer:
         return _statistics(self._program.task, outputs, self._examples(stored, mask, scalars))
 
     def _compile(self, run: Callable[..., Tree]) -> Callable[..., Tree]:
-        return self._devices.compile_across(_divided(run, self._devices.mesh))
+        return self._devices.compile_across(_divided(run, self._devices.mesh), tiny=self._tiny)
 
     def _score(
         self,
