@@ -50,7 +50,8 @@ def main() -> None:
             if given.other:
                 ratios = [other / ours for ours, other in turns]
                 line += f"   other {statistics.median(turn[1] for turn in turns):6.2f} s"
-                line += f"   ratio {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+                line += f"   ratio {statistics.median(ratios):.2f}"
+                line += f" ({min(ratios):.2f} to {max(ratios):.2f})"
             print(line, flush=True)
 
 
