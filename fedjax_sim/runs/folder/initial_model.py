@@ -89,9 +89,9 @@ def _distance(before: _Scaling, now: _Scaling) -> float:
         return max(np.abs(ratio - 1).max(), np.abs(old_shift - new_shift * ratio).max())
     identity = np.eye(max(old.shape + new.shape))
     old, new = (scale if scale.ndim == 2 else scale * identity for scale in (old, new))
-    ratio = np.linalg.lstsq(new, old)[0]
-    offset = old_shift - np.broadcast_to(new_shift, len(ratio)) @ ratio
-    return max(np.abs(ratio - identity).max(), np.abs(offset).max())
+    matrix = np.linalg.lstsq(new, old)[0]
+    offset = old_shift - np.broadcast_to(new_shift, len(matrix)) @ matrix
+    return max(np.abs(matrix - identity).max(), np.abs(offset).max())
 
 
 def _latest_params(run: RunFolder) -> Path:
