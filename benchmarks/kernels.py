@@ -23,7 +23,7 @@ import fedjax_sim as fs
 from benchmarks.workloads import WORKLOADS
 from fedjax_sim.core.trees import Tree
 from fedjax_sim.engine.backend import pooling
-from fedjax_sim.engine.backend.cpu import blockwise, convolutions, products, spectral
+from fedjax_sim.engine.backend.cpu import blockwise, convolutions, gradients, products, spectral
 from fedjax_sim.engine.backend.cpu.backend import CpuBackend
 from fedjax_sim.engine.backend.rewriting import Rule
 from fedjax_sim.engine.factors import training as factors
@@ -76,6 +76,7 @@ OPTIMIZATIONS = {
     "row_blocks": Optimization("cnn3", _without_rule(products.row_blocks)),
     "batch_as_columns": Optimization("cnn3", _without_rule(products.batch_as_columns)),
     "factors": Optimization("cnn3", _replacing(factors, "LARGE_MATRIX", np.inf)),
+    "fourier_gradients": Optimization("cnn3", _replacing(gradients, "_FEWEST_TAPS", np.inf)),
     "blockwise": Optimization(
         "evaluation", _replacing(blockwise, "map_blocks", _all_layers_on_slices)
     ),

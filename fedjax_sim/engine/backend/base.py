@@ -78,6 +78,10 @@ class Backend:
         """`function` with this platform's kernel rewrites. It is no longer differentiable."""
         return rewritten(function, self.rules)
 
+    def accelerate_training(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        """`accelerate` for a step of local training in float32."""
+        return self.accelerate(step)
+
     def count_streams(self) -> int:
         """The number of compiled calls that one device can run at the same time."""
         return 1

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, jaxpr_as_fun
+from jax.extend.core import Jaxpr, JaxprEqn, jaxpr_as_fun
 
 from fedjax_sim.core import jaxprs
 
@@ -23,6 +23,13 @@ Rule = Callable[[JaxprEqn], Callable[..., Any] | None]
 def rewritten(function: Callable[..., Any], rules: Sequence[Rule]) -> Callable[..., Any]:
     """Returns `function` with each operation replaced by the first of `rules` that applies."""
     return edited(function, partial(_replaced, rules))
+
+
+def rewritten_by_trace(
+    function: Callable[..., Any], choose: Callable[[Jaxpr], Sequence[Rule]]
+) -> Callable[..., Any]:
+    """As `rewritten`, with the rules that `choose` gives for the function's whole trace."""
+    return partial(_run, function, lambda jaxpr: partial(_replaced, choose(jaxpr)))
 
 
 def _replaced(rules: Sequence[Rule], equation: JaxprEqn) -> JaxprEqn:
@@ -36,10 +43,10 @@ def edited(
     function: Callable[..., Any], change: Callable[[JaxprEqn], JaxprEqn]
 ) -> Callable[..., Any]:
     """Returns `function` with `change` applied to each equation of its trace."""
+    return partial(_run, function, lambda jaxpr: change)
 
-    def run(*args: Any) -> Any:
-        traced, shapes = jax.make_jaxpr(lambda: function(*args), return_shape=True)()
-        results = jaxpr_as_fun(jaxprs.edit(traced, change))()
-        return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
-    return run
+def _run(function: Callable[..., Any], change_for: Callable[[Jaxpr], Any], *args: Any) -> Any:
+    traced, shapes = jax.make_jaxpr(lambda: function(*args), return_shape=True)()
+    results = jaxpr_as_fun(jaxprs.edit(traced, change_for(traced.jaxpr)))()
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)

@@ -3,6 +3,7 @@ from functools import cache, partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 from jax import lax
@@ -168,6 +169,39 @@ def test_fourier_transforms_serve_wide_kernels_and_only_on_request():
         return lax.conv_general_dilated_p in primitives(fast, *args)
 
     assert [direct(5, fourier=True), direct(3, fourier=True), direct(5)] == [False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "taps", "direct"),
+    [
+        (optax.sgd(0.1, momentum=0.9), 5, 2),
+        (optax.chain(optax.clip(1.0), optax.sgd(0.1)), 5, 5),
+        (optax.adam(0.1), 5, 5),
+        (optax.sgd(0.1), 3, 5),
+    ],
+    ids=["linear", "compares", "divides", "a narrow kernel"],
+)
+def test_only_gradients_go_through_fourier_transforms(optimizer, taps, direct, monkeypatch):
+    """Blank margins and zero biases give exact zeros and ties, which noise would change."""
+    monkeypatch.setattr(spectral, "_WORTHWHILE", np.inf)
+    rng = np.random.default_rng(0)
+    x = np.pad(rng.normal(size=(3, 3, 4, 2)), [(0, 0), (0, 13), (0, 12), (0, 0)]).astype("float32")
+    params = [(rng.normal(size=(taps, taps, 2, 2)).astype("float32"), jnp.zeros(2))] * 2
+
+    @jax.jit
+    def layer(x, kernel, bias):
+        x = lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=NHWC) + bias
+        return nnx.max_pool(nnx.relu(x), (2, 2), (2, 2))
+
+    def step(params):
+        grads = jax.grad(lambda p: layer(layer(x, *p[0]), *p[1]).mean())(params)
+        return optimizer.update(grads, optimizer.init(params))[0]
+
+    fast = backend_for("cpu").accelerate_training(step)
+    left = [one.primitive for one in jaxprs.equations(jax.make_jaxpr(fast)(params).jaxpr)]
+    assert left.count(lax.conv_general_dilated_p) == direct
+    if direct < 5:
+        assert_close(jax.jit(fast)(params), jax.jit(step)(params))
 
 
 @pytest.mark.parametrize("units", [7, 2**15], ids=["no large matrix", "a large matrix"])

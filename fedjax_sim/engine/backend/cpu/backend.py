@@ -11,11 +11,12 @@ from fedjax_sim.engine.backend.base import Backend, Blockwise, StepModel
 from fedjax_sim.engine.backend.cpu import (
     blockwise,
     convolutions,
+    gradients,
     products,
     spectral,
     streams,
 )
-from fedjax_sim.engine.backend.rewriting import rewritten
+from fedjax_sim.engine.backend.rewriting import rewritten, rewritten_by_trace
 
 _OPTIONS = {"xla_cpu_prefer_vector_width": 512}  # where the processor has such vectors
 _TINY_OPTIONS = {
@@ -58,6 +59,11 @@ class CpuBackend(Backend):
 
     def compiler_options(self, *, tiny: bool) -> dict[str, Any]:
         return dict(_TINY_OPTIONS if tiny else _OPTIONS)
+
+    def accelerate_training(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        return rewritten_by_trace(
+            step, lambda jaxpr: (gradients.fourier_transforms(jaxpr), *self.rules)
+        )
 
     def count_streams(self) -> int:
         return streams.available()

@@ -1,7 +1,7 @@
 """Faster forms, on a CPU, of the three matrix products of a dense layer."""
 
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -82,10 +82,11 @@ def _is_small_batch_by_large_matrix(equation: JaxprEqn, axis: int) -> bool:
 
 def _sum_over_row_blocks(batch: jax.Array, matrix: jax.Array) -> jax.Array:
     """batch @ matrix. XLA's own product reads by columns, and so touches a page for each row."""
+    cut = partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
 
     def product(first: jax.Array | int, count: int) -> jax.Array:
-        columns = lax.dynamic_slice_in_dim(batch, first, count, axis=1)
-        return columns @ lax.dynamic_slice_in_dim(matrix, first, count)
+        columns = cut(batch, first, count, axis=1)
+        return columns @ cut(matrix, first, count)
 
     def add_block(block: jax.Array, total: jax.Array) -> jax.Array:
         return total + product(block * _BLOCK_ROWS, _BLOCK_ROWS)
