@@ -24,7 +24,6 @@ from fedjax_sim.engine.backend.devices import AXIS, Devices
 from fedjax_sim.engine.backend.precision import in_bfloat16
 from fedjax_sim.engine.batches import BatchPlan, Route
 from fedjax_sim.engine.factors import sums, uploads
-from fedjax_sim.engine.factors.history import Filled
 from fedjax_sim.engine.factors.training import FactoredPass, may_pay
 from fedjax_sim.engine.inputs import Limits, Room
 from fedjax_sim.engine.plan.layout import Lane
@@ -122,7 +121,9 @@ class ClientsPhase:
 
         # Traced once, although its shapes are needed before the loop that calls it.
         @partial(jax.jit, inline=True)
-        def chunk(number: jax.Array, examples: Tree) -> tuple[Uploads, Upload, Tree]:
+        def chunk(
+            number: jax.Array, examples: Tree
+        ) -> tuple[Uploads, uploads.Pending, Upload, Tree]:
             rows, most, index = jax.tree.map(
                 lambda a: lax.dynamic_slice_in_dim(a, number * width, width),
                 (lanes, ceiling, states.index),
@@ -139,25 +140,26 @@ class ClientsPhase:
             delivered = lane.delivered > 0
             terms = jax.vmap(contribution)(upload, delivered, lane.occupied > 0)
             terms = jax.tree.map(lambda a: a.sum(axis=0), terms)
-            filled = Filled(bounds[self.program.main].steps, self.devices.backend.history_block)
-            total = uploads.complete(
-                terms.sum, deferred, shared.server, upload.weight, delivered, filled
+            pending = uploads.Pending(
+                deferred, upload.weight, delivered, bounds[self.program.main].steps
             )
             if not self.program.algorithm.needs_each:
                 upload = upload._replace(message=None)
-            return terms._replace(sum=total), upload, examples
+            return terms._replace(sum=pending.in_full_shapes(terms.sum)), pending, upload, examples
 
         def advance(number: jax.Array, so_far: Outcome) -> Outcome:
-            terms, upload, examples = chunk(number.astype(jnp.int32), so_far.examples)
+            terms, pending, upload, examples = chunk(number.astype(jnp.int32), so_far.examples)
             slots = jax.tree.map(
                 lambda all, new: lax.dynamic_update_slice_in_dim(all, new, number * width, 0),
                 so_far.slots,
                 upload,
             )
-            return Outcome(trees.add(so_far.uploads, terms), slots, examples)
+            total = trees.add(so_far.uploads, terms)
+            summed = pending.add_to(total.sum, shared.server, self.devices.backend.history_block)
+            return Outcome(total._replace(sum=summed), slots, examples)
 
         occupied_chunks = Lane.read(ceiling.T).occupied[::width].sum(dtype=jnp.int32)
-        terms, upload, _ = jax.eval_shape(chunk, occupied_chunks, examples)
+        terms, _, upload, _ = jax.eval_shape(chunk, occupied_chunks, examples)
         slots = jax.tree.map(lambda a: jnp.zeros((len(lanes), *a.shape[1:]), a.dtype), upload)
         limit = len(lanes) // width if shared.limits else None
         outcome = _loop(
@@ -282,10 +284,11 @@ class ClientsPhase:
 
     def _local_step(self, shared: Shared, route: Route) -> Callable[..., Tree]:
         """A pass's step with the platform's kernel rewrites, in the precision that is asked for."""
-        step = route.pass_.step
-        if not shared.limits:
-            step = self.devices.backend.accelerate(step)
+        backend, step = self.devices.backend, route.pass_.step
         narrow = self.program.training.compute_dtype == "bfloat16" and not route.pass_.diagnostic
+        if not shared.limits:
+            trains = route is self.program.routes[self.program.main] and not narrow
+            step = (backend.accelerate_training if trains else backend.accelerate)(step)
         return in_bfloat16(step) if narrow else step
 
 

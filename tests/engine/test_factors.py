@@ -215,16 +215,17 @@ def test_a_chunk_makes_no_matrix_for_each_client(monkeypatch):
 @pytest.mark.parametrize("block", [None, 1, 7])
 def test_a_history_is_read_as_far_as_it_is_filled(block):
     rng = np.random.default_rng(0)
-    room = history.empty((5, 4), 19, 3, block)
-    x = rng.normal(size=(2, 5)).astype("float32")
+    room = history.empty((35, 4), 19, 3, block)
+    x = rng.normal(size=(2, 35)).astype("float32")
 
     @jax.jit
     def products(factors, steps):
         filled = history.Filled(steps, block)
-        return history.matrix(factors, filled), history.multiply(x, factors, filled, None)
+        total = history.add_to(jnp.ones((35, 4)), factors, filled)
+        return total, history.multiply(x, factors, filled, None)
 
     for steps in range(20):
         factors = jax.tree.map(lambda a: rng.normal(size=a.shape).astype("float32"), room)
         factors.weights[steps:] = 0
         expected = np.einsum("srm,srn,sr->mn", *factors)
-        assert_close(products(factors, steps), (expected, x @ expected))
+        assert_close(products(factors, steps), (1 + expected, x @ expected))

@@ -122,4 +122,4 @@ def _as_factors(equation: JaxprEqn, a: jax.Array, b: jax.Array) -> Sum | None:
 
     factors = Factors(as_rows(a, a_axes), as_rows(b, b_axes), jnp.ones((1, rows), jnp.float32))
     product = Product(factors, Filled(), lambda: _bind(equation, [a, b])[0])
-    return Sum((factors.left.shape[-1], factors.right.shape[-1]), (Term(1.0, product),))
+    return Sum(factors.shape, (Term(1.0, product),))

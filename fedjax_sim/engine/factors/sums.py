@@ -7,6 +7,7 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from fedjax_sim.engine.factors import history
@@ -19,7 +20,7 @@ class Product:
 
     Attributes:
         factors, filled: As in `history`.
-        compute: Gives the matrix, if that is not left to `history.matrix`.
+        compute: Gives the matrix, if that is not left to `history.add_to`.
         computed: The matrix, once some operation has needed it.
     """
 
@@ -30,9 +31,11 @@ class Product:
 
     def whole(self) -> jax.Array:
         if self.computed is None:
-            compute = self.compute or (lambda: history.matrix(self.factors, self.filled))
-            self.computed = compute()
+            self.computed = (self.compute or self._from_factors)()
         return self.computed
+
+    def _from_factors(self) -> jax.Array:
+        return history.add_to(jnp.zeros(self.factors.shape, jnp.float32), self.factors, self.filled)
 
 
 class Term(NamedTuple):

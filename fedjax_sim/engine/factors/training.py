@@ -81,7 +81,7 @@ class FactoredPass:
 
         def advance(number: jax.Array, so_far: Tree) -> Tree:
             arrays, histories = so_far
-            new, stepped = self._backend.accelerate(self._step)(number, arrays, histories)
+            new, stepped = self._backend.accelerate_training(self._step)(number, arrays, histories)
             taken = takes(number, (new, histories))
             record = partial(_record, number, taken)
             written = {at: record(histories[at], one) for at, one in stepped.items()}

@@ -1,6 +1,7 @@
 """The sum of a chunk's messages from their factors, with no matrix for each client."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,11 +17,14 @@ from fedjax_sim.engine.factors.replay import replay
 from fedjax_sim.engine.factors.sums import Product, Sum, whole
 
 
-class _Terms(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Terms:
     """The terms of one matrix in a message that are computed only for a whole chunk."""
 
     histories: list[Factors]
     scales: dict[int, Any]  # of the server's own matrices, by their position among its leaves
+    shape: tuple[int, ...] = field(metadata={"static": True})
 
 
 Deferred = dict[int, _Terms]
@@ -57,43 +61,45 @@ def finish(
     return rest._replace(message=jax.tree.unflatten(layout, map(whole, message))), deferred
 
 
-def complete(
-    total: Tree,
-    deferred: Deferred,
-    server: Tree,
-    weights: jax.Array,
-    delivered: jax.Array,
-    filled: Filled,
-) -> Tree:
-    """The weighted sum of a chunk's messages, with one product for all of its lanes.
+class Pending(NamedTuple):
+    """What the sum of a chunk's messages lacks."""
 
-    Args:
-        total: The weighted sum of the messages as `finish` gave them.
-        deferred: What those messages lack, with a leading axis of lanes.
-        server: As given to `finish`.
-        weights, delivered: Each lane's weight, and whether its upload arrives.
-        filled: How much of the histories the chunk has written.
-    """
+    deferred: Deferred  # with a leading axis of lanes
+    weights: jax.Array  # [lanes]
+    delivered: jax.Array  # [lanes]
+    steps: jax.Array  # the most that any lane took
 
-    # Selected and not multiplied by zero, so that a NaN which never arrives does no harm.
-    @jax.vmap
-    def weighted(weight: jax.Array, arrives: jax.Array, factors: Factors) -> Factors:
-        return trees.where(arrives, factors.scaled(weight), trees.zeros_like(factors))
+    def in_full_shapes(self, total: Tree) -> Tree:
+        """The sum of the messages that `finish` gave, with a matrix in place of a scalar zero."""
+        leaves, layout = jax.tree.flatten(total)
+        for at, terms in self.deferred.items():
+            leaves[at] = jnp.broadcast_to(leaves[at], terms.shape)
+        return jax.tree.unflatten(layout, leaves)
 
-    leaves, layout = jax.tree.flatten(total)
-    for at, (histories, scales) in deferred.items():
-        for factors in histories:
-            leaves[at] += history.matrix(factors, filled, partial(weighted, weights, delivered))
-        for source, scale in scales.items():
-            summed = jnp.where(delivered, weights * scale, 0).sum()
-            leaves[at] += summed * jax.tree.leaves(server)[source]
-    return jax.tree.unflatten(layout, leaves)
+    def add_to(self, total: Tree, server: Tree, block_rows: int | None) -> Tree:
+        """A running sum of messages plus these terms. The lanes' factors share one product."""
+
+        # Selected and not multiplied by zero, so that a NaN which never arrives does no harm.
+        @jax.vmap
+        def weighted(weight: jax.Array, arrives: jax.Array, factors: Factors) -> Factors:
+            return trees.where(arrives, factors.scaled(weight), trees.zeros_like(factors))
+
+        leaves, layout = jax.tree.flatten(total)
+        prepare = partial(weighted, self.weights, self.delivered)
+        for at, terms in self.deferred.items():
+            for source, scale in terms.scales.items():
+                summed = jnp.where(self.delivered, self.weights * scale, 0).sum()
+                leaves[at] += summed * jax.tree.leaves(server)[source]
+            for factors in terms.histories:
+                filled = Filled(self.steps, block_rows)
+                leaves[at] = history.add_to(leaves[at], factors, filled, prepare)
+        return jax.tree.unflatten(layout, leaves)
 
 
 def _defer(matrix: Sum, server: Tree) -> tuple[Any, _Terms]:
     """What a client computes of a matrix in its message, and the other terms."""
     positions = {id(leaf): at for at, leaf in enumerate(jax.tree.leaves(server))}
-    own, terms = jnp.zeros((), jnp.float32), _Terms([], {})
+    own, terms = jnp.zeros((), jnp.float32), _Terms([], {}, matrix.shape)
     for term in matrix.terms:
         if isinstance(term.source, Product) and term.source.computed is None:
             terms.histories.append(term.factors)
