@@ -7,6 +7,7 @@ is SGD, so there the noise stays as small as any rounding. Adam would divide by 
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import compress
 
 import jax
 from jax import lax
@@ -46,14 +47,12 @@ def _magnified_inputs(
 
     Notes in `harmless` the opposite for each convolution's result.
     """
-    magnified = set(
-        jaxprs.variables(v for v, is_so in zip(jaxpr.outvars, outputs, strict=True) if is_so)
-    )
+    magnified = set(jaxprs.variables(compress(jaxpr.outvars, outputs)))
     for equation in reversed(jaxpr.eqns):
         primitive, count = equation.primitive, len(equation.invars)
         # A scalar, such as the norm that clips a gradient, is a sum that the noise hardly moves.
         results = [
-            one in magnified and jaxprs.abstract([one])[0].ndim > 0 for one in equation.outvars
+            v in magnified and getattr(v.aval, "shape", None) != () for v in equation.outvars
         ]
         if primitive is lax.conv_general_dilated_p:  # one jitted function may be called many times
             (result,) = equation.outvars
@@ -68,8 +67,7 @@ def _magnified_inputs(
             operands = [True] * count
             for inner in jaxprs_in_params(equation.params):
                 _magnified_inputs(inner, [True] * len(inner.outvars), harmless)
-        pairs = zip(equation.invars, operands, strict=True)
-        magnified.update(jaxprs.variables(one for one, is_so in pairs if is_so))
+        magnified.update(jaxprs.variables(compress(equation.invars, operands)))
     return [one in magnified for one in jaxpr.invars]
 
 
