@@ -166,7 +166,8 @@ def damaged(name: str, content: bytes, rng: random.Random) -> bytes:
 
 def attempt(kind: str, folder: Path, settings: dict[str, Any]) -> str:
     """Reads a folder as training and prediction do. Gives "read", "refused" or the crash."""
-    signal.alarm(HANG_SECONDS)
+    signal.setitimer(signal.ITIMER_PROF, HANG_SECONDS)  # processor time, as the machine may be busy
+    signal.alarm(10 * HANG_SECONDS)
     first, *others = sorted(path for path in folder.rglob("*") if path.is_file())
     try:
         if kind == "devices":

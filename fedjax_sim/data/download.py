@@ -45,7 +45,7 @@ def _train_and_test(folder: str) -> tuple[RemoteFile, ...]:
 
 _HUB = "https://huggingface.co/datasets"
 _TFF = "https://storage.googleapis.com/tff-datasets-public"
-_UCI = "https://archive.ics.uci.edu/ml/machine-learning-databases/adult"
+_UCI = "https://archive.ics.uci.edu/ml/machine-learning-databases"
 
 # For each data set, its sources in the order to try them. A source is all the files it needs.
 SOURCES: dict[str, dict[str, tuple[RemoteFile, ...]]] = {
@@ -150,10 +150,12 @@ SOURCES: dict[str, dict[str, tuple[RemoteFile, ...]]] = {
             ),
         ),
     },
-    "adult": {"uci": (RemoteFile(f"{_UCI}/adult.data"), RemoteFile(f"{_UCI}/adult.test"))},
+    "adult": {
+        "uci": (RemoteFile(f"{_UCI}/adult/adult.data"), RemoteFile(f"{_UCI}/adult/adult.test"))
+    },
     "heart": {
         "uci": tuple(
-            RemoteFile(f"{_UCI.removesuffix('adult')}heart-disease/processed.{hospital}.data")
+            RemoteFile(f"{_UCI}/heart-disease/processed.{hospital}.data")
             for hospital in ("cleveland", "hungarian", "switzerland", "va")
         )
     },

@@ -188,3 +188,12 @@ def test_a_device_table_may_be_a_workbook(workbook):
     file = workbook(devices=[["client", "speed"], [2, 5e9], [1, 0.125]])
     read = read_devices(file, ["speed"], np.array(["1", "2"]), np.ones(2, bool))
     assert read["speed"].tolist() == [0.125, 5e9]
+
+
+def test_a_spreadsheets_numbers_for_dates_are_ambiguous(table):
+    file = table(visit_date=[45294, 45326.5], steps_per_day=[12000, 30000])
+    for settings in ({}, {"split_by": "visit_date"}):
+        with pytest.raises(UsageError, match=r"'visit_date'.*45294, which may be a spreadsheet's"):
+            load(file, **settings)
+    assert len(load(file, literal_cells=True).preprocessing.feature_names) == 3
+    assert len(load(file, drop_columns="visit_date").preprocessing.feature_names) == 2

@@ -42,7 +42,9 @@ def _read(file: Path, shape: tuple[int, ...], fitted: Preprocessing) -> np.ndarr
         size = (shape[0], shape[1], shape[2])
         return images.Images(np.array([file]), size, str(file), fitted.image_size is not None)[:]
     if suffix(file) in leaf_json.SUFFIXES:
-        return leaf_json.read([Source(file, None)], _unlabelled).fields["x"]
+        pool = leaf_json.read([Source(file, None)], _unlabelled)
+        in_order_of_users = np.argsort(pool.clients.codes if pool.clients else [], kind="stable")
+        return pool.fields["x"][in_order_of_users]
     if suffix(file) not in _ARRAY_SUFFIXES:
         raise UsageError(
             f"The model was trained on arrays, and {file} is no picture, .npz, Parquet, Arrow, "

@@ -2,6 +2,7 @@
 
 import codecs
 import re
+import unicodedata
 import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
@@ -98,7 +99,14 @@ def _read_file(file: Path, convert: Converter) -> Pool:
     users = _top_level(file, "users")
     if users is None and not seen:
         raise UsageError(f"{file} is not LEAF's JSON: it has no 'users' and no 'user_data'.")
-    users = [str(user) for user in users or ()]
+    # An accented letter has two forms in Unicode, and the two lists may differ in that.
+    spelled = {
+        unicodedata.normalize("NFC", client): client for client in seen if not client.isascii()
+    }
+    users = [
+        user if user in seen else spelled.get(unicodedata.normalize("NFC", user), user)
+        for user in map(str, users or ())
+    ]
     if absent := [user for user in users if user not in seen]:
         raise UsageError(f"{file} lists the client {absent[0]!r}, but has no 'user_data' for it.")
     groups = None

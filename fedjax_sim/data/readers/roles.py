@@ -88,14 +88,8 @@ def to_pool(table: Table, config: DataConfig, defaults: DefaultColumns) -> Pool:
     if fitted := _fitted_features(table, config, has_arrays):
         chosen, notes = numeric_columns(table, fitted), table.notes
     else:
-        undeclared = [] if config.columns or has_arrays else candidates
-        if days := [n for n in undeclared if n not in declared and dates.holds_dates(table, n)]:
-            candidates = [name for name in candidates if name not in days]
-            note = (
-                f"Left out as dates, unless --columns lists them: {', '.join(days[:10])}. "
-                f"--split_by={shlex.quote(days[0])} tests on the latest."
-            )
-            table = replace(table, notes=(*table.notes, note))
+        if not (config.columns or has_arrays):
+            table, candidates = _without_dates(table, candidates, declared, config)
         chosen, notes = _feature_columns(table, config, candidates, dropped, labels)
         if unused and not (config.columns or has_arrays):
             notes += (f"Left out as ids, unless --columns lists them: {', '.join(unused[:10])}.",)
@@ -134,6 +128,22 @@ def _layouts(
         return None
     unlabelled = (name for name in names if name not in labels)
     return tuple(names), tuple(unlabelled), tuple(name for name in names if name in features)
+
+
+def _without_dates(
+    table: Table, candidates: list[str], declared: set[str | None], config: DataConfig
+) -> tuple[Table, list[str]]:
+    """The table with a note on its columns of dates, and the `candidates` that are none."""
+    undeclared = [name for name in candidates if name not in declared]
+    for name in () if config.literal_cells else undeclared:
+        dates.refuse_serials(table, name)
+    if not (days := [name for name in undeclared if dates.holds_dates(table, name)]):
+        return table, candidates
+    note = (
+        f"Left out as dates, unless --columns lists them: {', '.join(days[:10])}. "
+        f"--split_by={shlex.quote(days[0])} tests on the latest."
+    )
+    return replace(table, notes=(*table.notes, note)), [n for n in candidates if n not in days]
 
 
 def _label_columns(table: Table, config: DataConfig, defaults: DefaultColumns) -> list[str]:
@@ -212,9 +222,11 @@ def _parts(values: Categorical) -> dict[str, int]:
 
 
 def _with_split(pool: Pool, table: Table, name: str, config: DataConfig) -> Pool:
-    if not config.literal_cells and config.split_by != "group" and dates.holds_dates(table, name):
-        cells.require_values(table, name, days := dates.days(table, name), _FILL_IN)
-        return replace(pool, split_keys=Categorical.of(days), keys_are_days=True)
+    if not config.literal_cells and config.split_by != "group":
+        dates.refuse_serials(table, name)
+        if dates.holds_dates(table, name):
+            cells.require_values(table, name, days := dates.days(table, name), _FILL_IN)
+            return replace(pool, split_keys=Categorical.of(days), keys_are_days=True)
     values = _required_categories(table, name)
     if not (named := _parts(values)):
         return replace(pool, split_keys=values)

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data.columns import Categorical
+from fedjax_sim.data.files import reading
 from fedjax_sim.data.tables.table import Table
 
 # Any of these may be a real category, as NA is for North America. So they are missing unless the
@@ -215,7 +216,8 @@ def _arrow(table: Table, name: str) -> pa.Array:
     if not is_scalar(column):
         raise UsageError(f"The column {name!r} of {table.origin} must have one value in each row.")
     if isinstance(column, np.ndarray):
-        column = pa.array(column)
+        with reading(f"the column {name!r} of {table.origin}", UnicodeError, pa.ArrowException):
+            column = pa.array(column)
     column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
     return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
 

@@ -13,6 +13,7 @@ from fedjax_sim.data.tables.table import Table
 
 SUFFIXES = (".h5", ".hdf5")
 _BATCH_BYTES = 2**25
+_ERRORS = AttributeError, KeyError, RuntimeError, TypeError, ValueError
 
 
 def read_tables(file: Path) -> Iterator[Table]:
@@ -38,12 +39,12 @@ def read_tables(file: Path) -> Iterator[Table]:
 
 
 def _clients(file: Path) -> Iterator[tuple[str, dict[str, np.ndarray]]]:
-    with reading(file), h5py.File(file, "r") as opened:
+    with reading(file, *_ERRORS), h5py.File(file, "r") as opened:
         examples = opened.get("examples")
         if not isinstance(examples, h5py.Group):
             raise UsageError(f"{file} is not in TFF's layout, /examples/<client>/<feature>.")
         for client, group in examples.items():
-            with reading(f"client {client!r} in {file}", AttributeError, TypeError, ValueError):
+            with reading(f"client {client!r} in {file}", *_ERRORS):
                 check_size(f"Client {client!r} in {file}", sum(v.nbytes for v in group.values()))
                 features = {name: np.asarray(feature[:]) for name, feature in group.items()}
             yield client, features
