@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses=2 --dist=worksteal
 
-.PHONY: demo test test-slow lint benchmark
+.PHONY: demo test test-slow test-gpu-compile check-gpu lint benchmark
 
 demo: $(VENV)/.installed
 	$(BIN)/fedjax-sim train --dataset=synthetic
@@ -15,6 +15,16 @@ test: $(VENV)/.installed
 test-slow: $(VENV)/.installed
 	$(PYTEST) -m 'slow and not four_devices'
 	$(PYTEST) --four-devices
+
+# Needs Linux and Python 3.12 or later, and no GPU. The CUDA wheels take 4 GB.
+test-gpu-compile: .venv-cuda/.installed
+	JAX_PLATFORMS=cpu .venv-cuda/bin/python -m pytest --numprocesses=2 --dist=worksteal \
+		tests/gpu_compile
+
+# Installs nothing: PYTHON must have JAX with CUDA, PyTorch and this project's main dependencies.
+check-gpu:
+	$(PYTHON) -m benchmarks.gpu_check $(if $(PARTS),--parts=$(PARTS)) $(if $(OUT),--out=$(OUT)) \
+		$(FLAGS)
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
@@ -30,6 +40,11 @@ benchmark: $(VENV)/.installed .venv-peers/.installed
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+.venv-cuda/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-cuda
+	.venv-cuda/bin/python -m pip install --quiet --no-compile --editable '.[gpu-compile]'
 	touch $@
 
 # FedJAX declares old versions of JAX and TensorFlow that it does not need here.

@@ -55,11 +55,12 @@ class Target(NamedTuple):
     platform: str
     count: int
     memory: int  # the bytes of one device that JAX may use
+    compiles: bool = True  # or else its programs are only lowered
 
 
 H100 = Target("gpu", 1, _H100_BYTES * 3 // 4)
 FOUR_H100 = H100._replace(count=4)
-TPU = Target("tpu", 1, 16 * 2**30)  # lowered only: its compiler is not among JAX's wheels
+TPU = Target("tpu", 1, 16 * 2**30, compiles=False)  # its compiler is not among JAX's wheels
 
 
 class Built(NamedTuple):
@@ -67,19 +68,25 @@ class Built(NamedTuple):
 
     name: str
     lowered: jax.stages.Lowered
-    compiled: jax.stages.Compiled | None  # None for a TPU
+    compiled: jax.stages.Compiled | None  # None if it is only lowered
 
 
 @contextmanager
-def targeting(target: Target, options: dict[str, Any] | None = None) -> Iterator[list[Built]]:
-    """Makes new Simulations compile for `target`, and collects their programs.
-
-    `options` are further options of the compiler.
-    """
+def targeting(target: Target) -> Iterator[list[Built]]:
+    """Makes new Simulations compile for `target`, and collects their programs."""
     programs: list[Built] = []
-    absent = partial(_AbsentDevices, target, options or {}, programs)
-    with patch("fedjax_sim.engine.simulation.Devices", absent):
+    absent = partial(_AbsentDevices, target, programs)
+    with (
+        patch("fedjax_sim.engine.simulation.Devices", absent),
+        patch("jax.pure_callback", _unknown),
+    ):
         yield programs
+
+
+def _unknown(callback: Callable[..., Any], like: Any, *args: Any, **options: Any) -> Any:
+    """Stands for a host callback, which only a live device can be given."""
+    results = jax.tree.map(lambda one: jnp.zeros(one.shape, one.dtype), like)
+    return jax.lax.optimization_barrier((results, args))[0]
 
 
 class _AbsentDevices(Devices):
@@ -88,13 +95,12 @@ class _AbsentDevices(Devices):
     def __init__(
         self,
         target: Target,
-        options: dict[str, Any],
         programs: list[Built],
         devices: Sequence[Any] | None,
         **settings: Any,
     ) -> None:
         super().__init__(jax.devices("cpu")[:1], **settings)
-        self._target, self._options, self._programs = target, options, programs
+        self._target, self._programs = target, programs
         self.backend, self.count, self.streams = backend_for(target.platform), target.count, 1
         if target.platform == "gpu":
             shape = f"1x1x{target.count}"
@@ -131,10 +137,13 @@ class _AbsentDevices(Devices):
 
     def _build(self, name: str, traced: jax.stages.Traced) -> Any:
         """Adds a program to the list, and returns the shapes of its results."""
-        if self._target.platform == "tpu":
-            built = Built(name, traced.lower(lowering_platforms=("tpu",)), None)
-        else:
-            lowered = traced.lower()
-            built = Built(name, lowered, lowered.compile(self._options))
-        self._programs.append(built)
-        return built.lowered.out_info
+        is_gpu = self._target.platform == "gpu"
+        lowered = traced.lower(lowering_platforms=("cuda" if is_gpu else "tpu",))
+        # Drawing the initial weights is no part of a round, and can take as long to compile.
+        is_compiled = self._target.compiles and name != "_initialize"
+        # XLA says that it uses no Triton for deterministic programs, but does when it has no card.
+        options = {"xla_gpu_enable_triton_gemm": False} if self.deterministic else {}
+        self._programs.append(
+            Built(name, lowered, lowered.compile(options) if is_compiled else None)
+        )
+        return lowered.out_info

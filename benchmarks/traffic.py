@@ -104,9 +104,10 @@ def main() -> None:
             flush=True,
         )
         _print_kernels(step, given.kernels)
-        for one in programs if given.dump else ():
+        if given.dump:
             given.dump.mkdir(parents=True, exist_ok=True)
-            (given.dump / f"{name}.{one.name}.hlo").write_text(one.compiled.as_text())
+            for one in (one for one in programs if one.compiled):
+                (given.dump / f"{name}.{one.name}.hlo").write_text(one.compiled.as_text())
 
 
 if __name__ == "__main__":

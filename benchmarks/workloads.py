@@ -53,7 +53,7 @@ def _loaded(data: fs.FederatedData, split: str = "train") -> Arrays:
     return x, np.asarray(train.fields["y"]), train.sizes[train.sizes > 0]
 
 
-def _generated(sizes: np.ndarray, shape: tuple[int, ...], classes: int) -> Arrays:
+def generated(sizes: np.ndarray, shape: tuple[int, ...], classes: int) -> Arrays:
     """Noise around a pattern for each class, so that the loss falls."""
     rng = np.random.default_rng(0)
     y = rng.integers(classes, size=sizes.sum())
@@ -67,21 +67,21 @@ def _synthetic(folder: Path | None) -> Arrays:
 
 def _mnist(folder: Path | None) -> Arrays:
     if folder is None:
-        return _generated(np.full(100, 600), (28, 28, 1), 10)
+        return generated(np.full(100, 600), (28, 28, 1), 10)
     return _loaded(fs.load_data("mnist", folder / "mnist", num_clients=100))
 
 
 def _femnist(folder: Path | None) -> Arrays:
     if folder is None:
         sizes = np.random.default_rng(0).lognormal(5.27, 0.36, 178).clip(90, 520).astype(int)
-        return _generated(sizes, (28, 28, 1), 62)
+        return generated(sizes, (28, 28, 1), 62)
     sample = {"sample_fraction": 0.05, "min_samples": 100}
     return _loaded(fs.load_data("femnist", folder / "femnist", **sample))
 
 
 def _femnist_test(folder: Path | None) -> Arrays:
     if folder is None:
-        return _generated(np.full(3597, 23), (28, 28, 1), 62)
+        return generated(np.full(3597, 23), (28, 28, 1), 62)
     return _loaded(fs.load_data("femnist", folder / "femnist"), "test")
 
 
@@ -97,11 +97,11 @@ def _shakespeare(folder: Path | None) -> Arrays:
 
 
 def _cifar_resnet(folder: Path | None) -> Arrays:
-    return _generated(np.full(100, 200), (32, 32, 3), 10)
+    return generated(np.full(100, 200), (32, 32, 3), 10)
 
 
 def _cifar(folder: Path | None) -> Arrays:
-    return _generated(np.full(1000, 50), (32, 32, 3), 10)
+    return generated(np.full(1000, 50), (32, 32, 3), 10)
 
 
 @dataclass(frozen=True)

@@ -23,19 +23,28 @@ def probe_loss(job: Job, model: nn.Module, x: torch.Tensor, y: torch.Tensor) -> 
         return nn.functional.cross_entropy(model(x[job.probe]), y[job.probe]).item()
 
 
-def train(job: Job, after_round: Callable[[], None]) -> float:
+@torch.inference_mode()
+def _losses_and_hits(model: nn.Module, x: torch.Tensor, y: torch.Tensor) -> np.ndarray:
+    logits = torch.cat([model(rows) for rows in x.split(_SCORED_AT_ONCE[DEVICE])])
+    losses = nn.functional.cross_entropy(logits, y, reduction="none")
+    return torch.stack([losses, logits.argmax(1) == y], 1).cpu().numpy()
+
+
+def train(job: Job, after_round: Callable[[], None], epochs: str = "1", scored: str = "0") -> float:
+    """`scored` examples are evaluated every 10 rounds."""
     model, (x, y) = build(job), tensors(job)
     torch.manual_seed(0)
     params = list(model.parameters())
     optimizer = torch.optim.SGD(params, lr=job.lr)
     server = [param.detach().clone() for param in params]
-    for cohort in job.cohorts:
+    for round, cohort in enumerate(job.cohorts):
         total, examples = [torch.zeros_like(param) for param in params], 0
         for client in cohort:
             with torch.no_grad():
                 torch._foreach_copy_(params, server)
             own_x, own_y = x[job.rows(client)], y[job.rows(client)]
-            for rows in torch.randperm(len(own_y), device=DEVICE).split(job.batch_size):
+            orders = [torch.randperm(len(own_y), device=DEVICE) for _ in range(int(epochs))]
+            for rows in (batch for order in orders for batch in order.split(job.batch_size)):
                 optimizer.zero_grad()
                 nn.functional.cross_entropy(model(own_x[rows]), own_y[rows]).backward()
                 optimizer.step()
@@ -43,6 +52,10 @@ def train(job: Job, after_round: Callable[[], None]) -> float:
                 torch._foreach_add_(total, params, alpha=len(own_y))
             examples += len(own_y)
         server = [summed.div_(examples) for summed in total]
+        if int(scored) and round % 10 == 0:
+            with torch.no_grad():
+                torch._foreach_copy_(params, server)
+            _losses_and_hits(model, x[: int(scored)], y[: int(scored)])
         server[-1].sum().item()  # waits for a GPU
         after_round()
     with torch.no_grad():
@@ -54,10 +67,6 @@ def score(job: Job, after_round: Callable[[], None]) -> float:
     """Loss and accuracy by client, from large batches that take no notice of clients."""
     model, (x, y) = build(job), tensors(job)
     for _ in job.cohorts:
-        with torch.inference_mode():
-            logits = torch.cat([model(rows) for rows in x.split(_SCORED_AT_ONCE[DEVICE])])
-            losses = nn.functional.cross_entropy(logits, y, reduction="none")
-            found = torch.stack([losses, logits.argmax(1) == y], 1).cpu().numpy()
-        by_client = np.add.reduceat(found, job.offsets[:-1])
+        by_client = np.add.reduceat(_losses_and_hits(model, x, y), job.offsets[:-1])
         after_round()
     return float(by_client[:, 0].sum() / len(y))

@@ -6,6 +6,7 @@ from torch import nn
 from benchmarks.job import Job
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+torch.backends.cudnn.benchmark = True  # cuDNN times its algorithms for each new shape
 Params = dict[str, torch.Tensor]
 
 

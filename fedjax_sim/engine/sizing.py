@@ -66,8 +66,7 @@ class Sizing:
         devices, clients = self._devices, self._program.population.num_clients
         state = clients * trees.nbytes(self._shapes.initial.client)
         resident = state <= devices.state_bytes and not devices.backend.uses_host_memory
-        # Several rounds in one call hold the state from before them too.
-        return devices.backend.chunk_share * (devices.memory - 2 * state * resident)
+        return devices.backend.chunk_share * (devices.memory - state * resident)
 
     def widest(self, program: Program) -> int:
         """The most lanes that fit with the largest microbatch of `program`, on the same model."""

@@ -8,7 +8,6 @@ In other layers they multiply the memory traffic by the number of taps.
 A convolution without groups, as in evaluation or in a chunk of one client, always goes to cuDNN.
 """
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -25,7 +24,6 @@ from fedjax_sim.engine.backend.convolutions import in_channels_last, is_convolut
 
 Form = Literal["by_layer", "cudnn", "patches"]
 
-_MOST_SLICES = 64  # each is an operation to compile
 _MOST_GROWTH = 2  # of patches over the convolution's operands and result, when chosen by layer
 
 
@@ -49,8 +47,7 @@ def patch_bytes(form: Form, equation: JaxprEqn) -> int:
     x, _, result = arrays = jaxprs.abstract([*equation.invars, *equation.outvars])
     layout, groups = equation.params["dimension_numbers"], equation.params["feature_group_count"]
     batch, channels = (x.shape[axis] for axis in layout.lhs_spec[:2])
-    is_depthwise = channels == groups == result.shape[layout.out_spec[1]] > 1
-    if min(taps, positions) > _MOST_SLICES or is_depthwise:
+    if channels == groups == result.shape[layout.out_spec[1]] > 1:  # a depthwise layer
         return 0
     patches = batch * channels * taps * positions * x.dtype.itemsize
     return patches if form == "patches" or patches <= _MOST_GROWTH * trees.nbytes(arrays) else 0
@@ -100,33 +97,28 @@ def _patch_convolution(
     preferred_element_type: Any,
     **unused: Any,
 ) -> jax.Array:
-    """A convolution as shifted slices and one matrix product."""
+    """A convolution as one gather and one matrix product."""
     spatial = [(*edges, gap - 1) for edges, gap in zip(padding, lhs_dilation, strict=True)]
     x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *spatial, (0, 0, 0)])
-    taps = kernel.shape[:-2]
+    sizes, taps = x.shape[1:-1], kernel.shape[:-2]
     reach = (np.array(taps) - 1) * rhs_dilation + 1
-    positions = ((np.array(x.shape[1:-1]) - reach) // window_strides + 1).tolist()
-    product = partial(
-        jnp.einsum, precision=precision, preferred_element_type=preferred_element_type
+    positions = ((np.array(sizes) - reach) // window_strides + 1).tolist()
+
+    def offsets(counts: Sequence[int], steps: Sequence[int]) -> jax.Array:
+        """The places of a grid's points in the flattened image."""
+        grid = jnp.indices(counts).reshape(len(counts), -1)
+        return sum(
+            (grid[axis] * step * math.prod(sizes[axis + 1 :]) for axis, step in enumerate(steps)),
+            jnp.zeros((), grid.dtype),
+        )
+
+    places = offsets(positions, window_strides)[:, None] + offsets(taps, rhs_dilation)
+    patches = jnp.take(x.reshape(len(x), -1, x.shape[-1]), places, axis=1, mode="clip")
+    result = jnp.einsum(
+        "nptc,tco->npo",
+        patches,
+        kernel.reshape(-1, *kernel.shape[-2:]),
+        precision=precision,
+        preferred_element_type=preferred_element_type,
     )
-    flat = kernel.reshape(-1, *kernel.shape[-2:])
-
-    def slices(
-        shifts: Sequence[int], by: Sequence[int], counts: Sequence[int], steps: Sequence[int]
-    ) -> jax.Array:
-        """[batch, counts, shifts, channels], with both middle axes flattened."""
-        cuts = []
-        for shift in itertools.product(*map(range, shifts)):
-            first = np.multiply(shift, by)
-            limit = first + (np.array(counts) - 1) * steps + 1
-            cuts.append(x[:, *map(slice, first.tolist(), limit.tolist(), steps)])
-        return jnp.stack(cuts, axis=-2).reshape(len(x), -1, len(cuts), x.shape[-1])
-
-    # A kernel's gradient is a convolution with many taps and few outputs, so slice by the fewer.
-    if math.prod(taps) <= math.prod(positions):
-        patches = slices(taps, rhs_dilation, positions, window_strides)
-        result = product("nptc,tco->npo", patches, flat)
-    else:
-        patches = slices(positions, window_strides, taps, rhs_dilation)
-        result = product("ntpc,tco->npo", patches, flat)
     return result.reshape(len(x), *positions, -1)
