@@ -12,7 +12,7 @@ from benchmarks.gpu_check.agreement import Case, judge
 # A machine with a card may lack these. Importing a module that is None in `sys.modules` fails.
 WITHOUT = """
 import sys
-for name in ("dp_accounting", "ijson", "pooch", "tensorboardX", "tensorflow_datasets"):
+for name in "dp_accounting ijson platformdirs pooch tensorboardX tensorflow_datasets".split():
     sys.modules[name] = None
 """
 

@@ -12,8 +12,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
 from fedjax_sim.core.errors import UsageError
 
 MAX_FOLDER_DEPTH = 6
@@ -25,6 +23,8 @@ def cache_folder() -> Path:
     """FEDJAX_SIM_CACHE, or else the system's usual place for a user's caches."""
     if chosen := os.environ.get("FEDJAX_SIM_CACHE"):
         return Path(chosen).expanduser()
+    import platformdirs  # late, since `make check-gpu` must run without it
+
     return platformdirs.user_cache_path("fedjax_sim")
 
 
