@@ -30,6 +30,7 @@ from fedjax_sim.cli.main import execute
 from fedjax_sim.records import files
 
 _CLIENTS = 60
+_MOST_KILLS = 15  # of one command
 _SHARED = "--dataset=custom --clients_per_round=4 --eval_every=5 --checkpoint_every=3 --noreport"
 _PRIVATE = "--dp_clip=0.5 --dp_noise=1"
 # Children inherit these imports. None of them starts a back end of JAX, which no fork survives.
@@ -42,21 +43,19 @@ _PRELOADED = [
 
 class Case(NamedTuple):
     command: str
+    rounds_per_kill: float  # about as far as a process gets
     memory_gb: float | None = None  # little enough to move the clients' state off the device
 
 
+_SCAFFOLD, _RATES = "--algorithm=scaffold", "--grid=client_lr=0.03,0.1"
 CASES = {
-    "stateful run": Case("train --algorithm=scaffold --rounds=120 --keep_best=val_loss"),
-    "private run": Case(f"train --algorithm=fedadam {_PRIVATE} --rounds=120"),
-    "disk-store run": Case("train --algorithm=scaffold --rounds=120 --client_dropout=0.2", 1e-4),
-    "host-store run": Case("train --compress_top_k=0.5 --rounds=120 --lr_decay=0.99", 2e-4),
-    "stateful sweep": Case(
-        "sweep --algorithm=scaffold --grid=client_lr=0.03,0.1 --seeds=0,1,2 --rounds=45"
-    ),
-    "private sweep": Case(f"sweep {_PRIVATE} --grid=client_lr=0.03,0.1,0.3 --rounds=60"),
-    "disk-store sweep": Case(
-        "sweep --algorithm=scaffold --grid=client_lr=0.03,0.1 --rounds=60", 1e-4
-    ),
+    "private sweep": Case(f"sweep {_PRIVATE} {_RATES},0.3", 4),
+    "stateful sweep": Case(f"sweep {_SCAFFOLD} {_RATES} --seeds=0,1,2", 2),
+    "disk-store sweep": Case(f"sweep {_SCAFFOLD} {_RATES}", 3, 1e-4),
+    "private run": Case(f"train --algorithm=fedadam {_PRIVATE}", 6),
+    "disk-store run": Case(f"train {_SCAFFOLD} --client_dropout=0.2", 6, 1e-4),
+    "host-store run": Case("train --compress_top_k=0.5 --lr_decay=0.99", 6, 2e-4),
+    "stateful run": Case(f"train {_SCAFFOLD} --keep_best=val_loss", 5),
 }
 
 
@@ -104,11 +103,12 @@ class Soak:
         self.counts: Counter[str] = Counter()
         write_data(root / "data.npz")
 
-    def compare(self, name: str) -> list[Any]:
-        """Breaks one command until it ends. Returns what differs from the unbroken command."""
+    def compare(self, name: str, kills: float) -> list[Any]:
+        """Breaks one command about so often, and returns what differs from the unbroken one."""
         case, broken, whole = CASES[name], self._root / "broken", self._root / "whole"
         arguments = [*case.command.split(), *_SHARED.split(), "--split=0.6,0.2,0.2"]
         arguments += [f"--data={self._root / 'data.npz'}", f"--data_seed={self._rng.randrange(99)}"]
+        arguments.append(f"--rounds={5 + round(kills * case.rounds_per_kill)}")
         while self._interrupt(self._start(case, arguments, broken), broken, name):
             pass
         if any(broken.rglob(files.CLIENT_STATE)) != name.startswith("disk"):
@@ -194,7 +194,7 @@ def main() -> None:
     soak = Soak(root, random.Random(seed.value))
     while soak.counts["kills"] < kills.value:
         name = min(CASES, key=soak.counts.__getitem__)
-        if differences := soak.compare(name):
+        if differences := soak.compare(name, min(kills.value / len(CASES), _MOST_KILLS)):
             sys.exit(f"The {name} differs in {differences}. Both folders are in {root}.")
         soak.counts["commands"] += 1
         print(f"The {name} is identical. {soak.counts['kills']} kills so far.", flush=True)

@@ -111,6 +111,8 @@ class LoadedRun(RunFolder):
     def simulation(self) -> Simulation:
         """The run's Simulation. It loads the data, and refuses any other than the run's."""
         simulation = self._build()
+        if simulation.has_secret_noise and "dp_seed" in self.defaults:
+            simulation.reseed_privacy(self.defaults["dp_seed"])
         resuming.check_data(self, simulation.data.fingerprint, "Give that data to load_run.")
         advice = "Give the run's own objects and files to load_run."
         resuming.check_constants(self, constants_of(simulation), advice)

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.task import Model, Params, Task
-from fedjax_sim.records import integrity
+from fedjax_sim.records import files, integrity
 
 
 def arrays_of(model: Model) -> dict[str, np.ndarray]:
@@ -24,7 +24,8 @@ def read_model(path: Path, task: Task, *, exact: bool = True, whole: bool = True
             saved = {name: np.asarray(values) for name, values in archive.items()}
     except Exception as error:  # damage to a header gives errors of many kinds
         raise UsageError(f"Cannot read {path} as an .npz file: {error}.") from error
-    integrity.warn_if_changed(path)  # the archive's own checksums cover only its arrays
+    if path.name in (files.PARAMS, files.INITIAL_PARAMS):
+        integrity.warn_if_changed(path)  # the archive's own checksums cover only its arrays
     template = jax.eval_shape(task.init, jax.random.key(0))
     if not whole:
         template = Model(*({k: v for k, v in one.items() if k in saved} for one in template))

@@ -3,6 +3,7 @@
 import shutil
 import stat
 from functools import cache
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -10,6 +11,8 @@ import pytest
 
 import fedjax_sim as fs
 from fedjax_sim.core import keys
+from fedjax_sim.records.reader import RunFolder
+from fedjax_sim.runs.sweep.design import Design
 from tests.runs.resumable import Interruption, assert_same_run
 from tests.support import federation, matrix, run, simulate
 
@@ -126,3 +129,15 @@ def test_trials_that_share_a_seed_and_a_cohort_share_no_noise(tmp_path):
 
     assert gap("seeded", dp_seed=3) < 1e-5 < 0.01 < gap("secret")
     assert not list(tmp_path.glob(f"seeded/**/{SECRET}"))
+
+
+def test_a_sweep_of_format_1_gives_no_trial_the_seed_of_another(tmp_path):
+    stored = Path(__file__).parents[1] / "release" / "stored" / "private"
+    shutil.copytree(stored, trial := tmp_path / "trials" / "0123456789_seed-0")
+    assert RunFolder(trial).defaults["dp_seed"] == 0
+    settings = {"dataset": "custom", "data": "clinics.csv", "dp_clip": 0.5, "dp_noise": 1.0}
+    trials = Design(tmp_path, settings, None, None, None, "0,1").trials
+    # The other defaults of format 1 do pass to every trial.
+    assert [(one.config.dp_seed, one.config.data.standardize) for one in trials] == [
+        (None, False)
+    ] * 2

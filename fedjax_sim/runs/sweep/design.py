@@ -217,7 +217,8 @@ class Design:
             return sum(run.settings.get(name) == wanted[name] for name in own)
 
         runs = [run for run in self._migrated if run.settings["dataset"] == config.data.dataset]
-        return max(runs, key=agreement).defaults if runs else {}
+        found = max(runs, key=agreement).defaults if runs else {}
+        return {k: v for k, v in found.items() if k != "dp_seed"}  # each trial resumes with its own
 
     def _planned(self, contest: Contest, point: Mapping[str, Any], stage: str) -> Planned:
         paired = {"data_seed": point["seed"]} if self.vary_partition else {}
