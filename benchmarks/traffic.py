@@ -47,9 +47,9 @@ def compiled_step(sim: fs.Simulation, programs: list[Built]) -> Step:
 
     over_chunks = heaviest(module.loops(module.entry))
     over_steps = heaviest(module.loops(*over_chunks.called("body")))
-    # A pass that keeps factors takes its steps one by one, whatever the block.
-    block, inner = sim.engine.chunking.block, module.loops(*over_steps.called("body"))
-    steps = block if [loop.trips for loop in inner] == [block] else 1
+    # A pass that keeps factors takes its steps one by one, whatever `inner_steps` is.
+    length, inner = sim.engine.chunking.inner_steps, module.loops(*over_steps.called("body"))
+    steps = length if [loop.trips for loop in inner] == [length] else 1
     return Step(module.iteration(over_steps), steps, phase.memory_analysis().temp_size_in_bytes)
 
 
@@ -58,11 +58,11 @@ def allowed_scratch(sim: fs.Simulation) -> int:
     return sim.chunk_size * sim.engine.sizing.lane_bytes
 
 
-def _padding(sim: fs.Simulation, block: int) -> float:
+def _padding(sim: fs.Simulation, length: int) -> float:
     """The share of the lanes' steps in the first round that are no client's."""
     layout = sim.engine.runner.prepare(sim.plan(0), sim.seed, 0).layout
     steps = Lane.read(layout.lanes.T).batch_plans[0].steps.reshape(-1, sim.chunk_size)
-    return 1 - steps.sum() / (sim.chunk_size * block * -(-steps.max(axis=1) // block)).sum()
+    return 1 - steps.sum() / (sim.chunk_size * length * -(-steps.max(axis=1) // length)).sum()
 
 
 def _print_kernels(step: Step, count: int) -> None:

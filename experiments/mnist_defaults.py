@@ -3,22 +3,19 @@
 from typing import Any
 
 from experiments.lab import Lab, Result, main, panels
-from fedjax_sim.algos.catalog import ALGORITHMS
-from fedjax_sim.algos.compose.averaging import Composed
-from fedjax_sim.core.optimizer_rates import RATES
 
-# TraMark cannot be built without triggers, and the other two only measure.
-_LEFT_OUT = ("tramark", "conflicts", "divergence")
-
-
-def cases() -> list[tuple[str, str]]:
-    """Each run's one setting, with its value."""
-    methods = [name for name in ALGORITHMS if name not in _LEFT_OUT]
-    optimizers = [name for name in RATES if name != "sgd"]
-    return [
-        *(("algorithm", name) for name in methods if isinstance(ALGORITHMS[name](), Composed)),
-        *((f"{side}_optimizer", name) for side in ("client", "server") for name in optimizers),
-    ]
+# The variants of FedAvg, but for TraMark, which cannot be built without triggers.
+METHODS = (
+    *("fedavg", "fedsgd", "minibatch_sgd", "fedprox", "scaffold", "fedgh", "fedsam", "fedinit"),
+    *("fedntd", "fedalign", "moon", "fednova", "fedavgm", "fedadagrad", "fedadam", "fedyogi"),
+    *("reptile", "fedper", "ditto", "qfedavg"),
+)
+OPTIMIZERS = ("adam", "adamw", "adagrad", "adadelta", "rmsprop", "yogi", "nadam", "lion", "lamb")
+# Each run's one setting, with its value.
+CASES = (
+    *(("algorithm", name) for name in METHODS),
+    *((f"{side}_optimizer", name) for side in ("client", "server") for name in OPTIMIZERS),
+)
 
 
 def run(lab: Lab) -> Result:
@@ -31,7 +28,7 @@ def run(lab: Lab) -> Result:
     # FedAlign needs a model with stages.
     resnet: dict[str, Any] = {"model": "resnet10", "rounds": lab.pick(smoke=1, cpu=5, paper=100)}
     rows = []
-    for setting, name in cases():
+    for setting, name in CASES:
         own = {setting: name} | (resnet if name == "fedalign" else {})
         one = lab.train(f"{setting}-{name}", **shared | own)
         rates = one.settings["client_lr"], one.settings["server_lr"]

@@ -55,7 +55,7 @@ def test_the_training_page_has_every_data_sets_defaults():
     header, _, *rows = (
         line.replace("`", "").strip("| ").split(" | ") for line in table.splitlines()[:-1]
     )
-    names = [flag.removeprefix("--") for flag in header[1:]]
+    names = [flag.split()[0].removeprefix("--") for flag in header[1:]]
     stated = {
         dataset: [model, *(None if "from the data" in cell else float(cell) for cell in numbers)]
         for datasets, model, *numbers in rows

@@ -63,7 +63,7 @@ def _blazefl(name: str) -> Part:
 _FORMS = _choices("convolutions=cudnn", "convolutions=patches")
 _LOOPS = {
     "a whole train": Entry("ours_whole:1:1:0", whole_rounds=300),  # which fuses its rounds
-    **_choices("blocks=false"),
+    **_choices("inner_loops=false"),
     "synchronous dispatch": Entry("ours", environment={"PJRT_GPU_ENABLE_ASYNC_DISPATCH": "0"}),
     "loops in command buffers": Entry(
         "ours", environment={"XLA_FLAGS": "--xla_gpu_enable_command_buffer=+WHILE,+CONDITIONAL"}

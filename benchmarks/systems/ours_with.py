@@ -14,7 +14,7 @@ def train(job: Job, after_round: Callable[[], None], choice: str) -> float:
     match choice.split("="):
         case ["convolutions", form]:
             change = patch.object(GpuBackend, "convolution_form", form)
-        case ["blocks", "false"]:
+        case ["inner_loops", "false"]:
             change = patch.object(GpuBackend, "step_model", GpuBackend.step_model._replace(wait=0))
         case ["precision", name]:
             change = patch.object(fs, "Simulation", partial(fs.Simulation, precision=name))

@@ -82,7 +82,7 @@ class ClientsPhase:
     program: Program
     chunk_size: int
     devices: Devices
-    block: int = 1  # as in Chunking
+    inner_steps: int = 1  # as in Chunking
 
     def __call__(
         self, shared: Shared, lanes: jax.Array, states: Rows, examples: Rows | None, ceiling: Any
@@ -214,8 +214,8 @@ class ClientsPhase:
 
         is_main = position == self.program.main
         limit = shared.limits.steps[position] if shared.limits else None
-        loop = partial(_loop, bound.steps, limit, block=self.block if is_main else 1)
-        room = shared.room.steps + -shared.room.steps % self.block  # the loop runs whole blocks
+        loop = partial(_loop, bound.steps, limit, inner=self.inner_steps if is_main else 1)
+        room = shared.room.steps + -shared.room.steps % self.inner_steps  # whole inner loops
         if is_main and self._allows_factors(shared) and may_pay(carry, room, route.largest_batch):
             pass_ = FactoredPass(as_written, carry, room, self.devices.backend)
             if pass_.keeps_types:
@@ -293,19 +293,20 @@ class ClientsPhase:
 
 
 def _loop(
-    count: jax.Array, limit: int | None, body: Callable[..., Tree], start: Tree, block: int = 1
+    count: jax.Array, limit: int | None, body: Callable[..., Tree], start: Tree, inner: int = 1
 ) -> Tree:
     """`lax.fori_loop(0, count, body, start)`. With a static `limit` on `count` it has a gradient.
 
     The backward pass then keeps only the carry of each iteration, and computes the rest again.
-    Without a limit, `count` is rounded up to whole blocks, so `body` must do nothing past it.
+    Without a limit, `count` is rounded up to a multiple of `inner`, and `body` must then do
+    nothing past it.
     """
-    if limit is None and block > 1:
+    if limit is None and inner > 1:
 
-        def run_block(at: jax.Array, so_far: Tree) -> Tree:
-            return lax.fori_loop(0, block, lambda i, inner: body(at * block + i, inner), so_far)
+        def run_inner(at: jax.Array, so_far: Tree) -> Tree:
+            return lax.fori_loop(0, inner, lambda i, carry: body(at * inner + i, carry), so_far)
 
-        return lax.fori_loop(0, (count + block - 1) // block, run_block, start)
+        return lax.fori_loop(0, (count + inner - 1) // inner, run_inner, start)
     if limit is None:
         return lax.fori_loop(0, count, body, start)
 

@@ -49,7 +49,7 @@ class Runner:
         client_ids: np.ndarray,
     ) -> None:
         self._program, self._devices, self._data = program, devices, data
-        chunk_size, self._streams, self.tiny, block = chunking
+        chunk_size, self._streams, self.tiny, inner_steps = chunking
         splits = [] if devices.debug else sorted({route.pass_.split for route in program.routes})
         # Under `vmap`, a step's branch around a loop of microbatches copies the data for each lane.
         loops = any(route.largest_batch > route.microbatch for route in program.routes)
@@ -62,7 +62,7 @@ class Runner:
         self.phase: Callable[..., Outcome] = (
             DebugPhase(program, client_ids)
             if devices.debug
-            else ClientsPhase(program, chunk_size, devices, block)
+            else ClientsPhase(program, chunk_size, devices, inner_steps)
         )
         self._compiled = devices.compile_across(self.phase, tiny=self.tiny)
         self._join = devices.compile(_join, brief=True, donate_argnums=0)

@@ -26,7 +26,7 @@ class Chunking(NamedTuple):
     chunk_size: int  # clients under one `vmap`
     streams: int  # loops over chunks that run at the same time
     tiny: bool = False  # whether steps are best compiled with no threads or libraries
-    block: int = 1  # local steps in an inner loop of fixed length, which the host does not wait for
+    inner_steps: int = 1  # local steps in a loop of fixed length, which the host does not wait for
 
 
 _PRODUCTS = (jax.lax.dot_general_p, jax.lax.conv_general_dilated_p)
@@ -141,10 +141,12 @@ class Sizing:
             for streams in range(1, max(1, min(most, room // width)) + 1)
         )
         best = min(choices, key=estimate)
-        return best._replace(block=self._block(share, best, overhead + best.chunk_size * lane))
+        return best._replace(
+            inner_steps=self._inner_steps(share, best, overhead + best.chunk_size * lane)
+        )
 
-    def _block(self, share: int, chunking: Chunking, step_time: float) -> int:
-        """The block with the least cost in waits and in steps past a chunk's last."""
+    def _inner_steps(self, share: int, chunking: Chunking, step_time: float) -> int:
+        """The inner loop length with the least cost in waits and in steps past a chunk's last."""
         if not self._model.wait:
             return 1
         steps = self._route.everyone.steps

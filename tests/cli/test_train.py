@@ -88,7 +88,7 @@ def test_divergence_exits_with_one_and_names_the_round(tmp_path, capsys):
 def test_help_says_how_to_turn_off_what_is_on(capsys):
     assert execute(["train", "--help"]) == 0
     named = re.findall(r"--no(\w+)\s+turns\s+it\s+off", capsys.readouterr().out)
-    assert named == ["report", "cache"]
+    assert named == ["report", "deterministic", "cache"]
 
 
 def test_help_lists_the_flags_without_starting_jax():

@@ -8,6 +8,7 @@ import pytest
 from fedjax_sim.core import resources
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.engine.backend.devices import Devices
+from fedjax_sim.engine.backend.gpu import sharing
 from fedjax_sim.engine.state import stores
 from fedjax_sim.runs.settings import processes
 
@@ -103,5 +104,6 @@ def test_stores_and_streams_are_sized_for_the_limit(monkeypatch):
 def test_the_coordinator_listens_on_its_own_address_only(monkeypatch):
     given = {}
     monkeypatch.setattr(jax.distributed, "initialize", lambda **options: given.update(options))
+    monkeypatch.setattr(sharing, "claim_gpus", lambda: None)  # which needs the other process
     processes.connect(processes.Hosts(coordinator="127.0.0.2:99", num_processes=2, process_id=0))
     assert given["coordinator_bind_address"] == "127.0.0.2:99"

@@ -9,8 +9,11 @@ from scipy.io import savemat
 from scipy.sparse import csc_array
 
 import fedjax_sim as fs
-from experiments import leaf_statistics, mocha_multitask, stand_ins
+from experiments import leaf_statistics, mnist_defaults, mocha_multitask, stand_ins
 from experiments.lab import Lab, Result, conduct, panels
+from fedjax_sim.algos.catalog import ALGORITHMS
+from fedjax_sim.algos.compose.averaging import Composed
+from fedjax_sim.core.optimizer_rates import RATES
 
 ROOT = Path(__file__).parents[2]
 SOURCES = sorted((ROOT / "experiments").glob("*.py"))
@@ -36,6 +39,14 @@ def test_the_scripts_use_only_public_names():
     assert [use for file in SOURCES for use in private_uses(file.read_text())] == []
     bad = "import fedjax_sim.engine\nfrom fedjax_sim.core import keys\nfs.runs\nstate._stores"
     assert len(list(private_uses(bad))) == 4
+
+
+def test_the_script_of_default_rates_has_every_variant_of_fedavg_and_every_optimizer():
+    left_out = ("tramark", "conflicts", "divergence")  # one needs triggers, and two only measure
+    methods = {name: ALGORITHMS[name]() for name in ALGORITHMS if name not in left_out}
+    variants = {name for name, method in methods.items() if isinstance(method, Composed)}
+    assert set(mnist_defaults.METHODS) == variants
+    assert {"sgd", *mnist_defaults.OPTIMIZERS} == set(RATES)
 
 
 def test_the_page_has_a_command_for_every_script():

@@ -103,7 +103,9 @@ def test_both_versions_of_the_config_read(tmp_path, version):
     (tmp_path / "config.json").write_text(
         f'{{"format_version": {version}, "settings": {{"rounds": 5}}, "resolved": {{}}}}'
     )
-    assert RunFolder(tmp_path).settings == {"rounds": 5}
+    settings = RunFolder(tmp_path).settings
+    assert settings.pop("rounds") == 5
+    assert bool(settings) == (version == 1)  # the defaults that have changed since
 
 
 @pytest.mark.parametrize(

@@ -178,12 +178,12 @@ def test_settings_that_only_newer_folders_record_are_no_difference(tmp_path, few
     newer = {"init_from": None, "test_sets": [], "new_switch": False, "compute_dtype": "float32"}
     newer |= {"column_names": [], "server_lr": None, "resolved": {"server_lr": 0.01}}
     old, new, changed = runs(
-        tmp_path, {"server_lr": 0.01}, newer, newer | {"init_from": "runs/a", "dp_seed": 0}
+        tmp_path, {"server_lr": 0.01}, newer, newer | {"init_from": "runs/a", "padding_id": 0}
     )
     assert names(old, new) == [("fedavg", "", 2)]
     assert names(old, new, changed) == [
-        ("fedavg", "init_from=default, dp_seed=default", 2),
-        ("fedavg", "init_from=runs/a, dp_seed=0", 1),
+        ("fedavg", "init_from=default, padding_id=default", 2),
+        ("fedavg", "init_from=runs/a, padding_id=0", 1),
     ]
     html, _ = read_page(Report({"old": old, "new": new}), tmp_path)
     assert "in which the series differ" not in html

@@ -92,7 +92,10 @@ def test_blocks_of_steps_end_where_each_client_does(request):
     plain = simulate(fs.fedavg(), data)
     request.getfixturevalue("as_gpu")
     sim = simulate(fs.fedavg(), data)
-    assert (plain.engine.chunking.block, sim.engine.chunking.block) == (1, 2)  # a client's steps
+    assert (plain.engine.chunking.inner_steps, sim.engine.chunking.inner_steps) == (
+        1,
+        2,
+    )  # a client's steps
     plan = sim.plan(0)._replace(steps=np.array([1, 2, 3, 5]))
     assert_close(*(one.step(one.init(), plan)[0].server for one in (sim, plain)))
 
@@ -111,7 +114,7 @@ def test_uneven_clients_get_several_chunks_only_where_a_step_outweighs_its_launc
 
     light, heavy = chunking(4), chunking(2**19)
     assert (light.chunk_size, heavy.chunk_size) == (16, 4)
-    assert light.block > heavy.block
+    assert light.inner_steps > heavy.inner_steps
 
 
 @pytest.mark.parametrize(
