@@ -18,6 +18,7 @@ class Dataset:
         small: What `size="small"` changes in `settings`, following LEAF's READMEs.
         variants: What each value of `variant` changes in `settings`.
         pooled: Whether the data set's files normally name no clients.
+        tokens: The default `sequence_length` with a checkpoint's tokenizer.
         model, task, client_lr, clip_norm, batch_size, clients_per_round, rounds: The data set's
             defaults for training. A `client_lr` of None follows from the training rows.
     """
@@ -34,6 +35,7 @@ class Dataset:
     small: Mapping[str, Any] | None = None
     variants: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     pooled: bool = False
+    tokens: int | None = None
 
 
 _PIXELS = {"pixel_scale": "unit"}
@@ -60,6 +62,7 @@ DATASETS = {
         rounds=20,
         settings={"split": "0.9,0.1", "split_by": "order", "sequence_length": 80},
         small={"sample_fraction": 0.2},
+        tokens=64,
     ),
     "sent140": Dataset(
         "sets.sent140:read",
@@ -71,6 +74,7 @@ DATASETS = {
         # Most users wrote one tweet, and a split within users would drop them.
         settings={"split": "0.9,0.1", "split_by": "client", "sequence_length": 25},
         small={"sample_fraction": 0.05, "min_samples": 3},
+        tokens=64,
     ),
     "celeba": Dataset(
         "sets.celeba:read",
@@ -89,6 +93,7 @@ DATASETS = {
         batch_size=5,
         settings={"split": "0.6,0.2,0.2", "split_by": "order", "sequence_length": 10},
         small={},  # its reader keeps as many users as LEAF's subsample has
+        tokens=32,
     ),
     "mnist": Dataset("sets.images:read_mnist", "mlp", settings=_PIXELS, pooled=True),
     "fashion_mnist": Dataset(
@@ -134,8 +139,25 @@ def lookup(dataset: str) -> Dataset:
     return DATASETS[dataset]
 
 
-def training_defaults(dataset: str) -> Mapping[str, Any]:
-    """A data set's defaults for training, by the names of their flags."""
+def training_defaults(dataset: str, given: Mapping[str, Any] | None = None) -> Mapping[str, Any]:
+    """A data set's defaults for training, by the names of their flags.
+
+    If the settings `given` ask for text and name no model, a model of text is the default.
+    """
     entry = lookup(dataset)
     names = ("model", "task", "client_lr", "clip_norm", "batch_size", "clients_per_round", "rounds")
-    return {name: getattr(entry, name) for name in names}
+    defaults = {name: getattr(entry, name) for name in names}
+    if given and "model" not in given and (like := _text_set_like(dataset, given)):
+        defaults |= {k: getattr(DATASETS[like], k) for k in ("model", "client_lr", "clip_norm")}
+    return defaults
+
+
+def _text_set_like(dataset: str, given: Mapping[str, Any]) -> str | None:
+    """The named data set whose model suits text that is read with these settings."""
+    if dataset != "custom":
+        return "reddit" if dataset == "shakespeare" and "tokenizer" in given else None
+    if given.get("task") == "next_token":
+        return "reddit"
+    if not given.keys() & {"text_column", "response_column", "tokenizer"}:
+        return None
+    return "sent140" if given.keys() & {"task", "label_column"} else "reddit"

@@ -62,7 +62,7 @@ def check_split(
     offsets: np.ndarray,
     ids: list[str],
     trained: Fields,
-    num_classes: int | None,
+    classes: range | None,
 ) -> None:
     """Refuses a split whose offsets, shapes or values are wrong. `trained` is the train split."""
     check_choice("split", name, (*SPLIT_NAMES, FINETUNE))
@@ -77,7 +77,7 @@ def check_split(
         raise UsageError(f"{what} needs {len(ids) + 1} offsets that rise from 0 to {rows}.")
     if (found := _shapes(fields)) != (shapes := _shapes(trained)):
         raise UsageError(f"{what} has examples of shape {found}, but training has {shapes}.")
-    _check_values(fields, num_classes, partial(_owner, ids, offsets))
+    _check_values(fields, classes, partial(_owner, ids, offsets))
 
 
 def check_test_set_name(name: str) -> None:
@@ -96,13 +96,13 @@ def check_test_set_name(name: str) -> None:
         )
 
 
-def check_test_set(fields: Fields, what: str, trained: Fields, num_classes: int | None) -> None:
+def check_test_set(fields: Fields, what: str, trained: Fields, classes: range | None) -> None:
     """Refuses a test set of no client whose shapes or values do not fit the train split's."""
     _check_lengths(fields, what)
     found, shapes = _shapes(fields), _shapes(trained)
     if found["x"] != shapes["x"] or found["y"] != shapes["y"]:
         raise UsageError(f"{what} has examples of shape {found}, but training has {shapes}.")
-    _check_values(fields, num_classes, lambda row: what)
+    _check_values(fields, classes, lambda row: what)
 
 
 def refuse_set_aside(split_names: Collection[str], action: str) -> None:
@@ -131,7 +131,7 @@ def _check_lengths(fields: Fields, what: str) -> int:
     return lengths["y"]
 
 
-def _check_values(fields: Fields, num_classes: int | None, owner: Callable[[int], str]) -> None:
+def _check_values(fields: Fields, classes: range | None, owner: Callable[[int], str]) -> None:
     for name, column in fields.items():
         if column.dtype.kind not in "biuf":
             raise UsageError(f"The field {name!r} must hold numbers, not {column.dtype}.")
@@ -141,12 +141,12 @@ def _check_values(fields: Fields, num_classes: int | None, owner: Callable[[int]
         if not (finite := np.isfinite(column[:])).all():
             row = int(np.argwhere(~finite)[0, 0])
             raise UsageError(f"{owner(row)} has a missing or infinite value in {name!r}.")
-    if num_classes is not None:
+    if classes is not None:
         labels = fields["y"][:]
         if labels.dtype.kind == "f":
-            raise UsageError(f"Labels of {num_classes} classes must be integers, not floats.")
-        if (outside := (labels < 0) | (labels >= num_classes)).any():
+            raise UsageError(f"Labels of {classes.stop} classes must be integers, not floats.")
+        if (outside := (labels < classes.start) | (labels >= classes.stop)).any():
             raise UsageError(
                 f"{owner(int(np.argwhere(outside)[0, 0]))} has the label {labels[outside][0]}, "
-                f"out of the range 0 to {num_classes - 1}."
+                f"out of the range 0 to {classes.stop - 1}."
             )

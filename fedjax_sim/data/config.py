@@ -37,8 +37,16 @@ PARTITIONS = {
 TABLE_SETTINGS = (
     *("client_column", "label_column", "group_column", "sensitive_column"),
     *("columns", "drop_columns", "categorical_columns", "decimal"),
-    *("column_names", "sheets", "image_size"),
+    *("column_names", "sheets", "image_size", "text_column", "response_column"),
 )
+_OF_NUMBERS = ("standardize", "whiten", "impute", "pixel_scale")
+# Each setting with those that would have no effect beside it.
+_EXCLUDED = {
+    "tokenizer": ("vocabulary", "vocab_size", "image_processor", *_OF_NUMBERS),
+    "text_column": ("columns", "image_processor", *_OF_NUMBERS),
+    "response_column": ("label_column", "columns"),
+    "image_processor": ("standardize", "whiten", "pixel_scale"),
+}
 # The least and greatest value of each whole-numbered setting.
 _RANGES = {
     "min_samples": (0, 2**62),
@@ -49,7 +57,7 @@ _RANGES = {
     "split_gap": (0, 2**31),
     "data_seed": (0, 2**63 - 1),
     "vocab_size": (3, 10_000_000),
-    "sequence_length": (1, 1_000),
+    "sequence_length": (1, 8_192),
     "num_features": (1, 100_000),
     "num_clusters": (1, 1_000),
     "latent_size": (1, 1_000),
@@ -126,6 +134,9 @@ class DataConfig:
         "named Total as an example, and dates as unordered (default: off).",
     )
     image_size: str | None = setting(None, "Scale picture files to SIDE or HEIGHT,WIDTH pixels.")
+    image_processor: str | None = setting(
+        None, "A checkpoint's folder, whose preprocessor_config.json resizes and scales pictures."
+    )
     channels_first: bool | None = setting(
         None, "Whether arrays are [channels, height, width] (default: if they have 1 or 3 there)."
     )
@@ -161,6 +172,15 @@ class DataConfig:
         "scored as NAME_test_accuracy and so on.",
     )
 
+    text_column: str | None = setting(
+        None, "A table's column of raw text, or several. Without a label, its tokens are predicted."
+    )
+    response_column: str | None = setting(
+        None, "The column of responses to the prompts in --text_column. Only they are predicted."
+    )
+    tokenizer: str | None = setting(
+        None, "A checkpoint's folder or a tokenizer.json (default: words or characters)."
+    )
     vocabulary: str | None = setting(
         None, "A text file with a word at the start of each line (default: built from training)."
     )
@@ -207,6 +227,16 @@ class DataConfig:
         keys = [column_key(name.strip()) for name in (self.column_names or "name").split(",")]
         if "" in keys or len(set(keys)) < len(keys):
             raise UsageError("--column_names must give each column a name of its own.")
+        for name, others in _EXCLUDED.items():
+            given = [other for other in others if getattr(self, other)]
+            if getattr(self, name) and given:
+                raise UsageError(f"--{given[0]} cannot be combined with --{name}.")
+
+    @property
+    def reads_text(self) -> bool:
+        """Whether the source is a user's table of raw text."""
+        asked = self.text_column or self.response_column or self.tokenizer
+        return self.dataset == "custom" and bool(asked)
 
     def _check_type(self, name: str, types: tuple[Any, ...]) -> None:
         """Converts paths, lists and NumPy scalars to JSON's types, and refuses other types."""

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fedjax_sim.core.errors import check_choice
+from fedjax_sim.core.errors import UsageError, check_choice
 from fedjax_sim.data import checks, tokens
 from fedjax_sim.data.disk import staged
 from fedjax_sim.data.federated import FederatedData, Split
@@ -31,6 +31,11 @@ def export(data: FederatedData, folder: str | os.PathLike[str], format: str = "l
     """
     check_choice("export format", format, ("leaf", "parquet"))
     checks.refuse_set_aside(data.splits, "export")
+    if data.preprocessing.tokenizer in ("words", "subword"):
+        raise UsageError(
+            "Text from --text_column or --tokenizer is kept as token ids, which no reader could "
+            "load again. Keep it as a store, with `data prepare --out`."
+        )
     write = _write_leaf if format == "leaf" else _write_parquet
     with staged(Path(folder)) as draft:
         draft.mkdir()

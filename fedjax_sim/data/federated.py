@@ -30,6 +30,8 @@ from fedjax_sim.data.columns import (
 from fedjax_sim.data.config import PIXEL_SCALES
 from fedjax_sim.data.parts import FINETUNE
 from fedjax_sim.data.preprocessing import Preprocessing
+from fedjax_sim.data.resizing import Resizing
+from fedjax_sim.data.tokens import NO_TOKEN
 
 POOLED_CLIENT = "all"  # holds the examples of data that has no clients
 
@@ -39,11 +41,12 @@ class Scaling:
     """Turns a stored `x` into the model's input: `float32(x) * scale + shift`.
 
     Where `scale` is a matrix, it is `float32(x) @ scale + shift`. Each batch is scaled on the
-    device, so that stored pixels can stay uint8.
+    device, so that stored pixels can stay uint8. With `resizing`, pictures are resized first.
     """
 
     scale: float | np.ndarray
     shift: float | np.ndarray = 0.0
+    resizing: Resizing | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,7 +120,8 @@ class FederatedData:
         checks.check_clients(ids, self.groups)
         if "train" not in self.splits:
             raise UsageError("The data has no split named 'train'.")
-        trained, classes = self.splits["train"].fields, self.num_classes
+        trained, least = self.splits["train"].fields, NO_TOKEN * self.preprocessing.next_token
+        classes = None if self.num_classes is None else range(least, self.num_classes)
         for name, split in self.splits.items():
             checks.check_split(name, split.fields, split.offsets, ids, trained, classes)
         if not (sizes := self.sizes).all():
@@ -311,11 +315,13 @@ class FederatedData:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A SHA-256 of all that training sees: clients, splits, test sets and scaling."""
+        """A SHA-256 of all that training sees: clients, splits, test sets, tokenizer, scaling."""
         digest = hashlib.sha256(json.dumps([self.client_ids.tolist(), self.num_classes]).encode())
         for name, array in self._arrays():
             digest.update(f"{name} {array.dtype.str} {array.shape}".encode())
             digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        for step in (self.preprocessing.tokenizer_json, self.scaling and self.scaling.resizing):
+            digest.update(str(step or "").encode())
         return digest.hexdigest()
 
     def _arrays(self) -> Iterator[tuple[str, np.ndarray]]:

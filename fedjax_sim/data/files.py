@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import io
+import json
 import lzma
 import re
 import zipfile
@@ -158,3 +159,11 @@ def open_bytes(file: Path) -> IO[bytes]:
 def open_text(file: Path, encoding: str = "utf-8-sig") -> IO[str]:
     """Like `open_bytes`, but decodes the content as text."""
     return io.TextIOWrapper(open_bytes(file), encoding)
+
+
+def read_json_object(file: Path) -> dict[str, Any]:
+    """Reads a small file of settings, such as a checkpoint's config.json."""
+    with reading(file, ValueError, RecursionError), open_text(file) as stream:
+        if not isinstance(content := json.load(stream), dict):
+            raise ValueError("it holds no JSON object")
+    return content

@@ -23,6 +23,8 @@ def with_settings(data: FederatedData, config: DataConfig) -> FederatedData:
             continue
         if data.num_classes is None or len(data.splits["train"].fields["y"].shape) != 2:
             raise UsageError(f"--{name} needs a sequence of token ids as each example's label.")
+        if name == "padding_id" and value != NO_ID and data.preprocessing.tokenizer == "subword":
+            raise UsageError("--padding_id has no effect with a tokenizer: padding is no token.")
         if value >= data.num_classes:
             raise UsageError(f"--{name} is {value}, and the ids end at {data.num_classes - 1}.")
         data = replace(data, preprocessing=replace(data.preprocessing, **{name: value}))
@@ -65,7 +67,9 @@ def special_ids(data: FederatedData) -> tuple[int, int]:
     """
     fitted = data.preprocessing
     padding, unknown = fitted.padding_id, fitted.unknown_id
-    is_ours = fitted.tokenizer == "comment"
+    if fitted.tokenizer == "subword":
+        return tokens.NO_TOKEN, NO_ID if unknown is None else unknown
+    is_ours = fitted.predicts_words
     if padding is None:
         padding = tokens.PADDING if is_ours else _padding_in(data.splits["train"].fields)
     if unknown is None:

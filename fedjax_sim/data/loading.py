@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fedjax_sim.core.errors import UsageError, check_choice
-from fedjax_sim.data import cache, catalog, checks, coding, labels
+from fedjax_sim.data import cache, catalog, checks, coding, labels, subwords
 from fedjax_sim.data.config import (
     PIXEL_SCALES,
     TABLE_SETTINGS,
@@ -20,6 +20,7 @@ from fedjax_sim.data.config import (
 from fedjax_sim.data.disk import download_folder
 from fedjax_sim.data.federated import FederatedData, check_data
 from fedjax_sim.data.new_data import read_new_data
+from fedjax_sim.data.prepare import pictures
 from fedjax_sim.data.prepare.assembly import assemble
 from fedjax_sim.data.prepare.scaling import scaling_of
 from fedjax_sim.data.sources import as_pool, read_pool, with_defaults
@@ -29,7 +30,7 @@ from fedjax_sim.data.store import is_store, open_store, write_store
 _ARRANGING = {
     *("sample_fraction", "min_samples", "partition", "num_clients", "data_seed"),
     *("split", "split_by", "stratify", "split_gap", "split_duplicates"),
-    *("standardize", "whiten", "standardize_targets", "pixel_scale"),
+    *("standardize", "whiten", "standardize_targets", "pixel_scale", "image_processor"),
 }
 # The values that only turn a default off. They are no reason to split or refuse prepared data.
 _OFF = {
@@ -142,6 +143,7 @@ def rearrange(data: FederatedData, **settings: Any) -> FederatedData:
             "unseen. Load it from its source with --split, or keep it whole with --split=1."
         )
     rescaled = given.standardize or given.whiten or given.pixel_scale or data.scaling is None
+    rescaled = rescaled or given.image_processor
     trained = result.splits["train"].fields  # its `x` and `y` may have gained or lost an axis
     test_sets = {
         name: {
@@ -172,6 +174,7 @@ def _store_key(config: DataConfig) -> cache.Key:
     name, argument = parse_partition(config.partition or "natural")
     source = config.data or _default_source(config.dataset, config.download_from)
     files = [source, config.vocabulary, argument if name == "file" else None]
+    files += [config.image_processor, *subwords.files(config.tokenizer)]
     paths = [Path(file).expanduser() for file in files if file]
     settings = asdict(config) | {"data": None}
     del settings["test_sets"]  # they are read at each load, and are not part of the cached store
@@ -203,11 +206,23 @@ def _from_prepared(data: FederatedData, config: DataConfig, what: str) -> Federa
     changed = {name: value for name, value in asdict(config).items() if value != unset[name]}
     off = {name for name, value in changed.items() if value in _OFF.get(name, ())}
     off |= {"num_classes"} if config.num_classes == data.num_classes else set()
+    if config.tokenizer:
+        if (
+            subwords.read(Path(config.tokenizer).expanduser()).definition
+            != data.preprocessing.tokenizer_json
+        ):
+            raise UsageError(
+                f"The tokenizer of {config.tokenizer} did not make {what}. Load the raw text with "
+                "that --tokenizer."
+            )
+        off |= {"tokenizer"}
     for_test_files = {"test_sets", "encoding", *TABLE_SETTINGS} if config.test_sets else set()
     if idle := sorted(set(changed) - _ARRANGING - for_test_files - off):
         raise UsageError(f"--{idle[0]} has no effect on {what}. Give it where the source is read.")
     given = {name: value for name, value in changed.items() if name in _ARRANGING}
-    if data.has_clients and not set(given) - {"data_seed"} - off:
+    if data.has_clients and not set(given) - {"data_seed", "image_processor"} - off:
+        if config.image_processor:
+            return pictures.with_processor(data, config)
         return _with_raw_bytes(data, config.pixel_scale) if config.pixel_scale else data
     if len(data.splits) == 1 and data.server_test is None:
         # As from its source: Shakespeare, for one, is split in order and not at random.
@@ -251,7 +266,7 @@ def _with_test_file(data: FederatedData, name: str, path: str, config: DataConfi
 def _fitted_before_split(data: FederatedData, given: DataConfig) -> str | None:
     """Names what was fitted on all of `data` and is not refitted under `given`, if anything."""
     known = data.preprocessing
-    if known.tokenizer in ("tweet", "comment"):
+    if known.tokenizer in ("tweet", "comment", "words"):
         return "vocabulary"
     if known.fill or any(one.categories or one.fill is not None for one in known.features or ()):
         return "categories or fill values"

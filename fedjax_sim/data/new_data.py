@@ -20,11 +20,13 @@ from fedjax_sim.data.features import FeatureColumns, encode, unknown_categories
 from fedjax_sim.data.federated import POOLED_CLIENT, FederatedData, Scaling, Split
 from fedjax_sim.data.parts import SERVER, TEST
 from fedjax_sim.data.pool import Pool
+from fedjax_sim.data.prepare import tokenizing
 from fedjax_sim.data.prepare.assembly import client_groups, gather
 from fedjax_sim.data.prepare.layout import Layout, natural_layout
 from fedjax_sim.data.preprocessing import Preprocessing
 from fedjax_sim.data.sources import as_pool, read_pool, with_defaults
 from fedjax_sim.data.store import is_store, open_store
+from fedjax_sim.data.texts import Texts
 from fedjax_sim.data.tokens import word_ids
 
 _DATASET_OF_TOKENIZER = {"characters": "shakespeare", "tweet": "sent140", "comment": "reddit"}
@@ -34,6 +36,7 @@ _INPUT_CODING = {
     "fill": "fill values",
     "tokenizer": "tokenizer",
     "vocabulary": "vocabulary",
+    "tokenizer_json": "tokenizer",
 }
 
 
@@ -170,7 +173,8 @@ def _reading_config(path: str, reference: FederatedData, config: DataConfig) -> 
     """The settings for reading `path`: those of `config` that describe files, and no others."""
     fitted, dataset = reference.preprocessing, config.dataset
     if fitted.tokenizer is not None:
-        dataset = _DATASET_OF_TOKENIZER[fitted.tokenizer]
+        dataset = _DATASET_OF_TOKENIZER.get(fitted.tokenizer, dataset)
+        dataset = "custom" if fitted.text_columns else dataset
     elif dataset.startswith("tfds:") and not any(
         Path(path).expanduser().rglob("dataset_info.json")
     ):
@@ -185,6 +189,12 @@ def _reading_config(path: str, reference: FederatedData, config: DataConfig) -> 
         "id_columns": config.id_columns if dataset == "custom" else None,
         "encoding": config.encoding or fitted.encoding,
     }
+    if fitted.tokenizer == "subword":  # any name makes readers give raw text; `fitted` encodes it
+        settings["tokenizer"] = "as in training"
+    if fitted.text_columns:
+        settings["text_column"] = config.text_column or fitted.text_columns
+        settings["response_column"] = config.response_column or fitted.response_column
+        settings["task"] = "next_token" if fitted.next_token else settings["task"] or "multiclass"
     if dataset == "custom":
         settings["image_size"] = config.image_size or fitted.image_size
         settings["column_names"] = config.column_names or (fitted.layouts and fitted.layouts[0])
@@ -195,8 +205,11 @@ def _reading_config(path: str, reference: FederatedData, config: DataConfig) -> 
 def _encode(pool: Pool, reference: FederatedData, config: NewDataConfig) -> Pool:
     """Turns the raw fields of `pool` into numbers, without fitting anything."""
     what, fitted = str(config.data), reference.preprocessing
+    if isinstance(pool.fields["x"], Texts):
+        encoded = tokenizing.encode(replace(pool, preprocessing=fitted))
+        pool = replace(encoded, preprocessing=pool.preprocessing)
     fields = {
-        "x": _encode_inputs(pool.fields["x"], fitted, what),
+        "x": _encode_inputs(pool.fields["x"], reference, what),
         "y": _encode_labels(pool, reference, config),
     }
     names = {}
@@ -221,9 +234,12 @@ def _column_notes(x: Any, fitted: Preprocessing, what: str) -> Iterator[str]:
     yield from unknown_categories(fitted.features or (), replace(x, origin=what))
 
 
-def _encode_inputs(x: Any, fitted: Preprocessing, what: str) -> Any:
+def _encode_inputs(x: Any, reference: FederatedData, what: str) -> Any:
+    fitted = reference.preprocessing
     if isinstance(x, Categorical):
         return word_ids(x, fitted.vocabulary or ())
+    if fitted.resizing and fitted.stored_resized and hasattr(x, "processed"):
+        return x.processed(fitted.resizing, reference.splits["train"].fields["x"].shape[-1])
     if isinstance(x, FeatureColumns):
         if fitted.features:
             return encode(fitted.features, x)
@@ -239,8 +255,10 @@ def _encode_inputs(x: Any, fitted: Preprocessing, what: str) -> Any:
 
 def _encode_labels(pool: Pool, reference: FederatedData, config: NewDataConfig) -> Column:
     y, what, names = pool.fields["y"], str(config.data), _class_names(reference)
-    if isinstance(y, Categorical) and reference.preprocessing.tokenizer == "comment":
+    if isinstance(y, Categorical) and reference.preprocessing.predicts_words:
         return word_ids(y, reference.vocabulary or ())
+    if reference.preprocessing.next_token:
+        return y
     source_names = pool.preprocessing.label_names
     if names and not isinstance(y, Categorical) and (y == np.floor(y)).all():
         if source_names and source_names == names[: len(source_names)]:

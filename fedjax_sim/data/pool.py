@@ -12,6 +12,7 @@ from fedjax_sim.data.columns import Categorical
 from fedjax_sim.data.features import column_key
 from fedjax_sim.data.parts import SERVER
 from fedjax_sim.data.preprocessing import Preprocessing
+from fedjax_sim.data.texts import Texts
 
 NO_FIELDS = {"x": np.empty(0), "y": np.empty(0)}
 
@@ -22,7 +23,7 @@ class Pool:
 
     Attributes:
         fields: "x", "y" and any others. Each is an array, or is still raw: Categorical text, a
-            table's FeatureColumns, Windows, or Images that are decoded when they are indexed.
+            table's FeatureColumns, Texts, Windows, or Images that are decoded on indexing.
         clients: Each example's client, where the source has clients.
         parts: Each example's part (TRAIN, VAL, TEST or SERVER), where the source comes split.
         groups: The group of each client, by its id.
@@ -153,6 +154,8 @@ def _describe(pool: Pool) -> str:
     def kind(column: Any) -> str:
         if isinstance(column, Categorical):
             return "text"
+        if isinstance(column, Texts):
+            return "raw text"
         if not hasattr(column, "shape"):
             return "a table"
         pixels = column.dtype == np.uint8 and len(column.shape) > 1

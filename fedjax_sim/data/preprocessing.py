@@ -1,19 +1,24 @@
 """Preprocessing: what was fitted on the training rows, in a form that JSON can hold."""
 
+import logging
 import math
+import os
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.data import tokens
-from fedjax_sim.data.columns import as_numbers
+from fedjax_sim.data import subwords, texts, tokens
+from fedjax_sim.data.columns import Categorical, as_numbers
 from fedjax_sim.data.config import PIXEL_SCALES
 from fedjax_sim.data.features import Feature
+from fedjax_sim.data.resizing import Resizing
 
 FORMAT_VERSION = 2
+_TEXT_FILE = re.compile(r"(?i)\.(txt|csv|tsv|jsonl?|ndjson|parquet|xlsx)(\.(gz|bz2|xz))?$")
 
 
 @dataclass(frozen=True)
@@ -26,7 +31,8 @@ class Preprocessing:
         sensitive_names: The name of each value of the field "sensitive".
         features: The columns of a table that make up `x`, in order.
         fill: What replaces a missing value in each column of `x`, where that was an array.
-        tokenizer: How text is cut up: "characters", "tweet" or "comment".
+        tokenizer: How text is cut up: "characters", "tweet", "comment", "words", or "subword" for a
+            checkpoint's tokenizer.
         vocabulary: The token of each id.
         sequence_length: The number of tokens in an example.
         scale, shift: The model's input is `x * scale + shift`. Each has one value, or one for
@@ -41,6 +47,11 @@ class Preprocessing:
         image_size: The height and width to which picture files are scaled, if any.
         channels_first: Whether the training pictures came as [channels, height, width].
         numbered_labels: Whether the labels were whole numbers, which `label_names` spells.
+        tokenizer_json, end_id: A checkpoint's whole tokenizer, and its token that ends a text.
+        next_token: Whether "words" or "subword" tokens are predicted, and not a text's label.
+        text_columns, response_column: The columns of a table of raw text.
+        resizing: How a checkpoint wants pictures resized.
+        stored_resized: Whether that was done as they were read, and not to each batch.
     """
 
     version: int = FORMAT_VERSION
@@ -66,6 +77,13 @@ class Preprocessing:
     image_size: tuple[int, int] | None = None
     channels_first: bool = False
     numbered_labels: bool = False
+    tokenizer_json: str | None = field(default=None, repr=False)
+    end_id: int | None = None
+    next_token: bool = False
+    text_columns: tuple[str, ...] | None = None
+    response_column: str | None = None
+    resizing: Resizing | None = None
+    stored_resized: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         """A dictionary for `json.dump`."""
@@ -84,6 +102,8 @@ class Preprocessing:
             values["features"] = tuple(
                 Feature(**_with_tuples(feature)) for feature in values["features"]
             )
+        if values.get("resizing") is not None:
+            values["resizing"] = Resizing(**_with_tuples(values["resizing"]))
         return cls(**values)
 
     def with_scaling(self, scale: Any, shift: Any) -> "Preprocessing":
@@ -99,11 +119,12 @@ class Preprocessing:
         """Converts further raw rows into the model's inputs, scaling included.
 
         Args:
-            raw: For a table, its file or `{column: values}`. For text, a list of
-                strings. Otherwise an array shaped like the `x` that was read.
+            raw: For a table, its file or `{column: values}`. For text, also a list of
+                strings, or a .txt file with one on each line. Otherwise an
+                array shaped like the `x` that was read.
         """
         if self.tokenizer is not None:
-            return self._encode_texts([raw] if isinstance(raw, str) else raw)
+            return self._encode_texts(self._texts_in(raw))
         if self.features:
             from fedjax_sim.data.tables.features import encode_rows  # pyarrow is slow to import
 
@@ -113,9 +134,17 @@ class Preprocessing:
         if x.ndim == 1 or (x.dtype == np.uint8 and x.ndim == 3):
             x = x[..., None]
         x = self.fill_missing(x)
+        if self.resizing is not None:
+            x = x[..., None] if x.ndim == 3 else x
+            if x.ndim != 4:
+                raise UsageError(
+                    f"Expected pictures as [rows, height, width, channels]: {x.shape}."
+                )
+            x = self.resizing.apply(x)
         if self.scale is not None and self.shift is not None:
             scale, shift = np.array(self.scale, np.float32), np.array(self.shift, np.float32)
-            if len(shift) not in (1, x.shape[-1]):
+            is_grey = x.ndim == 4 and (x.shape[-1], len(shift)) == (1, 3)
+            if len(shift) not in (1, x.shape[-1]) and not is_grey:
                 raise UsageError(
                     f"The rows have the shape {x.shape[1:]}, and the last axis of the training "
                     f"data's has length {len(shift)}."
@@ -136,18 +165,70 @@ class Preprocessing:
             return x  # the caller refuses a wrong shape, and says which is right
         return np.where(np.isnan(x), np.array(self.fill, np.float32).reshape(x.shape[1:]), x)
 
-    def _encode_texts(self, texts: Sequence[str]) -> np.ndarray:
+    def new_tokenizer(self) -> texts.Tokenizer:
+        """The tokenizer of "words" or of "subword"."""
+        if self.tokenizer_json is None:
+            return texts.Words(self.next_token)
+        return subwords.Subwords(self.tokenizer_json, self.end_id)
+
+    @property
+    def batch_resizing(self) -> Resizing | None:
+        """The resizing that stored pictures still need."""
+        return None if self.stored_resized else self.resizing
+
+    @property
+    def predicts_words(self) -> bool:
+        """Whether each label is a sequence of words, from a vocabulary that is built here."""
+        return self.tokenizer == "comment" or (self.tokenizer == "words" and self.next_token)
+
+    def _texts_in(self, raw: Any) -> list[str]:
+        """The texts that `raw` is or holds. One string is a path if it ends like a file's name."""
+        is_prompt = self.response_column is not None  # whose closing space is part of it
+        is_name = isinstance(raw, str) and _TEXT_FILE.search(raw)
+        is_path = is_name and (os.path.isfile(raw) or not re.search(r"\s|://", raw))
+        if is_path or isinstance(raw, os.PathLike | Mapping) or hasattr(raw, "columns"):
+            from fedjax_sim.data.tables.texts import read_texts  # pyarrow is slow to import
+
+            columns = self.text_columns or ("text",)
+            return read_texts(raw, columns, not is_prompt, self.encoding, self.layouts)
+        given = [raw] if isinstance(raw, str) or not np.iterable(raw) else list(raw)
+        if given and all(isinstance(one, os.PathLike) for one in given):
+            return [text for file in given for text in self._texts_in(file)]
+        if others := [one for one in given if not isinstance(one, str)]:
+            raise UsageError(f"The model takes text, and one of the rows is {others[0]!r:.60}.")
+        return [one.strip() for one in given] if self.text_columns and not is_prompt else given
+
+    def _encode_texts(self, given: Sequence[str]) -> np.ndarray:
         """One row for each text: its end where the next token is predicted, else its start."""
         length = self.sequence_length
         assert length is not None and self.vocabulary is not None
         if self.tokenizer == "characters":
-            ends = "".join(text[-length:].rjust(length) for text in texts)
+            ends = "".join(text[-length:].rjust(length) for text in given)
             return tokens.character_ids(ends).reshape(-1, length)
         if self.tokenizer == "tweet":
-            words = [tokens.tweet_words(text) for text in texts]
+            words = tokens.code_words(map(tokens.tweet_words, given), length)
+        elif self.tokenizer == "comment":
+            ends_of = ([tokens.BOS, *tokens.comment_words(text)][-length:] for text in given)
+            words = tokens.code_words(ends_of, length)
         else:
-            words = [[tokens.BOS, *tokens.comment_words(text)][-length:] for text in texts]
-        return tokens.word_ids(tokens.code_words(words, length), self.vocabulary)
+            rows = self._token_rows(tokenizer := self.new_tokenizer(), given, length)
+            if not isinstance(tokenizer, texts.Words):
+                return rows
+            words = Categorical(rows, tuple(tokenizer.names))
+        return tokens.word_ids(words, self.vocabulary)
+
+    def _token_rows(
+        self, tokenizer: texts.Tokenizer, given: Sequence[str], length: int
+    ) -> np.ndarray:
+        ids = texts.whole_texts(tokenizer, given, closed=not self.next_token)
+        if long := np.count_nonzero(ids.sizes > length):
+            logging.getLogger(__name__).warning(
+                f"{long:,} of {len(given):,} texts are longer than the {length} tokens of an "
+                f"example, and lose their {'start' if self.next_token else 'end'}."
+            )
+        if self.next_token:
+            return texts.last_tokens(ids, length)
+        return texts.first_tokens(ids, tokenizer.closing, length)
 
     @property
     def keeps_columns(self) -> bool:
@@ -157,6 +238,8 @@ class Preprocessing:
     @property
     def is_standardized(self) -> bool:
         """Whether the inputs are scaled by means and deviations of the training rows."""
+        if self.resizing is not None:  # the scaling is the checkpoint's
+            return False
         is_fixed = self.scale is None or (*self.scale, *(self.shift or ())) in PIXEL_SCALES.values()
         return not is_fixed or any((one.mean, one.std) != (0, 1) for one in self.features or ())
 

@@ -18,13 +18,17 @@ from fedjax_sim.data.pool import Pool, join
 
 Config = TypeVar("Config", bound=DataConfig)
 
+_OWN_TEXT = "a table with --text_column"
 # The settings that only some data sets have, each with those data sets.
 _ONLY_FOR = {
     "variant": ("synthetic", "adult", "heart"),
     "id_columns": ("custom",),
-    "vocabulary": ("sent140", "reddit"),
-    "vocab_size": ("sent140", "reddit"),
-    "sequence_length": ("shakespeare", "sent140", "reddit"),
+    "text_column": ("custom",),
+    "response_column": ("custom",),
+    "tokenizer": ("shakespeare", "sent140", "reddit", "custom"),
+    "vocabulary": ("sent140", "reddit", _OWN_TEXT),
+    "vocab_size": ("sent140", "reddit", _OWN_TEXT),
+    "sequence_length": ("shakespeare", "sent140", "reddit", _OWN_TEXT),
     "num_features": ("synthetic",),
     "num_clusters": ("synthetic",),
     "latent_size": ("synthetic",),
@@ -34,8 +38,9 @@ _ONLY_FOR = {
 
 def with_defaults(config: Config) -> Config:
     """Returns `config` with its data set's default for each setting that is None."""
+    kinds = {config.dataset, _OWN_TEXT} if config.reads_text else {config.dataset}
     for name, datasets in _ONLY_FOR.items():
-        if getattr(config, name) is not None and config.dataset not in datasets:
+        if getattr(config, name) is not None and kinds.isdisjoint(datasets):
             raise UsageError(f"--{name} is for {' and '.join(datasets)}, not {config.dataset}.")
     entry = catalog.lookup(config.dataset)
     defaults = {
@@ -43,6 +48,10 @@ def with_defaults(config: Config) -> Config:
         **entry.settings,
         **entry.variants.get(config.variant or "", {}),
     }
+    if config.tokenizer or config.reads_text:  # these follow from the text, once it is read
+        defaults |= {"task": None, "sequence_length": None}
+    if config.image_processor:
+        defaults["pixel_scale"] = None
     if config.size == "small":
         if entry.small is None:
             raise UsageError(

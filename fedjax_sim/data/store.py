@@ -124,6 +124,7 @@ def open_store(folder: str | os.PathLike[str]) -> FederatedData:
             np.array(value, np.float32) if isinstance(value, list) else value
             for value in saved["scaling"] or ()
         ]
+        fitted = Preprocessing.from_dict(saved["preprocessing"])
         data = FederatedData(
             client_ids=np.array(mapped(saved["client_ids"])),
             splits={
@@ -137,9 +138,9 @@ def open_store(folder: str | os.PathLike[str]) -> FederatedData:
             server_test=saved["server_test"] and fields(saved["server_test"]),
             num_classes=saved["num_classes"],
             label_names=saved["label_names"] and tuple(saved["label_names"]),
-            scaling=Scaling(*scaling) if scaling else None,
+            scaling=Scaling(scaling[0], scaling[1], fitted.batch_resizing) if scaling else None,
             groups=saved["groups"] and np.array(mapped(saved["groups"])),
-            preprocessing=Preprocessing.from_dict(saved["preprocessing"]),
+            preprocessing=fitted,
             notes=tuple(saved["notes"]),
             test_sets={
                 name: fields(entries) for name, entries in saved.get("test_sets", {}).items()

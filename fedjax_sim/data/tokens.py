@@ -1,4 +1,4 @@
-"""Text as tokens: LEAF's alphabet, and the tokenizers for tweets and for comments."""
+"""Text as tokens: LEAF's alphabet, and the tokenizers for tweets, comments and any words."""
 
 import html
 import re
@@ -12,6 +12,7 @@ import numpy as np
 from fedjax_sim.data.columns import Categorical
 
 PADDING, UNKNOWN = 0, 1  # their ids in every vocabulary of words
+NO_TOKEN = -1  # with a checkpoint's tokenizer: padding, and a target that does not count
 PAD, UNK, BOS, EOS = "<pad>", "<unk>", "<bos>", "<eos>"
 ALPHABET = f"\n !\"&'(),-.{string.digits}:;>?{string.ascii_uppercase}[]{string.ascii_lowercase}}}"
 
@@ -24,6 +25,12 @@ _PLACEHOLDERS = (
 _COMMENT_TOKEN = re.compile(
     r"<(?:url|user|subreddit)>|[:;=]-?[()dp](?!\w)|\d+(?:[.,:]\d+)+|\w+(?:['-]\w+)*|\.{2,}|\S"
 )
+# Thai, Japanese and Chinese have no spaces between words, so each character is a token.
+_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
+_LETTER = (
+    f"(?:[^\\W{_UNSPACED}]|[\u0300-\u036f\u064b-\u065f\u0900-\u0963\u0966-\u0dff])"  # with marks
+)
+_WORD = re.compile(rf"{UNK}|{_LETTER}+(?:'{_LETTER}+)*|\S")
 
 
 def character_ids(text: str) -> np.ndarray:
@@ -37,6 +44,15 @@ def character_ids(text: str) -> np.ndarray:
 def tweet_words(tweet: str) -> list[str]:
     """Tokenizes a tweet as LEAF does, but in lower case to match GloVe's word list."""
     return _TWEET_TOKEN.findall(unicodedata.normalize("NFC", tweet).replace("\u2019", "'").lower())
+
+
+def plain_words(text: str) -> list[str]:
+    """Tokenizes text of any language into lower-case words and single signs.
+
+    >>> plain_words("It's 5 €, Zoë!")
+    ["it's", '5', '€', ',', 'zoë', '!']
+    """
+    return _WORD.findall(unicodedata.normalize("NFC", text).replace("\u2019", "'").lower())
 
 
 def comment_words(comment: str) -> list[str]:

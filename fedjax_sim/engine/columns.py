@@ -10,6 +10,7 @@ import numpy as np
 
 from fedjax_sim.core.alignment import ALIGNMENT
 from fedjax_sim.data.federated import Column, Scaling, Windows
+from fedjax_sim.data.resizing import BY_AXIS
 
 
 @jax.tree_util.register_dataclass
@@ -66,6 +67,9 @@ def decode(fields: Mapping[str, Any], scaling: Scaling | None) -> dict[str, jax.
         if name == "x" and scaling is not None:
             scale, shift = (jnp.asarray(term, float) for term in (scaling.scale, scaling.shift))
             x = jnp.asarray(stored, float)
+            if scaling.resizing and not scaling.resizing.keeps(*x.shape[1:3]):
+                rows, columns = scaling.resizing.matrices(*x.shape[1:3])
+                x = jnp.einsum(BY_AXIS, rows, x, columns, precision="highest").clip(0, 255)
             x = jnp.matmul(x, scale, precision="highest") if scale.ndim == 2 else x * scale
             decoded[name] = x + shift
         else:

@@ -136,7 +136,7 @@ def _best_output(kind: str, data: FederatedData, statistics: Callable[..., Any])
     if kind not in _WITH_CLASS_AXIS:  # one logit for each label
         positives = np.count_nonzero(labels, axis=0)
         return np.asarray(np.log((positives + 0.5) / (len(labels) - positives + 0.5)))
-    counts = np.bincount(labels.ravel(), minlength=data.num_classes or 0)
+    counts = np.bincount(labels[labels >= 0], minlength=data.num_classes or 0)
     if kind == "next_token":  # padding is common, and is the token that the loss does not count
         common = np.argsort(-counts)[:_PROBED_TOKENS]
         probes = {name: column[np.zeros(len(common), int)] for name, column in fields.items()}

@@ -173,12 +173,14 @@ class LoadedRun(RunFolder):
     def predict(self, rows: Any, client: str | int | None = None) -> np.ndarray:
         """For each raw row, its most likely class by name where classes have names, or its value.
 
-        A multilabel task gives a row of zeros and ones.
+        A multilabel task gives a row of zeros and ones. With `tokenizer` or `text_column`, a
+        next_token task gives the token that follows each text.
 
         Args:
-            rows: For a table, its file, a data frame or `{column: values}`. For text, a list of
-                strings. Otherwise an array shaped like the `x` that was read, or a file, a folder
-                or a list of files with such arrays or with pictures.
+            rows: For a table, its file, a data frame or `{column: values}`. For text, also a list
+                of strings, or a .txt file with one on each line. Otherwise an array shaped like
+                the `x` that was read, or a file, a folder or a list of files with such arrays,
+                pictures or WAV recordings.
             client: Whose model predicts.
         """
         return self._predictor.predict(self._whole_model(client), rows)

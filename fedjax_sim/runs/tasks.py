@@ -66,7 +66,6 @@ def make_task(
     check_kinds(data=data)
     loss = _imported_loss(loss)
     configure_jax()  # building a model compiles its initializers
-    fields = data.splits["train"].fields
     if isinstance(model, Task):
         if kind not in (None, model.kind):
             raise UsageError(f"The Task is {model.kind}, and cannot be made {kind}.")
@@ -78,19 +77,16 @@ def make_task(
     # A kind's own way to report its loss does not hold for the user's loss.
     kept = {name: one for name, one in objective.metrics.items() if not loss or name != "loss"}
     objective = objective._replace(loss=loss or objective.loss, metrics={**kept, **more})
+    sample = _sample(data)
     spec = ModelSpec(
-        input_shape=fields["x"].shape[1:],
+        input_shape=sample.x.shape[1:],
         num_outputs=math.prod(objective.output_shape) // objective.positions,
         vocab_size=vocab_size(data),
         running_statistics=not evaluate_by_batch,
     )
     if isinstance(model, str):
         model = resolve("model", model, MODELS)
-    sample, widens, tracks = (
-        _sample(data),
-        master_weights is not False,
-        track_variables is not False,
-    )
+    widens, tracks = master_weights is not False, track_variables is not False
     task = build_task(model, kind, objective, spec, sample, summed_loss, widens, tracks)
     return with_loss_probed(task, sample) if loss else task
 

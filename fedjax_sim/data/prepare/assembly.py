@@ -22,9 +22,10 @@ from fedjax_sim.data.config import DataConfig, parse_partition
 from fedjax_sim.data.federated import FederatedData, Split
 from fedjax_sim.data.parts import SERVER, SPLIT_NAMES, TRAIN
 from fedjax_sim.data.pool import Pool
-from fedjax_sim.data.prepare import features, partition_file, vocabulary
+from fedjax_sim.data.prepare import features, partition_file, pictures, tokenizing, vocabulary
 from fedjax_sim.data.prepare.layout import Layout, arrange
-from fedjax_sim.data.prepare.scaling import may_be_ids, scaling_of
+from fedjax_sim.data.prepare.scaling import fit_targets, may_be_ids, scaling_of
+from fedjax_sim.data.texts import Texts
 
 _MAX_TEXT_CLASSES = 10_000
 _CLIENT_SETTINGS = ("partition", "num_clients", "sample_fraction", "min_samples", "data_seed")
@@ -38,6 +39,12 @@ def assemble(pool: Pool, config: DataConfig, given: DataConfig) -> FederatedData
         config: The settings, with the data set's defaults filled in.
         given: Only the settings that the user gave.
     """
+    if isinstance(pool.fields["x"], Texts) and len(pool):
+        pool = tokenizing.fit(pool, config)
+        usual = "next_token" if pool.preprocessing.next_token else "multiclass"
+        config = replace(config, task=config.task or usual)
+    if config.image_processor and len(pool):
+        pool = pictures.fit(pool, config)
     if given.task is None and config.task == "multiclass" and are_indicators(pool.fields["y"]):
         config = replace(config, task="multilabel")
     pool = number_labels(pool, config)
@@ -56,8 +63,10 @@ def number_labels(pool: Pool, config: DataConfig) -> Pool:
     if not len(pool):
         raise UsageError(f"{config.data or 'The data'} holds no examples.")
     labels, names = pool.fields["y"], pool.preprocessing.label_names
-    if pool.preprocessing.tokenizer == "comment" and isinstance(labels, Categorical):
+    if pool.preprocessing.predicts_words and isinstance(labels, Categorical):
         return pool  # these are words, and get their numbers with the vocabulary
+    if pool.preprocessing.next_token:
+        return pool  # these are the tokenizer's ids
     if config.task == "regression":
         if isinstance(labels, Categorical):
             raise UsageError(f"--task=regression needs numbers, not the label {labels.names[0]!r}.")
@@ -128,7 +137,9 @@ def build(
     train = layout.rows[layout.parts == TRAIN]
     if isinstance(pool.fields["x"], Categorical):
         pool = vocabulary.fit(pool, train, config)
-    elif not isinstance(pool.fields["x"], Windows) and pool.preprocessing.tokenizer is None:
+    if pool.preprocessing.tokenizer or pool.preprocessing.resizing or config.image_processor:
+        pool = _with_target_scaling(pool, train, config)
+    elif not isinstance(pool.fields["x"], Windows):
         pool = features.fit(pool, train, config)
     for name in ("group", "sensitive"):
         if isinstance(pool.fields.get(name), Categorical):
@@ -144,6 +155,7 @@ def build(
         splits[SPLIT_NAMES[part]] = Split(gather(pool.fields, rows), offsets_of(sizes), rows)
     official, fitted = np.flatnonzero(pool.parts == SERVER), pool.preprocessing
     waits_for_model = config.data is None or may_be_ids(pool.fields["x"])
+    waits_for_model = waits_for_model and not fitted.tokenizer
     if not (config.dataset == "custom" and waits_for_model) or config.standardize is False:
         fitted = replace(fitted, scaling_chosen=True)
     return FederatedData(
@@ -158,6 +170,15 @@ def build(
         notes=pool.notes + layout.notes,
         client_settings=client_settings or {},
     )
+
+
+def _with_target_scaling(pool: Pool, train: np.ndarray, config: DataConfig) -> Pool:
+    """For inputs that take no fitted scaling, such as tokens."""
+    is_default = config.standardize_targets is None and config.task == "regression"
+    if not (config.standardize_targets or is_default):
+        return pool
+    fitted = fit_targets(pool.preprocessing, pool.fields["y"], train, config)
+    return replace(pool, preprocessing=fitted)
 
 
 def client_groups(pool: Pool, layout: Layout) -> np.ndarray | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -68,6 +69,11 @@ def _with_plain_array(pool: Pool, train: np.ndarray, config: DataConfig) -> Pool
         fill = [_fill(f"feature {j}", x[train, j], config.impute) for j in range(x.shape[1])]
         x = np.where(np.isnan(x), np.array(fill, np.float32), x)
         pool = pool.with_preprocessing(fill=tuple(fill))
+    return with_picture_axes(pool, x, config)
+
+
+def with_picture_axes(pool: Pool, x: Any, config: DataConfig) -> Pool:
+    """The pool with the inputs `x`. Pictures get their channels on the last axis."""
     if config.channels_first and len(x.shape) != 4:
         raise UsageError(
             f"--channels_first needs pictures, and an example has shape {x.shape[1:]}."

@@ -63,11 +63,7 @@ def fit(
     With `is_table`, the encoding of the columns has standardized them already.
     """
     if config.standardize_targets:
-        if config.task != "regression":
-            raise UsageError("--standardize_targets needs --task=regression.")
-        mean, std = _moments(y.reshape(len(y), -1), train)
-        std = np.where(std > 0, std, 1.0)
-        fitted = replace(fitted, target_mean=tuple(mean.tolist()), target_std=tuple(std.tolist()))
+        fitted = fit_targets(fitted, y, train, config)
     if _whitens(x, train, config):
         return fitted.with_scaling(*_whitening(x, train))
     if config.standardize and not is_table:
@@ -79,14 +75,25 @@ def fit(
     return fitted
 
 
+def fit_targets(
+    fitted: Preprocessing, y: Any, train: np.ndarray, config: DataConfig
+) -> Preprocessing:
+    """Returns `fitted` with the mean and the deviation of each target in the rows `train`."""
+    if config.task != "regression":
+        raise UsageError("--standardize_targets needs --task=regression.")
+    mean, std = _moments(y.reshape(len(y), -1), train)
+    std = np.where(std > 0, std, 1.0)
+    return replace(fitted, target_mean=tuple(mean.tolist()), target_std=tuple(std.tolist()))
+
+
 def scaling_of(fitted: Preprocessing) -> Scaling | None:
     """The step of `fitted` that the device applies to each batch."""
     if fitted.scale is None or fitted.shift is None:
         return None
     scale, shift = np.array(fitted.scale), np.array(fitted.shift)
     if scale.shape == (1,):
-        return Scaling(scale.item(), shift.item())
-    return Scaling(scale.astype(np.float32), shift.astype(np.float32))
+        return Scaling(scale.item(), shift.item(), fitted.batch_resizing)
+    return Scaling(scale.astype(np.float32), shift.astype(np.float32), fitted.batch_resizing)
 
 
 def with_default_scaling(data: FederatedData, config: DataConfig) -> FederatedData:

@@ -20,7 +20,7 @@ from fedjax_sim.data.files import (
     suffix,
 )
 from fedjax_sim.data.readers import folders, idx, leaf_json
-from fedjax_sim.data.tables import arrow, csv, hdf5, images, npz, workbook
+from fedjax_sim.data.tables import arrow, csv, hdf5, images, json_lines, npz, workbook
 
 Recognizer = Callable[[Path], bool]
 _PICKLES = (".pkl", ".pck", ".pickle", ".pt")
@@ -85,15 +85,24 @@ _FIRST_CHOICES: dict[str, Recognizer] = {
 }
 
 
+def _first_choices(config: DataConfig) -> dict[str, Recognizer]:
+    """JSON lines are a table only where text is wanted: beside other data they are mostly logs."""
+    if not config.reads_text:
+        return _FIRST_CHOICES
+    is_table, is_lines = _FIRST_CHOICES["table"], _ends_in(*json_lines.SUFFIXES)
+    return {**_FIRST_CHOICES, "table": lambda file: is_table(file) or is_lines(file)}
+
+
 def find(path: Path, config: DataConfig, **own_formats: Recognizer) -> SourceFiles:
     """Finds the source's files at `path`, in a data set's `own_formats` or else a general one.
 
     Further data in the folder is refused, read or skipped, as `config.other_files` says.
     """
+    formats = {**own_formats, **_first_choices(config)}
     if not path.is_dir():
-        return SourceFiles(_format_of(path, own_formats), [Source(path, None)])
+        return SourceFiles(_format_of(path, formats), [Source(path, None)])
     files = folders.walk(path)
-    name, sources = _choose(path, files, own_formats)
+    name, sources = _choose(path, files, formats)
     # A file that was unpacked beside its compressed copy is one file.
     read = {(file.parent, stem(file), suffix(file)) for file, _ in sources}
     unread = [file for file in files if (file.parent, stem(file), suffix(file)) not in read]
@@ -113,20 +122,25 @@ def find(path: Path, config: DataConfig, **own_formats: Recognizer) -> SourceFil
     return SourceFiles(name, sources, notes, by_file if is_divided else {})
 
 
-def _format_of(file: Path, own_formats: Mapping[str, Recognizer]) -> str:
-    for name, is_one in {**own_formats, **_FIRST_CHOICES}.items():
+def _format_of(file: Path, formats: Mapping[str, Recognizer]) -> str:
+    for name, is_one in formats.items():
         if is_one(file):
             return name
     if suffix(file) in (*csv.TEXT_SUFFIXES, *arrow.ARROW_SUFFIXES, *workbook.SUFFIXES, ""):
         return "table"
+    if suffix(file) in json_lines.SUFFIXES:
+        raise UsageError(
+            f"JSON lines, as in {file}, are read as text. Name its key with --text_column, and for "
+            "prompts that of the responses with --response_column."
+        )
     raise _no_data(file, [file])
 
 
 def _choose(
-    root: Path, files: Sequence[Path], own_formats: Mapping[str, Recognizer]
+    root: Path, files: Sequence[Path], first_choices: Mapping[str, Recognizer]
 ) -> tuple[str, list[Source]]:
     """The format and the files of the data. Formats that often lie beside data come last."""
-    first = {**own_formats, **_FIRST_CHOICES}
+    first = dict(first_choices)
     json = {} if any(map(_is_leaf_json, files)) else {"json": first.pop("json")}
     pictures = [file for file in files if suffix(file) in images.SUFFIXES]
     pictures = [file for file in pictures if file.parent != root] or pictures  # as a preview is
@@ -167,10 +181,10 @@ def _without_copies(files: Sequence[Path]) -> list[Path]:
     return list({(file.parent, stem(file), suffix(file)): file for file in files}.values())
 
 
-def _data_format(file: Path) -> str | None:
+def _data_format(file: Path, config: DataConfig) -> str | None:
     if _is_newer_table(file) or _is_text_table(file):
         return "table"
-    formats = {**_FIRST_CHOICES, "json": _is_leaf_json}
+    formats = {**_first_choices(config), "json": _is_leaf_json}
     return next((name for name, is_one in formats.items() if is_one(file)), None)
 
 
@@ -183,14 +197,16 @@ def _is_further_data(file: Path, name: str, root: Path, config: DataConfig) -> b
     if apart & set(file.relative_to(root).parts[:-1]):
         return False
     # A published set is often kept in several formats.
-    return (found := _data_format(file)) == name or bool(found and config.dataset == "custom")
+    return (found := _data_format(file, config)) == name or bool(
+        found and config.dataset == "custom"
+    )
 
 
 def _with_others(
     sources: list[Source], others: list[Path], name: str, root: Path, config: DataConfig
 ) -> list[Source]:
     """Adds the files `others` if `config` asks for that. They could as well be a copy."""
-    unlike = [file for file in others if _data_format(file) != name]
+    unlike = [file for file in others if _data_format(file, config) != name]
     if config.other_files != "read" or unlike:
         to_read = "" if unlike else "--other_files=read to read all as one table, or "
         raise UsageError(

@@ -41,6 +41,10 @@ def read_any(
         adapt: Is applied to each piece as it is read, for example to turn floats into bytes.
     """
     found = find(path, config)
+    if config.reads_text and found.format == "json":
+        found = replace(found, format="table")
+    if config.reads_text and found.format not in ("table", "hdf5"):
+        raise UsageError(f"A model of text needs a table or JSON lines, and {path} has none.")
     if found.format in ("idx", "json"):
         refuse_table_settings(config, path)
     has_workbook = any(suffix(file) in workbook.SUFFIXES for file, _ in found.sources)
@@ -94,6 +98,7 @@ def tables_in(
         expected,
         config.encoding,
         dropped=parse_names(config.drop_columns),
+        scalars_only=config.reads_text,
         sheets=() if isinstance(config, NewDataConfig) else parse_names(config.sheets),
         keep_spaces=keep_spaces,
     )

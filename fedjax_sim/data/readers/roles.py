@@ -14,6 +14,7 @@ from fedjax_sim.data.features import Feature, FeatureColumns
 from fedjax_sim.data.files import PART_NAMES
 from fedjax_sim.data.pool import Pool
 from fedjax_sim.data.preprocessing import Preprocessing
+from fedjax_sim.data.readers import text_columns
 from fedjax_sim.data.readers.ids import id_columns, read_ids
 from fedjax_sim.data.tables import cells, dates, totals
 from fedjax_sim.data.tables.features import numeric_columns, read_features
@@ -46,6 +47,7 @@ def header_names(config: DataConfig, defaults: DefaultColumns) -> list[str]:
     if isinstance(config, NewDataConfig):
         others += [feature.column for feature in config.features or ()]
     others += parse_names(config.label_column)
+    others += text_columns.expected_names(config) if config.reads_text else []
     return [*defaults.client, *defaults.label, *others]
 
 
@@ -71,6 +73,8 @@ def to_pool(table: Table, config: DataConfig, defaults: DefaultColumns) -> Pool:
         totals.refuse_totals(table, client, {c for one in known for c in one.known}, remedy)
     if client:
         table = with_clients(table, client)
+    if config.reads_text:
+        return _text_pool(table, config, defaults, client)
     labels = _label_columns(table, config, defaults)
     dropped = {table.find(name) for name in parse_names(config.drop_columns)}
     split = _split_column(table, config)
@@ -114,6 +118,53 @@ def to_pool(table: Table, config: DataConfig, defaults: DefaultColumns) -> Pool:
             decimal=table.decimal,
             encoding=config.encoding,
             layouts=_layouts(config, labels, chosen),
+        ),
+        notes=notes,
+    )
+    return pool if split is None else _with_split(pool, table, split, config)
+
+
+def _text_pool(
+    table: Table, config: DataConfig, defaults: DefaultColumns, client: str | None
+) -> Pool:
+    """Reads raw text. Without a label, its own tokens are predicted."""
+    has_label = not config.response_column and config.task != "next_token"
+    if config.task is None and config.label_column is None:
+        has_label = has_label and table.find(*defaults.label) is not None
+    elif config.label_column and not has_label:
+        raise UsageError("--label_column has no effect with --task=next_token.")
+    labels = _label_columns(table, config, defaults) if has_label else []
+    columns = text_columns.find(table, config, has_label)
+    if both := [name for name in labels if name in columns.text]:
+        raise UsageError(f"--text_column has the label {both[0]!r}, which would give it away.")
+    if nested := [name for name in labels if not cells.is_scalar(table.columns[name])]:
+        raise UsageError(f"{nested[0]!r} in {table.origin} holds lists. Give each label a column.")
+    split, extras = _split_column(table, config), _attribute_columns(table, config, ())
+    used = {client, split, *labels, *columns.text, columns.response, *extras.values()}
+    fields: dict[str, Any] = {role: _required_categories(table, n) for role, n in extras.items()}
+    fields = text_columns.read(table, columns, has_label) | fields
+    notes = table.notes
+    if labels:
+        declared = {table.find(name) for name in parse_names(config.categorical_columns)}
+        numbers = [name for name in labels if name not in declared]
+        table = cells.with_plain_numbers(table, numbers, config.decimal, None)
+        fields["y"] = _labels(table, labels, declared, config)
+    elif columns.response and not config.response_column:
+        notes += (f"Only the tokens of {columns.response} are predicted, after each prompt.",)
+    elif config.task is None and columns.response is None:
+        notes += ("No --label_column is given, so the text's own tokens are predicted.",)
+    if unused := [name for name in table.columns if name not in used]:
+        notes += (f"Columns that are not used: {', '.join(unused[:10])}.",)
+    pool = Pool(
+        fields,
+        table.clients,
+        ids=read_ids(table, [name for name in id_columns(table, config) if name not in used]),
+        preprocessing=Preprocessing(
+            label_names=table.class_names.get(labels[0]) if len(labels) == 1 else None,
+            encoding=config.encoding,
+            layouts=_layouts(config, [*labels, columns.response or ""], columns.text),
+            text_columns=columns.text,
+            response_column=columns.response,
         ),
         notes=notes,
     )
@@ -307,6 +358,6 @@ def _inputs(
             raise UsageError(
                 f"The column {name!r} of {table.origin} has {distinct:,} different texts in "
                 f"{len(table):,} rows, like an id or free text. Leave it out with --drop_columns, "
-                "or list it in --categorical_columns."
+                "list it in --categorical_columns, or train on its words with --text_column."
             )
     return FeatureColumns(columns, table.origin, days)

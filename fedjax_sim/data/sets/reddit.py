@@ -1,5 +1,6 @@
 """Reddit: each author is a client, and an example is ten tokens of a comment with the next ones."""
 
+import html
 import json
 import re
 from collections import defaultdict
@@ -19,6 +20,7 @@ from fedjax_sim.data.pool import Pool, join
 from fedjax_sim.data.readers import discovery, formats, leaf_json, roles
 from fedjax_sim.data.tables import cells
 from fedjax_sim.data.tables.table import Table
+from fedjax_sim.data.texts import to_predict
 
 MAX_LINE_LENGTH = 2**24
 SMALL_USERS = 819  # as in the experiment in LEAF's paper
@@ -38,13 +40,13 @@ class _Comment(NamedTuple):
     author: str
     subreddit: str
     chunks: list[tuple[list[str], list[str]]]  # inputs and targets
+    text: str | None = None  # as it was written, where that is wanted and known
 
 
 def read(path: Path, config: DataConfig) -> Pool:
     """Reads Pushshift's JSON lines, LEAF's JSON, or an export."""
     formats.refuse_table_settings(config, path)
-    length = config.sequence_length
-    assert length is not None
+    length = None if config.tokenizer else config.sequence_length
     found = discovery.find(path, config, lines=_is_json_lines)
     if found.format == "lines":
         pool = _to_pool(_from_lines([file for file, _ in found.sources], length), length)
@@ -61,9 +63,14 @@ def read(path: Path, config: DataConfig) -> Pool:
             f"No author in {path} has {_LEAST_COMMENTS} to {_MOST_COMMENTS:,} comments of at least "
             f"{_LEAST_WORDS} tokens that pass LEAF's filters."
         )
-    # Each comment opens with <bos>, and all its chunks belong in one split.
-    opens = pool.fields["x"].lookup({tokens.BOS: 1}, other=0, empty=0)[:, 0]
-    pool = replace(pool, units=np.cumsum(opens)).with_preprocessing(tokenizer="comment")
+    if length is not None:
+        # Each comment opens with <bos>, and all its chunks belong in one split.
+        opens = pool.fields["x"].lookup({tokens.BOS: 1}, other=0, empty=0)[:, 0]
+        pool = replace(pool, units=np.cumsum(opens)).with_preprocessing(tokenizer="comment")
+    elif found.format != "lines":
+        pool = pool.with_notes(
+            "These comments come as lower-case words, which are joined by spaces for the tokenizer."
+        )
     if config.data is None:
         pool = pool.with_notes("This is LEAF's subsample of Reddit. Give the full set with --data.")
     return (_small(pool, config) if config.size == "small" else pool).with_notes(*found.notes)
@@ -85,7 +92,7 @@ def _is_json_lines(file: Path) -> bool:
     return suffix(file) in (".jsonl", ".ndjson") or file.name.startswith("RC_")
 
 
-def _from_lines(files: Sequence[Path], length: int) -> Iterator[_Comment]:
+def _from_lines(files: Sequence[Path], length: int | None) -> Iterator[_Comment]:
     """The comments that pass LEAF's filters, by author and then by time."""
     by_author: dict[str, list[tuple[float, str, str]]] = defaultdict(list)
     for file in files:
@@ -94,11 +101,14 @@ def _from_lines(files: Sequence[Path], length: int) -> Iterator[_Comment]:
                 continue
             words = tokens.comment_words(body)
             if len(words) >= _LEAST_WORDS and not _AUTOMATED_TEXT.search(clean := " ".join(words)):
-                by_author[author].append((time, subreddit, clean))
+                by_author[author].append((time, subreddit, clean if length else body))
     for author, comments in by_author.items():
         if _LEAST_COMMENTS <= len(comments) <= _MOST_COMMENTS:
-            for _, subreddit, clean in sorted(comments):
-                yield _Comment(author, subreddit, tokens.comment_chunks(clean.split(), length))
+            for _, subreddit, text in sorted(comments):
+                if length is None:
+                    yield _Comment(author, subreddit, [], html.unescape(text))
+                else:
+                    yield _Comment(author, subreddit, tokens.comment_chunks(text.split(), length))
 
 
 def _records(file: Path) -> Iterator[tuple[str, str, float, str]]:
@@ -141,7 +151,25 @@ def _from_table(table: Table) -> Iterator[_Comment]:
         yield _Comment(author, subreddit, [(x.split(), y.split())])
 
 
-def _to_pool(comments: Iterable[_Comment], length: int) -> Pool:
+def _to_texts(comments: Iterable[_Comment]) -> Pool:
+    authors, subreddits, texts = list[str](), list[str](), list[str]()
+    for author, subreddit, chunks, text in comments:
+        words = [word for _, targets in chunks for word in targets if word != tokens.EOS]
+        if chunks and chunks[0][0][:1] != [tokens.BOS] and authors[-1:] == [author]:
+            texts[-1] = " ".join([texts[-1], *words])  # an export has a row for each chunk
+            continue
+        authors.append(author)
+        subreddits.append(subreddit)
+        texts.append(" ".join(words) if text is None else text)
+    ones = np.ones(len(texts), int)
+    fields = {**to_predict(texts), "group": Categorical.runs(subreddits, ones)}
+    return Pool(fields, Categorical.runs(authors, ones))
+
+
+def _to_pool(comments: Iterable[_Comment], length: int | None) -> Pool:
+    """The comments' chunks of `length` words, or without a length their text for a tokenizer."""
+    if length is None:
+        return _to_texts(comments)
     authors, subreddits, sizes = [], [], []
 
     def inputs_and_targets() -> Iterator[list[str]]:

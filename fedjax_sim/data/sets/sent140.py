@@ -1,6 +1,7 @@
 """Sent140: each Twitter user is a client, and the label says whether a tweet is positive."""
 
-from collections.abc import Iterable
+import html
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from fedjax_sim.data.pool import Pool, join
 from fedjax_sim.data.readers import discovery, formats, leaf_json, roles
 from fedjax_sim.data.tables import cells, csv
 from fedjax_sim.data.tables.table import Table
+from fedjax_sim.data.texts import Texts
 
 _PUBLISHED_COLUMNS = ("polarity", "id", "date", "query", "user", "text")
 _DEFAULT_COLUMNS = roles.DefaultColumns(
@@ -25,8 +27,7 @@ _TEXT_INDEX = 4  # among the six strings of an `x` in LEAF's JSON
 
 def read(path: Path, config: DataConfig) -> Pool:
     """Reads Sentiment140's CSV with or without a header, a Parquet copy, or LEAF's JSON."""
-    length = config.sequence_length
-    assert length is not None
+    length = None if config.tokenizer else config.sequence_length
     found = discovery.find(path, config)
     if found.format == "json":
         formats.refuse_table_settings(config, path)
@@ -57,11 +58,14 @@ def read(path: Path, config: DataConfig) -> Pool:
     return pool.with_notes(*found.notes)
 
 
-def _words(tweets: Iterable[str], length: int) -> Categorical:
+def _words(tweets: Sequence[str], length: int | None) -> Categorical | Texts:
+    """The first `length` words of each tweet, or without a length its text for a tokenizer."""
+    if length is None:
+        return Texts([html.unescape(tweet).strip() for tweet in tweets])  # as &quot; is published
     return tokens.code_words(map(tokens.tweet_words, tweets), length)
 
 
-def _from_json(batch: leaf_json.Batch, length: int) -> Pool:
+def _from_json(batch: leaf_json.Batch, length: int | None) -> Pool:
     tweets = [x if isinstance(x, str) else x[_TEXT_INDEX] for x in leaf_json.values(batch, "x")]
     labels = leaf_json.values(batch, "y")
     if not set(labels) <= {0, 1}:
@@ -70,7 +74,7 @@ def _from_json(batch: leaf_json.Batch, length: int) -> Pool:
     return Pool(fields, leaf_json.owners(batch))
 
 
-def _from_table(table: Table, config: DataConfig, length: int) -> Pool:
+def _from_table(table: Table, config: DataConfig, length: int | None) -> Pool:
     defaults = _DEFAULT_COLUMNS.overridden_by(config)
     if table.find(*defaults.client) or not isinstance(config, NewDataConfig):
         table = roles.with_clients(table, table.require(*defaults.client, flag="client_column"))

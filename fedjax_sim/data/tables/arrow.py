@@ -21,8 +21,8 @@ ARROW_SUFFIXES = (".arrow", ".feather")
 HUGGING_FACE_FILES = ("dataset_dict.json", "dataset_info.json", "state.json")  # of save_to_disk
 
 
-def read_table(file: Path, dropped: Collection[str] = ()) -> Table:
-    """Reads the file's columns. Those in `dropped` are not converted, so may be of any type."""
+def read_table(file: Path, dropped: Collection[str] = (), scalars_only: bool = False) -> Table:
+    """Reads the file's columns. None is converted if `scalars_only`, nor are those `dropped`."""
     skipped = {column_key(name) for name in dropped}
     with reading(file, pa.ArrowException, ValueError, AttributeError, TypeError):
         arrow = _read_arrow(file) if suffix(file) in ARROW_SUFFIXES else _read_parquet(file)
@@ -36,7 +36,9 @@ def read_table(file: Path, dropped: Collection[str] = ()) -> Table:
     if len(set(arrow.column_names)) < arrow.num_columns:
         raise UsageError(f"{file} has two columns of one name.")
     columns = {
-        name: column if column_key(name) in skipped else _convert(column, name, file)
+        name: column
+        if scalars_only or column_key(name) in skipped
+        else _convert(column, name, file)
         for name, column in zip(arrow.column_names, arrow.columns, strict=True)
         if not name.startswith("__index_level_")  # pandas' row numbers
     }

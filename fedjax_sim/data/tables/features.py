@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data.columns import Categorical
@@ -40,11 +39,7 @@ def encode_rows(
     file without a header may have. Unknown categories log a warning.
     """
     if not isinstance(rows, str | os.PathLike):
-        try:
-            arrow = pa.table(rows)
-        except (pa.ArrowException, TypeError, ValueError) as error:
-            raise UsageError(f"Expected a file or {{column: values}}: {error}") from None
-        table = Table("the given rows", dict(zip(arrow.column_names, arrow.columns, strict=True)))
+        table = opening.from_columns(rows)
     else:
         expected = Expected([feature.column for feature in features], layouts or ())
         table = opening.read_table(Path(rows).expanduser(), expected, encoding)

@@ -4,6 +4,7 @@ import io
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from PIL import Image
 from fedjax_sim.core import resources
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data.files import reading
+from fedjax_sim.data.resizing import Resizing
 
 # The last few cannot be decoded. They are listed so that they are refused, and not passed over.
 SUFFIXES = (
@@ -33,12 +35,14 @@ class Images:
         image_shape: The height, width and channels (1 or 3) of each image.
         origin: Where the bytes came from, for messages.
         resize: Whether an image of another size is scaled to fit, or refused.
+        resizing: How a checkpoint wants that done.
     """
 
     sources: np.ndarray
     image_shape: tuple[int, int, int]
     origin: str
     resize: bool = False
+    resizing: Resizing | None = None
     dtype = np.dtype(np.uint8)
 
     @classmethod
@@ -58,6 +62,26 @@ class Images:
     def resized(self, height: int, width: int) -> "Images":
         """The same images, scaled to this size as they are decoded."""
         return replace(self, image_shape=(height, width, self.image_shape[2]), resize=True)
+
+    def processed(self, resizing: Resizing, channels: int | None = None) -> "Images":
+        """The same images, resized and cropped as they are decoded."""
+        channels = channels or max(shape[2] for shape in self._shapes)
+        return replace(self, image_shape=(*resizing.crop, channels), resize=True, resizing=resizing)
+
+    def sizes_differ(self) -> bool:
+        """Whether the images have several sizes, or some are in colour and the first is grey."""
+        return any(
+            shape[:2] != self.image_shape[:2] or shape[2] > self.image_shape[2]
+            for shape in self._shapes
+        )
+
+    @cached_property
+    def _shapes(self) -> set[tuple[int, int, int]]:
+        return {_shape(source, self._name(index)) for index, source in enumerate(self.sources)}
+
+    def _name(self, index: int) -> Path | str:
+        source = self.sources[index]
+        return source if isinstance(source, Path) else f"image {index + 1} in {self.origin}"
 
     @classmethod
     def concatenate(cls, columns: Sequence["Images"]) -> "Images":
@@ -87,8 +111,7 @@ class Images:
         return pixels
 
     def _decode(self, index: int) -> np.ndarray:
-        source = self.sources[index]
-        name = source if isinstance(source, Path) else f"image {index + 1} in {self.origin}"
+        source, name = self.sources[index], self._name(index)
         height, width, channels = self.image_shape
         with reading(name, *_ERRORS), _open(source) as opened:
             if opened.mode.startswith(("I", "F")):
@@ -96,6 +119,10 @@ class Images:
             if channels == 1 and opened.mode in ("RGB", "RGBA") and not self.resize:
                 raise UsageError(f"{name} is in colour, and the first image is grey.")
             image = opened.convert("L" if channels == 1 else "RGB")
+        if self.resizing is not None:
+            size = image.height, image.width
+            image = image.resize(self.resizing.resized(*size)[::-1], self.resizing.resample)
+            return np.asarray(image)[self.resizing.window(*size)].reshape(self.image_shape)
         if self.resize:
             image = image.resize((width, height), Image.Resampling.BICUBIC)
         elif image.size != (width, height):

@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
 
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data.files import suffix
-from fedjax_sim.data.tables import arrow, csv, hdf5, npz, workbook
+from fedjax_sim.data.tables import arrow, csv, hdf5, json_lines, npz, workbook
 from fedjax_sim.data.tables.rows import Expected
 from fedjax_sim.data.tables.table import Table
 
@@ -16,14 +19,20 @@ def read_tables(
     encoding: str | None = None,
     *,
     dropped: Sequence[str] = (),
+    scalars_only: bool = False,
     sheets: Sequence[str] = (),
     keep_spaces: bool = False,
 ) -> Iterator[Table]:
-    """Yields the table in `file`, a workbook's sheets, or batches of an HDF5 file's clients."""
+    """Yields the table in `file`, a workbook's sheets, or batches of an HDF5 file's clients.
+
+    The columns `dropped` may be of any type, and so may all if the caller uses `scalars_only`.
+    """
     if suffix(file) in hdf5.SUFFIXES:
         yield from hdf5.read_tables(file)
     elif suffix(file) in (*arrow.PARQUET_SUFFIXES, *arrow.ARROW_SUFFIXES):
-        yield arrow.read_table(file, dropped)
+        yield arrow.read_table(file, dropped, scalars_only)
+    elif suffix(file) in (*json_lines.SUFFIXES, ".json"):
+        yield json_lines.read_table(file, encoding)
     elif suffix(file) in npz.SUFFIXES:
         yield npz.read_table(file)
     elif suffix(file) in workbook.SUFFIXES:
@@ -38,3 +47,12 @@ def read_table(file: Path, expected: Expected, encoding: str | None = None) -> T
     if others:
         raise UsageError(f"Both {first.origin} and {others[0].origin} fit. Keep one of them.")
     return first
+
+
+def from_columns(rows: Any) -> Table:
+    """A data frame or `{column: values}` as a table."""
+    try:
+        given = pa.table(rows)
+    except (pa.ArrowException, TypeError, ValueError) as error:
+        raise UsageError(f"Expected a file or {{column: values}}: {error}") from None
+    return Table("the given rows", dict(zip(given.column_names, given.columns, strict=True)))

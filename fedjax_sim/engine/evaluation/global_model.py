@@ -61,6 +61,8 @@ class GlobalScorer:
         x = program.splits["train"].fields["x"]
         tokens = program.scaling is None and x.dtype.kind in "iu"
         inputs = np.prod(x.shape[1:], dtype=int) * (_TOKEN_WIDTH if tokens else 1)
+        if program.scaling and program.scaling.resizing:
+            inputs = 3 * np.prod(program.scaling.resizing.crop)
         self._rows = int(np.clip(devices.backend.slice_inputs // inputs, _FEWEST_ROWS, _SLICE_ROWS))
         if program.task.batch_statistics == "always":  # then the slice size affects the scores
             self._rows = 256

@@ -126,6 +126,7 @@ def _task(config: RunConfig, data: FederatedData) -> Task:
     if (
         config.data.dataset != "custom"
         and config.own_data is None
+        and data.preprocessing.tokenizer != "subword"  # whose labels tell the task
         and not isinstance(config.model, Task)
     ):
         kind = kind or training_defaults(config.data.dataset)["task"]

@@ -112,12 +112,9 @@ class RunConfig:
                 check_type(one, given.get(one.name))
         dataset = given.get("dataset", DataConfig.dataset)
         check_kind("dataset", dataset, str, "a data set's name; a FederatedData is given as data")
-        defaults = dict(training_defaults(dataset))
+        defaults = dict(training_defaults(dataset, given))
         # These two depend on the data too, and are settled once it is loaded.
         del defaults["clients_per_round"], defaults["task"]
-        if dataset == "custom" and given.get("task") == "next_token" and "model" not in given:
-            of_text = training_defaults("reddit")  # since logreg cannot predict a sequence
-            defaults |= {name: of_text[name] for name in ("model", "client_lr", "clip_norm")}
         sgd_rate = defaults.pop("client_lr")
         if training is not None:
             check_kind("training", training, Training, "a Training, as in Training(client_lr=0.1)")
@@ -182,6 +179,7 @@ SETTING_NAMES = (*(one.name for one in all_settings()), "training", "devices")
 # The settings in which a resumed run may differ. The paths only say where the data and the initial
 # model are, and their fingerprints stand for those.
 _PATHS = {"data", "download_from", "vocabulary", "test_sets", "init_from"}
+_PATHS |= {"tokenizer", "image_processor"}
 MAY_CHANGE = INCIDENTAL | {"rounds", "devices", *_PATHS}
 
 
