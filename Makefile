@@ -12,7 +12,8 @@ test: $(VENV)/.installed
 	$(PYTEST) -m 'not slow and not four_devices'
 
 # A process has one count of devices, so the tests that need four get a call of their own.
-test-slow: $(VENV)/.installed
+# ORACLES=1 installs PyTorch, transformers and PEFT, without which the comparisons with them skip.
+test-slow: $(VENV)/.installed $(if $(ORACLES),$(VENV)/.oracles)
 	$(PYTEST) -m 'slow and not four_devices'
 	$(PYTEST) --four-devices
 
@@ -40,6 +41,11 @@ benchmark: $(VENV)/.installed .venv-peers/.installed
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+$(VENV)/.oracles: $(VENV)/.installed
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[oracles]'
+	$(BIN)/python -c 'import peft, torch, transformers'
 	touch $@
 
 .venv-cuda/.installed: pyproject.toml

@@ -4,6 +4,7 @@ import os
 import sys
 from importlib.metadata import version
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -26,13 +27,12 @@ os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILING))
 gc.set_threshold(50_000, 20, 100)
 
 
+NETWORK = SimpleNamespace(is_open=False)
+
+
 def stay_on_loopback(event, arguments):
-    if event == "socket.getaddrinfo" and arguments[0] not in (
-        None,
-        "localhost",
-        "127.0.0.1",
-        "::1",
-    ):
+    is_lookup = event == "socket.getaddrinfo" and not NETWORK.is_open
+    if is_lookup and arguments[0] not in (None, "localhost", "127.0.0.1", "::1"):
         pytest.fail(f"A test looked up {arguments[0]}.")
 
 
@@ -110,6 +110,13 @@ def no_pages():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(train, "write_report", lambda folder: None)
         yield
+
+
+@pytest.fixture
+def hub_access(request, monkeypatch):
+    """Lets a slow test fetch a model from the Hugging Face Hub by its name."""
+    assert request.node.get_closest_marker("slow")
+    monkeypatch.setattr(NETWORK, "is_open", True)
 
 
 @pytest.fixture(scope="session")

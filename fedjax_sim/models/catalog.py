@@ -6,6 +6,7 @@ from flax import nnx
 
 from fedjax_sim.models import celeba, cnn, dense, resnet, text
 from fedjax_sim.models.spec import ModelSpec
+from fedjax_sim.models.transformer.small import SmallTransformer
 
 MODELS: dict[str, Callable[[ModelSpec, nnx.Rngs], nnx.Module]] = {
     "logreg": dense.LogReg,
@@ -17,10 +18,12 @@ MODELS: dict[str, Callable[[ModelSpec, nnx.Rngs], nnx.Module]] = {
     "sent140_lstm": text.Sent140Lstm,
     "celeba_cnn": celeba.CelebaCnn,
     "reddit_lstm": text.RedditLstm,
+    "transformer": SmallTransformer,
     "fedavg_cnn": cnn.FedAvgCnn,
     "small_cnn": cnn.SmallCnn,
     "moon_cnn": cnn.MoonCnn,
     "resnet10": resnet.ResNet10,
     "resnet18": resnet.ResNet18,
 }
-TEXT_MODELS = ("leaf_lstm", "bag_logreg", "sent140_lstm", "reddit_lstm")  # they take token ids
+# These take token ids.
+TEXT_MODELS = ("leaf_lstm", "bag_logreg", "sent140_lstm", "reddit_lstm", "transformer")

@@ -16,6 +16,8 @@ class ModelSpec:
     num_outputs: int  # one for each class, regression target or possible next token; 1 if binary
     vocab_size: int | None = None  # where the input is token ids
     running_statistics: bool = True  # whether evaluation needs them; see `evaluate_by_batch`
+    task: str = "multiclass"  # the kind of task; "next_token" asks for outputs at each position
+    padding_id: int | None = None  # the id that fills up sequences, if the data tells; -1 for none
 
     @property
     def num_features(self) -> int:

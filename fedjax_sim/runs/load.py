@@ -11,6 +11,7 @@ import numpy as np
 
 from fedjax_sim.core import trees
 from fedjax_sim.core.errors import UsageError, check_choice
+from fedjax_sim.core.hub import hub_name
 from fedjax_sim.core.settings import check_count
 from fedjax_sim.core.task import Model, Task
 from fedjax_sim.core.training import Training
@@ -293,7 +294,8 @@ class LoadedRun(RunFolder):
                 f"The {name} of {self.folder} was made in Python ({value}), and a folder holds no "
                 f"code. Give it to load_run as {name}=, or give the run's simulation=."
             )
-        if name in _NAME_CODE and ":" in str(value) and not self._allow_imports:
+        imports = name in _NAME_CODE and ":" in str(value)
+        if imports and not (self._allow_imports or (name == "model" and hub_name(value))):
             raise UsageError(
                 f"The {name} of {self.folder} is {value!r}, and importing that runs its code. Give "
                 f"it to load_run as {name}=, or allow_imports=True if you trust the folder."

@@ -9,11 +9,13 @@ import jax
 import numpy as np
 
 from fedjax_sim.core.errors import UsageError, check_choice, check_kind
+from fedjax_sim.core.hub import hub_name
 from fedjax_sim.core.task import Examples, Metric, Task
+from fedjax_sim.data import tokens
 from fedjax_sim.data.columns import are_indicators
 from fedjax_sim.data.config import parse_names
 from fedjax_sim.data.federated import FederatedData
-from fedjax_sim.data.labels import positive_class, special_ids
+from fedjax_sim.data.labels import NO_ID, positive_class, special_ids
 from fedjax_sim.engine.backend.jax_settings import configure_jax
 from fedjax_sim.engine.checks import check_kinds
 from fedjax_sim.engine.columns import decode
@@ -21,6 +23,7 @@ from fedjax_sim.models.catalog import MODELS
 from fedjax_sim.models.objectives import OBJECTIVES, Labels, Objective
 from fedjax_sim.models.spec import ModelSpec
 from fedjax_sim.models.tasks import build_task, check_scores, with_loss_probed
+from fedjax_sim.runs import pretrained
 from fedjax_sim.runs.names import resolve
 
 # The settings of a run that `make_task` takes, and that change a model's arrays.
@@ -72,6 +75,9 @@ def make_task(
         more = _metrics(metrics, lambda: _objective(model.kind, data))
         return _revised(model, _sample(data), loss, more, summed_loss)
     kind = kind or _default_kind(data)
+    if name := hub_name(model):
+        model = pretrained.builder(name, data)
+        data = pretrained.with_all_tokens(data, model) if kind == "next_token" else data
     standard = objective = _objective(kind, data, standardize_targets=loss is None)
     more = _metrics(metrics, lambda: standard)
     # A kind's own way to report its loss does not hold for the user's loss.
@@ -83,6 +89,8 @@ def make_task(
         num_outputs=math.prod(objective.output_shape) // objective.positions,
         vocab_size=vocab_size(data),
         running_statistics=not evaluate_by_batch,
+        task=kind,
+        padding_id=_input_padding(data),
     )
     if isinstance(model, str):
         model = resolve("model", model, MODELS)
@@ -101,6 +109,14 @@ def vocab_size(data: FederatedData) -> int | None:
     if data.scaling or any(x.dtype.kind not in "iu" or x.min(initial=0) < 0 for x in stored):
         return None
     return max(data.num_classes or 0, *(int(x.max(initial=0)) + 1 for x in stored))
+
+
+def _input_padding(data: FederatedData) -> int | None:
+    """The id that fills up the sequences in `x`, or None where only the model can know it."""
+    fitted = data.preprocessing
+    if fitted.tokenizer is None:
+        return fitted.padding_id
+    return NO_ID if fitted.tokenizer in ("characters", "subword") else tokens.PADDING
 
 
 def _sample(data: FederatedData) -> Examples:

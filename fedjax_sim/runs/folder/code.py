@@ -18,6 +18,7 @@ import numpy as np
 
 import fedjax_sim
 from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.hub import hub_name
 from fedjax_sim.engine.simulation import Simulation
 from fedjax_sim.records.files import CODE
 from fedjax_sim.records.reader import read_json
@@ -42,7 +43,10 @@ _FUNCTIONS = (
 
 def describe_code(settings: Mapping[str, Any], simulation: Simulation) -> dict[str, Any] | None:
     """The content of code.json, or None for a run that has no code of the user's."""
-    if not any(holds_object(settings[name]) or ":" in str(settings[name]) for name in _FUNCTIONS):
+    given = [
+        settings[name] for name in _FUNCTIONS if name != "model" or not hub_name(settings[name])
+    ]
+    if not any(holds_object(value) or ":" in str(value) for value in given):
         return None
     device = simulation.engine.devices.mesh.devices.flat[0].device_kind
     processor = np.show_config(mode="dicts").get("SIMD Extensions")

@@ -1,0 +1,1 @@
+"""One Transformer, and the Hugging Face checkpoints and PEFT adapters that it reads."""
