@@ -2,6 +2,7 @@ import gc
 import importlib
 import os
 import sys
+from contextlib import nullcontext
 from importlib.metadata import version
 from pathlib import Path
 
@@ -109,6 +110,7 @@ def no_pages():
     train = importlib.import_module("fedjax_sim.runs.run")  # so that a failure names its cause
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(train, "write_report", lambda folder: None)
+        patch.setattr("fedjax_sim.cli.standby.report_process", lambda: nullcontext(lambda _: None))
         yield
 
 

@@ -1,8 +1,9 @@
 """`fedjax-sim train`."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 
-from fedjax_sim.cli import flags
+from fedjax_sim.cli import flags, standby
 from fedjax_sim.core.errors import DivergedError
 from fedjax_sim.core.training import Training
 from fedjax_sim.data.catalog import training_defaults
@@ -47,7 +48,10 @@ def run(arguments: Sequence[str]) -> None:
         else:
             if job.round:
                 console.show_notes([f"Resuming {job.folder} after round {job.round}."])
-            with console.progress(config.options.rounds, job.round) as advance:
+            with ExitStack() as held:
+                if config.options.report:
+                    job.delegate_report = held.enter_context(standby.report_process())
+                advance = held.enter_context(console.progress(config.options.rounds, job.round))
                 summary = job.execute(advance)
     except DivergedError as error:
         kept = f"The rounds before it are in {job.folder}."

@@ -51,6 +51,8 @@ class Run:
         folder: The run folder. Without the option `out`, it is chosen when the run is entered.
         status: "finished", "diverged" or "stopped" once the run has ended, else None. It is set
             from the start where the folder has the answer already.
+        delegate_report: Is given the finished folder, and may write its report. If it does not,
+            the run does.
     """
 
     def __init__(
@@ -60,6 +62,7 @@ class Run:
         check_metric_names(simulation.task.metrics)
         self.simulation, self.options, self._settings = simulation, options, settings
         self.status: str | None = None
+        self.delegate_report: Callable[[Path], object] = lambda folder: None
         self._progress, self._resumes = Progress(), False
         self._saver: Saver | None = None  # only the writer has one
         self._state: State | None = None
@@ -172,6 +175,7 @@ class Run:
             self.status = status
         if self.status == "finished" and self._owes_report:
             self._owes_report = False
+            self.delegate_report(self.folder)
             write_report(self.folder)
         return self._summary
 

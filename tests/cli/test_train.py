@@ -2,11 +2,14 @@ import json
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from fedjax_sim.cli.main import execute
+from fedjax_sim.cli.standby import report_process
+from fedjax_sim.report.report import Report
 
 SMALL = ["--num_clients=12", "--rounds=2"]
 
@@ -35,6 +38,16 @@ def test_a_log_gets_one_line_for_each_evaluation(tmp_path, capsys):
     assert execute(["train", *SMALL, "--rounds=4", "--eval_every=2", f"--out={tmp_path}"]) == 0
     lines = capsys.readouterr().err.splitlines()
     assert [line.split()[1] for line in lines if line.startswith("Round")] == ["2/4", "4/4"]
+
+
+@pytest.mark.slow
+def test_the_second_process_writes_the_page_that_this_one_would(tmp_path, monkeypatch):
+    monkeypatch.setattr("fedjax_sim.cli.standby.report_process", report_process)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    folder = tmp_path / "run"
+    assert execute(["train", *SMALL, f"--out={folder}"]) == 0
+    own = Report(folder).write(tmp_path / "own.html")
+    assert (folder / "report.html").read_bytes() == own.read_bytes()
 
 
 @pytest.mark.parametrize(
