@@ -19,7 +19,7 @@ from fedjax_sim.core.hparams import zero_to_one
 from fedjax_sim.core.schedules import Schedule
 from fedjax_sim.core.settings import check_count
 from fedjax_sim.core.task import Examples, Model, Params
-from fedjax_sim.core.training import Batches
+from fedjax_sim.core.training import BY_SGD, Batches
 from fedjax_sim.core.trees import Scalar, Tree
 
 _SHARPNESS = 10  # of the sigmoid that stands in for a prediction
@@ -160,6 +160,7 @@ def fcfl(
 
     return Algorithm(
         name="fcfl",
+        defaults=BY_SGD,
         hparams={} if eps is None or own is not None else {"eps": eps},  # type: ignore[dict-item]
         hparam_checks={"eps": zero_to_one},
         check_client=partial(_check_groups, disparity),

@@ -9,6 +9,7 @@ from fedjax_sim.core import numerics, trees
 from fedjax_sim.core.algorithm import Algorithm, Aside, Context, Uploads
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.task import Model, Params
+from fedjax_sim.core.training import BY_SGD
 
 PROXIMAL = "fedprox.mu"
 
@@ -43,7 +44,14 @@ def fednova() -> Algorithm:
         # Idle clients added zeros to both this mean and that of the deltas.
         return jnp.where(working > 0, numerics.divide(tau, working**2), 0)
 
-    part = Part(name="fednova", init_server=_check, delta=normalize, finish=finish, scale=tau_eff)
+    part = Part(
+        name="fednova",
+        defaults=BY_SGD,
+        init_server=_check,
+        delta=normalize,
+        finish=finish,
+        scale=tau_eff,
+    )
     return compose(part)
 
 

@@ -3,7 +3,7 @@
 from fedjax_sim.algos.compose.averaging import compose
 from fedjax_sim.algos.compose.part import Part
 from fedjax_sim.core.algorithm import Algorithm
-from fedjax_sim.core.training import Batches
+from fedjax_sim.core.training import BY_SGD, Batches
 
 
 def fedsgd() -> Algorithm:
@@ -18,4 +18,4 @@ def fedsgd() -> Algorithm:
     >>> fedsgd().passes[0].batches
     Batches(size=0, epochs=1, steps=None, fraction=None)
     """
-    return compose(Part(name="fedsgd", batches=Batches()))
+    return compose(Part(name="fedsgd", batches=Batches(), defaults=BY_SGD))

@@ -7,7 +7,7 @@ from fedjax_sim.algos.compose.part import Part
 from fedjax_sim.core.algorithm import Algorithm
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.settings import check_number
-from fedjax_sim.core.training import Batches
+from fedjax_sim.core.training import BY_SGD, Batches
 
 
 def minibatch_sgd(*, f: float = 0.1) -> Algorithm:
@@ -29,6 +29,7 @@ def minibatch_sgd(*, f: float = 0.1) -> Algorithm:
         raise UsageError("f must be one number for the whole run, above 0 and at most 1.")
     part = Part(
         name="minibatch_sgd",
+        defaults=BY_SGD,
         batches=Batches(fraction=f),
         # b_i is read off the batch: floor(f * n_i) in float32 can be off by one.
         begin=lambda local: jnp.ones((), int),

@@ -17,7 +17,7 @@ from fedjax_sim.core.plan import Plan
 from fedjax_sim.core.schedules import Schedule
 from fedjax_sim.core.settings import check_count, check_number
 from fedjax_sim.core.task import Examples, Model, Params, Task
-from fedjax_sim.core.training import Batches
+from fedjax_sim.core.training import BY_SGD, Batches
 from fedjax_sim.core.trees import Scalar
 
 _EIGENVALUE_FLOOR = 1e-7
@@ -101,6 +101,7 @@ def mocha(
 
     return Algorithm(
         name="mocha",
+        defaults=BY_SGD,
         hparams={"lambda": lambda_},
         hparam_checks={"lambda": positive},
         init_server=_init_server,

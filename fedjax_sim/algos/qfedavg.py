@@ -11,6 +11,7 @@ from fedjax_sim.core.hparams import non_negative
 from fedjax_sim.core.plan import by_size
 from fedjax_sim.core.schedules import Schedule
 from fedjax_sim.core.task import Params
+from fedjax_sim.core.training import BY_SGD
 
 
 def qfedavg(*, q: float | Schedule = 1.0) -> Algorithm:
@@ -44,6 +45,7 @@ def qfedavg(*, q: float | Schedule = 1.0) -> Algorithm:
 
     part = Part(
         name="qfedavg",
+        defaults=BY_SGD,
         hparams={"q": q},
         hparam_checks={"q": non_negative},
         forbids={"scale": "it derives the length of the server's step from the plain updates"},

@@ -9,6 +9,7 @@ from fedjax_sim.core.algorithm import Algorithm, Context, Uploads
 from fedjax_sim.core.batch import Batch
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.task import Model, Params
+from fedjax_sim.core.training import BY_SGD
 
 
 def scaffold(*, option: int = 2) -> Algorithm:
@@ -65,6 +66,7 @@ def scaffold(*, option: int = 2) -> Algorithm:
     equal = "its c is the plain mean of all c_i, which cancels drift only if clients count equally"
     part = Part(
         name="scaffold",
+        defaults=BY_SGD,
         forbids={"weight": equal, "sampler": equal},
         init_server=zeros,
         init_client=zeros,

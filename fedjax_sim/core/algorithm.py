@@ -62,7 +62,7 @@ class Population(NamedTuple):
 class Context:
     """The last argument of the server's hooks: the run's settings and this round's numbers."""
 
-    task: Task = field(metadata={"static": True})
+    task: Task  # its frozen weights are traced
     training: Training = field(metadata={"static": True})
     population: Population = field(metadata={"static": True})
     round: jax.Array  # counted from 0

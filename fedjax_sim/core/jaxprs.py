@@ -69,6 +69,14 @@ def edit(jaxpr: Any, change: Callable[[JaxprEqn], JaxprEqn]) -> Any:
     )
 
 
+def bind(equation: JaxprEqn, operands: Iterable[Any]) -> list[Any]:
+    """The results of an equation's operation on these operands."""
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return results if primitive.multiple_results else [results]
+
+
 def substitute(equation: JaxprEqn, function: Callable[..., Any]) -> JaxprEqn:
     """An equation that computes the same variables by `function`, which must hold no arrays."""
     (call,) = jax.make_jaxpr(jax.jit(function))(*abstract(equation.invars)).eqns

@@ -9,7 +9,7 @@ from typing import Any, get_args, get_origin
 
 import numpy as np
 
-from fedjax_sim.core.errors import UsageError, check_kind
+from fedjax_sim.core.errors import UsageError, check_choice, check_kind
 
 # The settings that change where and how fast a run goes, or what else it writes, and its results
 # by rounding at most.
@@ -71,3 +71,19 @@ def check_number(
         lower = " above 0" if positive else f" of at least {least:g}" if least > -math.inf else ""
         upper = f" and at most {most:g}" if most < math.inf else ""
         raise UsageError(f"{name} must be a finite number{lower}{upper}, not {value!r}.")
+
+
+def check_tuning(rank: Any, alpha: Any, targets: Any, frozen_dtype: Any) -> None:
+    """Refuses wrong values of `lora_rank`, `lora_alpha`, `lora_targets` and `frozen_dtype`."""
+    check_count("lora_rank", rank, least=1)
+    check_kind("lora_alpha", alpha, numbers.Real | None, "a number")
+    check_number("lora_alpha", alpha, positive=True)
+    if frozen_dtype is not None:
+        check_choice("frozen_dtype", frozen_dtype, ("float32", "bfloat16"))
+    if targets is not None:
+        names = targets if isinstance(targets, list | tuple) else [targets]
+        if not (names and all(isinstance(name, str) and name.strip(", ") for name in names)):
+            raise UsageError(f"lora_targets must be names of layers, not {targets!r}.")
+    for name, value in (("lora_alpha", alpha), ("lora_targets", targets)):
+        if value is not None and rank is None:
+            raise UsageError(f"{name} has no effect without lora_rank.")

@@ -19,6 +19,10 @@ class Model(NamedTuple):
     params: Params  # trained by gradients
     buffers: Params  # set by the forward pass: BatchNorm's running statistics
 
+    def updated(self, arrays: Params) -> "Model":
+        """This model, with the values in `arrays` for those of their names that it has."""
+        return Model(*({k: arrays.get(k, v) for k, v in own.items()} for own in self))
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -115,9 +119,32 @@ class Metric:
         return cls(statistic, value, higher_is_better)
 
 
+class Lora(NamedTuple):
+    """Low-rank adapters: a layer computes x W + scale * (x A) B, with W frozen.
+
+    The parameter "LAYER/lora_a" is A, [inputs, rank], and "LAYER/lora_b" is B, [rank, outputs].
+    """
+
+    rank: int
+    alpha: float
+    targets: tuple[str, ...]  # the endings of layers' names by which they were chosen
+    kernels: Mapping[str, str]  # for each adapted layer, the name of its W
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+
+LORA_A, LORA_B = "lora_a", "lora_b"  # as in Flax's own LoRA layers
+
+
+@jax.tree_util.register_pytree_node_class
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Task:
     """A model with its loss and metrics. `make_task` builds one from a Flax model or a function.
+
+    It is a pytree of its frozen weights. Give it to a jitted function as an argument, and they are
+    not compiled into that function.
 
     Attributes:
         kind: "multiclass", "binary", "multilabel", "regression" or "next_token".
@@ -132,6 +159,12 @@ class Task:
             training, "always" if in evaluation too, else "never".
         reads_padding: Padding would change the results of real examples in training, so a short
             batch must be run at its own size.
+        frozen: The weights that do not train, by name. No Model from `init` has them. `apply` uses
+            them, unless its Model has an array of the same name.
+        pretrained: The arrays that `init` gives as they were loaded, whatever the key.
+        lora: The adapters that `lora_rank` added.
+        defaults: Values for fields of `Training`, which apply where neither the user nor the
+            algorithm gives one.
     """
 
     kind: str
@@ -143,6 +176,36 @@ class Task:
     summed_loss: bool = False
     batch_statistics: str = "never"
     reads_padding: bool = False
+    frozen: Params = field(default_factory=dict, repr=False)
+    pretrained: Params = field(default_factory=dict, repr=False)
+    lora: Lora | None = None
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    # What `with_frozen` made this task from. JAX then sees one structure, whatever the values.
+    _origin: "Task | None" = field(default=None, init=False, repr=False)
+
+    def with_frozen(self, arrays: Params) -> "Task":
+        """This task with other values for frozen weights, or with more of its parameters frozen."""
+        if not arrays:
+            return self
+        origin, frozen = self._origin or self, self.frozen | arrays
+
+        def init(key: jax.Array) -> Model:
+            params, buffers = origin.init(key)
+            return Model({k: v for k, v in params.items() if k not in frozen}, buffers)
+
+        def apply(model: Model, examples: Examples, *, train: bool) -> Forward:
+            return origin.apply(Model(frozen | model.params, model.buffers), examples, train=train)
+
+        task = replace(self, init=init, apply=apply, frozen=frozen)
+        object.__setattr__(task, "_origin", origin)
+        return task
+
+    def tree_flatten(self) -> tuple[tuple[Params], "Task"]:
+        return (self.frozen,), self._origin or self
+
+    @classmethod
+    def tree_unflatten(cls, origin: "Task", children: tuple[Params]) -> "Task":
+        return origin.with_frozen(*children)
 
 
 def flatten(tree: Any) -> Params:

@@ -12,6 +12,8 @@ from fedjax_sim.core.settings import check_count, check_number, setting
 TRACED = ("client_lr", "server_lr", "client_momentum", "weight_decay", "clip_norm")
 MAX_EPOCHS, MAX_STEPS = 10**5, 10**7  # of one pass
 USUAL_RATE = 0.05  # of SGD on the clients, unless the data calls for another
+# The defaults of a method that is defined by plain gradient steps, whatever the task prefers.
+BY_SGD = {"client_optimizer": "sgd"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,8 +45,9 @@ class Batches:
 class Training:
     """Local training and the server's step. An option that is None is off.
 
-    A rate that is None is the algorithm's default, or else the optimizer's. That of SGD on the
-    clients follows from the data, so a Simulation sets it.
+    The clients' optimizer, if None, is the algorithm's default, or else the task's, or else SGD. A
+    rate that is None is likewise theirs, or else the optimizer's. That of SGD on the clients
+    follows from the data, so a Simulation sets it.
 
     A rate may be a function of the round, such as an optax schedule. An optimizer is the name of
     one in optax, or a function from the learning rate to an optax optimizer. `augment` may be a
@@ -57,7 +60,9 @@ class Training:
     batch_size: int = setting(10, "Examples in a batch; 0 is the client's whole set.")
     local_epochs: int | None = setting(None, "Passes over a client's data in a round (1).")
     local_steps: int | None = setting(None, "Batches in a round, instead of local_epochs.")
-    client_optimizer: str | Callable[..., Any] = setting("sgd", "An optax optimizer's name.")
+    client_optimizer: str | Callable[..., Any] | None = setting(
+        None, "An optax optimizer's name (sgd, or adam for LoRA and pretrained models)."
+    )
     client_momentum: float | None = setting(None, "SGD momentum, restarted in every round.")
     weight_decay: float | None = setting(None, "Adds this times the weights to each gradient.")
     clip_norm: float | None = setting(None, "Clips each batch's gradient to this global norm.")
@@ -96,21 +101,34 @@ class Training:
         check_choice("compute_dtype", self.compute_dtype, ("float32", "bfloat16"))
         for name in ("client_optimizer", "server_optimizer"):
             wanted = "a name, or a function of the rate, such as optax.adam itself"
-            check_kind(name, getattr(self, name), str | Callable, wanted)
+            check_kind(name, getattr(self, name) or "sgd", str | Callable, wanted)
         if self.local_epochs and self.local_steps:
             raise UsageError("Give local_epochs or local_steps, not both.")
-        if self.client_momentum and self.client_optimizer != "sgd":
+        if self.client_momentum and self.client_optimizer not in (None, "sgd"):
             raise UsageError("client_momentum goes only with the client optimizer 'sgd'.")
 
     @property
     def batches(self) -> Batches:
         return Batches(size=self.batch_size, epochs=self.local_epochs or 1, steps=self.local_steps)
 
-    def with_defaults(self, defaults: Mapping[str, Any]) -> "Training":
-        """These settings, with `defaults` and then the optimizers' rates for those not set."""
-        chosen = dict(defaults)
+    def with_defaults(
+        self, defaults: Mapping[str, Any], of_task: Mapping[str, Any] | None = None
+    ) -> "Training":
+        """These settings, with defaults for those not set.
+
+        An algorithm's `defaults` come first, then those `of_task`, and last the optimizers' rates.
+        """
+        chosen = {"client_optimizer": "sgd", **(of_task or {})}
+        preferred, rate = chosen["client_optimizer"], chosen.pop("client_lr", None)
+        if "client_lr" in defaults or "client_momentum" in defaults:
+            chosen["client_optimizer"] = "sgd"  # for which those are meant
+        chosen |= defaults
+        if self.client_momentum:
+            chosen["client_optimizer"] = "sgd"
         if self.client_lr is None:
-            chosen.setdefault("client_lr", rates_of(self.client_optimizer).client_lr)
+            rates = rates_of(self.client_optimizer or chosen["client_optimizer"])
+            suits = rate is not None and rates == rates_of(preferred)
+            chosen.setdefault("client_lr", rate if suits else rates.client_lr)
         if self.server_lr is None:
             chosen.setdefault("server_lr", rates_of(self.server_optimizer).server_lr)
         return replace(self, **{k: v for k, v in chosen.items() if getattr(self, k) is None})

@@ -77,7 +77,15 @@ def fitted_model(model: Model, task: Task) -> Model:
     """`model` in the types of the task's own, whose names and shapes it must have."""
     check_kind("model", model, Model, "a Model, as from sim.model(state)")
     own = jax.eval_shape(task.init, jax.random.key(0))
-    return Model(_fitted(model.params, own.params), _fitted(model.buffers, own.buffers))
+    for name, array in (model.params | model.buffers).items():
+        frozen = task.frozen.get(name)
+        if frozen is not None and not np.array_equal(jnp.asarray(array, frozen.dtype), frozen):
+            raise UsageError(
+                f"The initial model has other values for {name}, which this task holds frozen. "
+                "Make the task with those, by make_task(task, data, base=model)."
+            )
+    params, buffers = ({k: v for k, v in one.items() if k not in task.frozen} for one in model)
+    return Model(_fitted(params, own.params), _fitted(buffers, own.buffers))
 
 
 def _fitted(given: Params, own: Params) -> Params:

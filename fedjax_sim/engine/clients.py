@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec
 from fedjax_sim.core import trees
 from fedjax_sim.core.algorithm import Client, Context, Upload, Uploads
 from fedjax_sim.core.batch import Batch
-from fedjax_sim.core.task import Examples
+from fedjax_sim.core.task import Examples, Params
 from fedjax_sim.core.trees import Tree
 from fedjax_sim.engine import columns
 from fedjax_sim.engine.backend.devices import AXIS, Devices
@@ -40,6 +40,7 @@ class Shared(NamedTuple):
     server: Tree
     scalars: RoundScalars
     data: dict[str, columns.Columns]  # by split
+    frozen: Params  # outside the lanes' axis, so that a chunk shares each product with them
     order: Any
     room: Room
     limits: Limits | None  # with them, the phase can be differentiated in reverse mode
@@ -117,7 +118,7 @@ class ClientsPhase:
     def _device(
         self, shared: Shared, lanes: jax.Array, states: Rows, examples: Tree, ceiling: jax.Array
     ) -> Outcome:
-        width, context = self.chunk_size, self.program.context(shared.scalars)
+        width, context = self.chunk_size, self.program.context(shared.scalars, shared.frozen)
 
         # Traced once, although its shapes are needed before the loop that calls it.
         @partial(jax.jit, inline=True)
@@ -279,7 +280,7 @@ class ClientsPhase:
             scatter = _scatter if self.chunk_size == 1 else _scatter_from_lanes
             table = jax.tree.map(lambda a, values: scatter(a, rows, values), table, written)
         else:
-            new = step(carry, route.unpadded(Batch(self.program.task, size, total)), client)
+            new = step(carry, route.unpadded(Batch(client.task, size, total)), client)
         return new, table
 
     def _local_step(self, shared: Shared, route: Route) -> Callable[..., Tree]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from fedjax_sim.core import trees
 from fedjax_sim.core.algorithm import Context
-from fedjax_sim.core.task import Model
+from fedjax_sim.core.task import Model, Params
 from fedjax_sim.core.training import Training
 from fedjax_sim.core.trees import Tree
 from fedjax_sim.data.federated import Split
@@ -51,6 +51,7 @@ class Engine:
     Attributes:
         round: The round with its phases compiled one by one, as a step runs it.
         runner: Prepares plans for that round.
+        frozen: The task's frozen weights, on the devices.
     """
 
     def __init__(
@@ -69,7 +70,8 @@ class Engine:
         self.sizing = Sizing(trained, shapes, devices)
         self.sizing.check_fits(cohort)
         self.chunking = self.sizing.chunking(cohort, 1 if devices.debug else chunk_size)
-        self._data = DeviceData(program.splits, devices)
+        self._data = DeviceData(program.splits, program.task.frozen, devices)
+        self.frozen = self._data.frozen
         self.runner = self._make_runner(trained, self.chunking)
 
         self._server_phase = devices.accelerate(partial(server.server_phase, trained))
@@ -79,10 +81,11 @@ class Engine:
         self.round = Round(self.runner, update, trained.main)
 
         nestable = partial(devices.compile, nestable=True)
-        self.initialize = nestable(self._initialize, brief=True, out_shardings=devices.whole)
-        self.global_model = nestable(self._with_context(trained.algorithm.global_model))
-        self.diagnose = devices.compile(self._with_context(trained.algorithm.diagnose))
-        self.global_scorer = GlobalScorer(trained, devices, tiny=self.chunking.tiny)
+        initialize = nestable(self._initialize, brief=True, out_shardings=devices.whole)
+        self.initialize = partial(initialize, self.frozen, trained.task.pretrained)
+        self.global_model = self._with_context(nestable, trained.algorithm.global_model)
+        self.diagnose = self._with_context(devices.compile, trained.algorithm.diagnose)
+        self.global_scorer = GlobalScorer(trained, self.frozen, devices, tiny=self.chunking.tiny)
         self.client_scorer = cache(self._make_client_scorer)
         self.whole_round = cache(self._make_whole_round)
         self.compile_once = cache(devices.compile_across)
@@ -104,7 +107,8 @@ class Engine:
         """The costs that are the same in every round."""
         costs, program = self.shapes.costs, self.program
         memory = costs.step_memory(program.routes[program.main].microbatch)
-        return {
+        once = {"client_bytes_frozen": trees.nbytes(self.frozen)} if self.frozen else {}
+        return once | {
             "client_bytes_down": costs.bytes_down,
             "client_bytes_up": costs.bytes_up,
             "step_memory_traffic_bytes": memory.traffic,
@@ -128,11 +132,20 @@ class Engine:
         runner = self._make_runner(self.program, chunking)
         return runner, Round(runner.phase, self._server_phase, self.program.main)
 
-    def _initialize(self, scalars: RoundScalars, model: Model | None) -> server.Initial:
-        return server.initialize(self.program, self.program.context(scalars), model)
+    def _initialize(
+        self, frozen: Params, pretrained: Params, scalars: RoundScalars, model: Model | None
+    ) -> server.Initial:
+        context = self.program.context(scalars, frozen)
+        model = model or server.draw_model(context).updated(pretrained)  # which are no constants
+        return server.initialize(self.program, context, model)
 
-    def _with_context(self, hook: Callable[[Tree, Context], Tree]) -> Callable[..., Tree]:
-        return lambda state, scalars: hook(state, self.program.context(scalars))
+    def _with_context(
+        self, compile: Callable[..., Any], hook: Callable[[Tree, Context], Tree]
+    ) -> Callable[[Tree, RoundScalars], Tree]:
+        def run(frozen: Params, state: Tree, scalars: RoundScalars) -> Tree:
+            return hook(state, self.program.context(scalars, frozen))
+
+        return partial(compile(run), self.frozen)
 
     def _count_flops(self) -> None:
         """Lowers the client's hooks for their FLOPs, which counts as compiling."""

@@ -28,7 +28,7 @@ class DebugPhase:
     def __call__(
         self, shared: Shared, lanes: np.ndarray, states: Rows, examples: Rows | None, ceiling: None
     ) -> Outcome:
-        program, context = self.program, self.program.context(shared.scalars)
+        program, context = self.program, self.program.context(shared.scalars, shared.frozen)
         by_slot = states.gather()
         table = None if examples is None else jax.tree.map(np.array, examples.gather())
         total = None
@@ -83,7 +83,7 @@ class DebugPhase:
 
         if not route.pass_.per_example:
             parts = [microbatch(part) for part in range(-(-len(own) // route.microbatch))]
-            return route.pass_.step(carry, Batch.of(self.program.task, parts), client)
+            return route.pass_.step(carry, Batch.of(client.task, parts), client)
         state = jax.tree.map(lambda rows: jnp.asarray(rows[batches.state + own]), table)
         carry, written = route.pass_.step(carry, microbatch(0, state=state), client)
         for rows, values in zip(jax.tree.leaves(table), jax.tree.leaves(written), strict=True):

@@ -56,7 +56,7 @@ class FusedRounds:
     ) -> tuple[list[State], Figures, jax.Array]:
         """
         Args:
-            fixed: The data.
+            fixed: The data and the frozen weights.
             states: Each trial's, with only the rows of its stores that these rounds use.
             scalars: [room for rounds, trials, ...].
             cohorts: Of each series, [room for rounds, ...].
@@ -116,7 +116,7 @@ class FusedRounds:
             round.clients_phase, fixed, read(state, inputs.cohort), inputs, ceiling
         )
         # XLA then fuses nothing across the phases, and they round as those of a step do.
-        proposal = round.conclude(state.server, lax.optimization_barrier(outcome), inputs)
+        proposal = round.conclude(fixed, state.server, lax.optimization_barrier(outcome), inputs)
         _, metrics, diverged = proposal.update
         found = Figures(proposal.measured, metrics, diverged)
         return commit(state, inputs.cohort, proposal), found

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from fedjax_sim.core.algorithm import Algorithm
+from fedjax_sim.core.task import Params
 from fedjax_sim.engine.columns import Columns
 from fedjax_sim.engine.plan.layout import ExampleRows, Lane, Layout
 from fedjax_sim.engine.scalars import RoundScalars
@@ -16,6 +17,7 @@ class Fixed(NamedTuple):
     """The arrays that all rounds share. As an argument, they are not compiled into the program."""
 
     data: dict[str, Columns]  # the splits that are whole on the device
+    frozen: Params  # the task's frozen weights
 
 
 @jax.tree_util.register_static

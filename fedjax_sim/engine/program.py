@@ -12,7 +12,7 @@ import numpy as np
 from fedjax_sim.core import keys
 from fedjax_sim.core.algorithm import TRAIN, Algorithm, Client, Context, Pass, Population
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.core.task import Examples, Task
+from fedjax_sim.core.task import Examples, Params, Task
 from fedjax_sim.core.training import TRACED, Batches, Training
 from fedjax_sim.data.federated import Scaling, Split
 from fedjax_sim.engine import columns
@@ -77,14 +77,18 @@ class Program:
         """The names of the numbers in `RoundScalars.hparams`."""
         return tuple(hparams_at(self.algorithm, self.training, 0))
 
-    def context(self, scalars: RoundScalars) -> Context:
-        """What the server's hooks know in the round that has these scalars."""
+    def context(self, scalars: RoundScalars, frozen: Params) -> Context:
+        """What the server's hooks know in the round that has these scalars.
+
+        `frozen` is the task's frozen weights, as the compiled function has them among its
+        arguments. It may be empty only where the context's task is not applied.
+        """
         seed, round, *noise_seed = jnp.asarray(scalars.counters)
         key = keys.derive(jax.random.key(seed), "round", round)
         stored = self.splits["train"].fields
         blank = {name: np.zeros((1, *one.shape[1:]), one.dtype) for name, one in stored.items()}
         return Context(
-            task=self.task,
+            task=self.task.with_frozen(frozen),
             training=self.training,
             population=self.population,
             round=round,

@@ -83,9 +83,9 @@ class Round:
     ) -> Proposal:
         """Both phases. `ceiling` is the maximum of the lane tables of trials under one `vmap`."""
         outcome = run_clients(self.clients_phase, fixed, carried, inputs, ceiling)
-        return self.conclude(carried.server, outcome, inputs)
+        return self.conclude(fixed, carried.server, outcome, inputs)
 
-    def conclude(self, server: Tree, outcome: Outcome, inputs: Inputs) -> Proposal:
+    def conclude(self, fixed: Fixed, server: Tree, outcome: Outcome, inputs: Inputs) -> Proposal:
         """The server's phase, on what the clients' phase gave."""
         cohort = inputs.cohort
 
@@ -96,7 +96,9 @@ class Round:
             if cohort.arrivals is not None:
                 uploads = outcome.slots._replace(state=None)
                 arrivals = Arrivals(uploads, *cohort.arrivals[:, :messages])
-            return self.server_phase(server, outcome.uploads, arrivals, inputs.scalars)
+            return self.server_phase(
+                server, outcome.uploads, arrivals, inputs.scalars, fixed.frozen
+            )
 
         cases = [partial(update, messages) for messages in cohort.cases]
         updated = cases[0]() if len(cases) == 1 else _switch(cohort.case, cases)
@@ -135,7 +137,8 @@ def run_clients(
     """The clients' phase alone."""
     cohort = inputs.cohort
     data = fixed.data | cohort.streamed
-    shared = Shared(carried.server, inputs.scalars, data, cohort.order, cohort.room, cohort.limits)
+    layout = (cohort.order, cohort.room, cohort.limits)
+    shared = Shared(carried.server, inputs.scalars, data, fixed.frozen, *layout)
     return phase(shared, cohort.lanes, carried.clients, carried.examples, ceiling)
 
 

@@ -68,8 +68,9 @@ class Runner:
         self._join = devices.compile(_join, brief=True, donate_argnums=0)
 
     def fixed(self) -> Fixed:
-        """The splits that are whole on the device."""
-        return Fixed({split: self._data.whole(split) for split in self._resident})
+        """The splits that are whole on the device, and the frozen weights."""
+        data = self._data
+        return Fixed({split: data.whole(split) for split in self._resident}, data.frozen)
 
     def prepare(
         self, plan: Plan, seed: int, round: int, capacity: Capacity | None = None

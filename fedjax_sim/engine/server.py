@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from fedjax_sim.core import keys
 from fedjax_sim.core.algorithm import Context, Each, Upload, Uploads
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.core.task import Model, flatten
+from fedjax_sim.core.task import Model, Params, flatten
 from fedjax_sim.core.trees import Tree
 from fedjax_sim.engine.program import Program
 from fedjax_sim.engine.scalars import RoundScalars
@@ -39,11 +39,16 @@ class Update(NamedTuple):
     diverged: Any  # bool: the new state, or a delivered client's loss, is not finite
 
 
+def draw_model(context: Context) -> Model:
+    """The initial model that the seed draws."""
+    return context.task.init(keys.derive(context.key, "model"))
+
+
 def initialize(program: Program, context: Context, model: Model | None = None) -> Initial:
     """The algorithm's initial states, from `model` or else from the one that the seed draws."""
     algorithm = program.algorithm
     if model is None:
-        model = program.task.init(keys.derive(context.key, "model"))
+        model = draw_model(context)
     return _settled(
         Initial(
             algorithm.init_server(model, context),
@@ -59,9 +64,10 @@ def server_phase(
     uploads: Uploads,
     arrivals: Arrivals | None,
     scalars: RoundScalars,
+    frozen: Params,
 ) -> Update:
     """Applies a round's uploads. It compiles once for each length of `arrivals`."""
-    new, metrics = update(program, server, uploads, arrivals, program.context(scalars))
+    new, metrics = update(program, server, uploads, arrivals, program.context(scalars, frozen))
     # The sum of the delivered clients' losses is finite only if each of them is.
     loss = None if program.algorithm.contains_divergence else uploads.metrics.get("train_loss")
     return Update(new, metrics, ~_is_finite((new, loss)))

@@ -14,7 +14,7 @@ from fedjax_sim.accounting.costs import ClientCosts
 from fedjax_sim.accounting.flops import count_flops
 from fedjax_sim.core import trees
 from fedjax_sim.core.algorithm import Client, Context, Upload, Uploads
-from fedjax_sim.core.task import Model
+from fedjax_sim.core.task import Model, Params, Task
 from fedjax_sim.core.trees import Tree
 from fedjax_sim.engine import server
 from fedjax_sim.engine.clients import contribution, receive
@@ -47,7 +47,7 @@ class Shapes:
     def __init__(self, program: Program) -> None:
         self._program, algorithm = program, program.algorithm
         self._scalars = RoundScalars.of(0, 0, dict.fromkeys(program.traced, 1.0))
-        self._context = jax.eval_shape(program.context, self._scalars)
+        self._context = jax.eval_shape(program.context, self._scalars, program.task.frozen)
         found = jax.eval_shape(self._one_client, self._context)
         self.initial, self.upload, self.uploads = found.initial, found.upload, found.uploads
         client = jax.eval_shape(_any_client, self._context)
@@ -85,13 +85,13 @@ class Shapes:
         def accumulate(message: Tree, total: Tree, weight: jax.Array, client: Client) -> Tree:
             return trees.add(total, trees.scale(weight, program.algorithm.receive(message, client)))
 
-        def apply(state: Tree, uploads: Uploads, upload: Upload) -> Tree:
-            context = program.context(self._scalars)
+        def apply(state: Tree, uploads: Uploads, upload: Upload, frozen: Params) -> Tree:
+            context = program.context(self._scalars, frozen)
             return self.update(delivered, state, uploads, upload, context)[0]
 
         total = self.uploads
         each = count_flops(accumulate, self.costs.message, total.sum, total.weight, client)
-        return delivered * each + count_flops(apply, *self._received)
+        return delivered * each + count_flops(apply, *self._received, client.task.frozen)
 
     def digest(self, cohort: int) -> str:
         """A hash of what the hooks compile to, equal for programs that differ only in arguments.
@@ -103,10 +103,17 @@ class Shapes:
 
     def task_digests(self) -> dict[str, str]:
         """Such a hash for each part of the task, under the name that a message gives it."""
-        task, sample = self._program.task, self._context.sample
-        modes = [(partial(task.apply, train=train), self._model, sample) for train in (False, True)]
-        outputs = jax.eval_shape(*modes[0]).outputs
-        found = {"the model": _digest(modes), INITIAL_WEIGHTS: _digest([(task.init, sample.key)])}
+        task, sample = self._context.task, self._context.sample
+
+        def forward(train: bool, task: Task, *args: Any) -> Tree:
+            return task.apply(*args, train=train)
+
+        def init(pretrained: Params, key: jax.Array) -> Model:
+            return task.init(key).updated(pretrained)
+
+        modes = [(partial(forward, train), task, self._model, sample) for train in (False, True)]
+        outputs, start = jax.eval_shape(*modes[0]).outputs, (init, task.pretrained, sample.key)
+        found = {"the model": _digest(modes), INITIAL_WEIGHTS: _digest([start])}
         found["the loss"] = _digest([(task.loss, outputs, sample)])
         for name, metric in task.metrics.items():
             found[f"the metric {name!r}"] = _digest([(metric.statistic, outputs, sample)])

@@ -50,7 +50,7 @@ class Simulation:
         data: The clients' examples.
         algorithm: The federated method.
         training: Local training and the server's step. What it leaves at None comes from the
-            algorithm's `defaults`, then from the optimizers, and SGD's `client_lr` from the data.
+            algorithm's `defaults`, the task's, the optimizers, and SGD's `client_lr` from the data.
         clients_per_round: The size of a cohort. By default 10, or everyone if there are fewer or
             the algorithm needs them all.
         seed: Draws the initial model, the cohorts and the batches.
@@ -200,7 +200,7 @@ class Simulation:
         return self.stepper.step(state, plan)
 
     def fixed(self) -> Fixed:
-        """The first argument of `round`: the data, on the devices."""
+        """The first argument of `round`: the data and the frozen weights, on the devices."""
         checks.check_traceable(self.engine)
         return self.engine.runner.fixed()
 
@@ -264,7 +264,7 @@ class Simulation:
         chosen = by_client.scored_clients(source, clients, split)
         if finetune or self.algorithm.client_model or self.task.batch_statistics == "always":
             check_state(state)
-            finetune = finetune and self._with_rates(finetune)
+            finetune = finetune and self._with_rates(finetune, {})
             scorer = self.engine.client_scorer(split, finetune and by_client.form_of(finetune))
             found = scorer(state, self.stepper.scalars(state.round, finetune), chosen)
         else:
@@ -314,8 +314,8 @@ class Simulation:
             return self.engine.global_model(state.server, scalars)
         own = self.client_state(state, client)
         counts = np.array([client, self.data.splits["train"].sizes[client], 0], np.int32)
-        context = replace(self.engine.program.context(scalars).client(*counts), state=own)
-        return self.algorithm.client_model(state.server, context)
+        context = self.engine.program.context(scalars, self.engine.frozen).client(*counts)
+        return self.algorithm.client_model(state.server, replace(context, state=own))
 
     def client_state(self, state: State, client: int) -> Tree:
         """The algorithm's state on the client with this index."""
@@ -361,7 +361,7 @@ class Simulation:
         checks.check_kinds(algorithm=algorithm, training=training)
         check_count("seed", seed)
         self.algorithm, self.training, self.seed = algorithm, training, seed
-        self.training_in_force = self._with_rates(training.with_defaults(algorithm.defaults))
+        self.training_in_force = self._with_rates(training, algorithm.defaults)
         check_count("dp_seed", dp_seed, most=2**63 - 1)
         if dp_seed is not None and not algorithm.guarantee:
             raise UsageError(f"dp_seed has no effect on {algorithm.name}, which is not private.")
@@ -370,8 +370,8 @@ class Simulation:
         known = seed if dp_seed is None else dp_seed
         self._privacy_seed = keys.new_secret() if is_secret else known
 
-    def _with_rates(self, training: Training) -> Training:
-        filled = training.with_defaults({})
+    def _with_rates(self, training: Training, defaults: Mapping[str, Any]) -> Training:
+        filled = training.with_defaults(defaults, self.task.defaults)
         return replace(filled, client_lr=filled.client_lr or self._sgd_rate(filled.batch_size))
 
     def _planner(self, program: Program, shapes: Shapes) -> Planner:

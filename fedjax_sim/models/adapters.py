@@ -1,7 +1,7 @@
 """Turns a Flax NNX module, a Linen module or a plain function into pure functions of arrays."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -27,6 +27,8 @@ class Network(NamedTuple):
     # (model, x, key, train) -> (what the model returns, its buffers afterwards)
     apply: Callable[[Model, jax.Array, jax.Array, bool], tuple[Any, Params]]
     types: Model  # the dtype of each array, as the model declares it
+    # Of an NNX module, the path and the Variable of each parameter, as a filter takes them.
+    variables: Mapping[str, tuple[Any, Any]] = {}
 
 
 class Function(NamedTuple):
@@ -74,6 +76,8 @@ def from_nnx(
         graphs[train], *states = nnx.split(clone, nnx.Param, is_buffer, ...)
     params, buffers, constants = states
     own = Model(_named(params), _named(buffers))
+    params = jax.tree.map(_shape_of, params)  # so that `apply` keeps no weights alive
+    variables = {_name(path): (path, leaf) for path, leaf in nnx.to_flat_state(params)}
 
     def init(key: jax.Array) -> Model:
         if rebuild is None:
@@ -97,7 +101,7 @@ def from_nnx(
         outputs = _call(live, x, key, train)
         return outputs, _named(nnx.state(live, is_buffer))
 
-    return Network(init, apply, _types(own))
+    return Network(init, apply, _types(own), variables)
 
 
 def _call(module: Any, x: jax.Array, key: jax.Array, train: bool) -> Any:
@@ -185,6 +189,10 @@ def from_linen(module: linen.Module, x: jax.Array, track: bool) -> Network:
         return outputs, named(changed, buffers)
 
     return Network(init, apply, _types(Model(named(first, params), named(first, buffers))))
+
+
+def _shape_of(array: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(jnp.shape(array), jnp.result_type(array))
 
 
 def _types(model: Model) -> Model:

@@ -75,10 +75,11 @@ def without_zeros(model: Model) -> Model:
     """`model` with noise in parameters that start at zero, since they would hide their inputs."""
     rng = np.random.default_rng(0)
 
-    def filled(array: np.ndarray) -> np.ndarray:
-        return array if array.any() else rng.normal(0, 0.1, array.shape).astype(array.dtype)
+    def filled(array: jax.Array) -> Any:
+        is_zero = not np.asarray(array).any()
+        return rng.normal(0, 0.1, array.shape).astype(array.dtype) if is_zero else array
 
-    return model._replace(params=jax.tree.map(lambda a: filled(np.asarray(a)), model.params))
+    return model._replace(params=jax.tree.map(filled, model.params))
 
 
 def _random_fields(

@@ -14,9 +14,10 @@ import jax.numpy as jnp
 from flax import linen, nnx
 
 from fedjax_sim.core.errors import UsageError, check_kind
-from fedjax_sim.core.task import Examples, Forward, Metric, Model, Task
-from fedjax_sim.models import adapters, coupling, wrappers
+from fedjax_sim.core.task import Examples, Forward, Metric, Model, Params, Task
+from fedjax_sim.models import adapters, coupling, freezing, wrappers
 from fedjax_sim.models.catalog import MODELS
+from fedjax_sim.models.lora import LORA_DEFAULTS
 from fedjax_sim.models.masking import padding
 from fedjax_sim.models.objectives import Objective
 from fedjax_sim.models.spec import ModelSpec
@@ -39,6 +40,7 @@ def build_task(
     summed_loss: bool | None,
     master_weights: bool,
     track_variables: bool,
+    tuning: freezing.Tuning,
 ) -> Task:
     """A Task from a model or its builder.
 
@@ -51,6 +53,7 @@ def build_task(
         summed_loss: Whether gradients are of a batch's summed loss. None leaves it to the model.
         master_weights: Whether arrays are kept in the default float type, whatever the model's.
         track_variables: Whether every Flax variable that training changes is a buffer.
+        tuning: Which of the model's weights train, and its adapters.
     """
     x = sample.x
     outputs = jax.ShapeDtypeStruct((len(x), *objective.output_shape), jnp.result_type(float))
@@ -65,9 +68,12 @@ def build_task(
             model = _without_weights(rebuild) if is_reference else rebuild(nnx.Rngs(0))
         except TypeError as error:
             raise UsageError(f"A model's builder takes (spec, rngs), and fails: {error}") from error
+    is_pretrained = freezing.is_pretrained(model)
     if isinstance(model, nnx.Module):
         with _model_errors_as_usage_errors(x):
-            network = adapters.from_nnx(model, rebuild, x, track_variables)
+            network = adapters.from_nnx(
+                model, None if is_pretrained else rebuild, x, track_variables
+            )
     elif isinstance(model, linen.Module):
         with _model_errors_as_usage_errors(x):
             network = adapters.from_linen(model, x, track_variables)
@@ -78,10 +84,12 @@ def build_task(
             "A model is an NNX module, a Linen module, a Function, or a builder (spec, rngs) that "
             f"returns one. This is a {type(model).__name__}."
         )
-    if master_weights:
-        network = wrappers.with_master_weights(network)
     if is_reference:  # whose code cannot change, so that one trace serves every use
         network = network._replace(init=jax.jit(network.init, inline=True))
+    with _model_errors_as_usage_errors(x):
+        network, frozen, pretrained, lora = freezing.tuned(network, model, tuning, x)
+    if master_weights:
+        network = wrappers.with_master_weights(network)
     running = spec.running_statistics
     returned, in_training = _trace_shapes(network, x, train=True, running=False)
     _, in_evaluation = _trace_shapes(network, x, train=False, running=running)
@@ -92,9 +100,10 @@ def build_task(
             f"task needs {(len(x), *objective.output_shape)}."
         )
     reads_padding = False
-    if type(model) not in MODELS.values():  # whose layers are known, so they start without a test
+    # The layers of these models are known, so they start without a test.
+    if not (is_pretrained or type(model) in MODELS.values()):
         with _model_errors_as_usage_errors(x):
-            training, evaluation = _coupling(network, spec, sample)
+            training, evaluation = _coupling(network, frozen, spec, sample)
         in_training, reads_padding = in_training or training.rows, training.padding
         if running:
             in_evaluation = False
@@ -103,11 +112,15 @@ def build_task(
                 network = wrappers.row_by_row(network)
 
     def apply(model: Model, examples: Examples, *, train: bool) -> Forward:
+        # A method that changes frozen weights has their new values among its model's buffers.
+        changed = {name: array for name, array in model.buffers.items() if name in frozen}
+        own = {name: array for name, array in model.buffers.items() if name not in frozen}
+        whole = Model(model.params | changed, own)
         with padding(examples.mask, running=running and not train):
-            returned, buffers = network.apply(model, examples.x, examples.key, train)
+            returned, buffers = network.apply(whole, examples.x, examples.key, train)
         extras = _by_name(returned)
         outputs = extras.pop("outputs").reshape(len(examples.x), *objective.output_shape)
-        return Forward(objective.finish(outputs), buffers, extras)
+        return Forward(objective.finish(outputs), buffers | changed, extras)
 
     return Task(
         kind=kind,
@@ -120,6 +133,10 @@ def build_task(
         summed_loss=getattr(model, "summed_loss", False) if summed_loss is None else summed_loss,
         batch_statistics="always" if in_evaluation else "train" if in_training else "never",
         reads_padding=reads_padding,
+        frozen=frozen,
+        pretrained=pretrained,
+        lora=lora,
+        defaults=LORA_DEFAULTS if lora else getattr(model, "training_defaults", {}),
     )
 
 
@@ -137,7 +154,7 @@ def with_loss_probed(task: Task, sample: Examples) -> Task:
 
 
 def _coupling(
-    network: adapters.Network, spec: ModelSpec, sample: Examples
+    network: adapters.Network, frozen: Params, spec: ModelSpec, sample: Examples
 ) -> list[coupling.Coupling]:
     """How the model couples the rows of a batch, in training and in evaluation."""
 
@@ -150,7 +167,8 @@ def _coupling(
         whole = buffers, [leaf for leaf in leaves if not jnp.ndim(leaf)]
         return rows, whole if train else None
 
-    model = coupling.without_zeros(network.init(sample.key))
+    params, buffers = network.init(sample.key)
+    model = coupling.without_zeros(Model(frozen | params, buffers))
     probe = partial(coupling.probe, argument=model, sample=sample, vocab_size=spec.vocab_size)
     return [probe(partial(forward, train)) for train in (True, False)]
 
@@ -238,6 +256,8 @@ def _trace_shapes(
 def _model_errors_as_usage_errors(x: jax.Array) -> Iterator[None]:
     try:
         yield
+    except UsageError:
+        raise
     except (TypeError, ValueError) as error:
         raise UsageError(
             f"The model fails on a batch of shape {x.shape} and type {x.dtype}: {error}"

@@ -29,7 +29,8 @@ def with_master_weights(network: Network) -> Network:
         return jax.tree.map(_as_float, network.init(key))
 
     def apply(model: Model, x: jax.Array, key: jax.Array, train: bool) -> tuple[Any, Params]:
-        params = {k: jnp.asarray(v, types.params[k]) for k, v in model.params.items()}
+        # A frozen weight has no type here, and stays as it is.
+        params = {k: jnp.asarray(v, types.params.get(k)) for k, v in model.params.items()}
         buffers = {
             k: v if _is_real(types.buffers[k]) else jnp.round(v).astype(types.buffers[k])
             for k, v in model.buffers.items()

@@ -34,6 +34,8 @@ def migrated(config: Mapping[str, Any], preprocessing: Mapping[str, Any]) -> dic
     defaults["precision"] = "float32"
     config = {**config, "resolved": {**config.get("resolved", {}), "precision": "float32"}}
     defaults |= {"evaluate_by_batch": True, "master_weights": False, "track_variables": False}
+    if settings.get("model") != "<Task>" and {":", "<"} & set(str(settings.get("model"))):
+        defaults["trainable"] = "."  # a user's model may have LoRA layers, and all of it trained
     settings |= {name: value for name, value in defaults.items() if settings.get(name) is None}
     if config.get("resolved", {}).get("guarantee"):
         defaults["dp_seed"] = settings["seed"]

@@ -165,7 +165,9 @@ class _Trial:
         initial = jax.eval_shape(simulation.task.init, jax.random.key(0))
         client = None if simulation.shared_arrays == "all" else 0
         what = f"{self._name}'s {'global' if client is None else 'client'} model"
-        check_same_shapes(what, initial, simulation.model(self._last, client))
+        model, frozen = simulation.model(self._last, client), simulation.task.frozen
+        own = {name: array for name, array in model.buffers.items() if name not in frozen}
+        check_same_shapes(what, initial, model._replace(buffers=own))
         simulation.diagnose(self._last)
         if simulation.algorithm.client_model:
             simulation.evaluate(self._last, "train")

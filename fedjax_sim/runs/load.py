@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -29,6 +30,7 @@ from fedjax_sim.runs.folder import resuming
 from fedjax_sim.runs.folder.checkpoints import Checkpoints
 from fedjax_sim.runs.folder.code import check_code, describe_code
 from fedjax_sim.runs.folder.description import constants_of, describe
+from fedjax_sim.runs.frozen import frozen_fingerprint, frozen_weights_in
 from fedjax_sim.runs.model_files import read_model
 from fedjax_sim.runs.new_scores import new_examples, score_model
 from fedjax_sim.runs.predicting import Predictor, stand_in
@@ -39,6 +41,7 @@ from fedjax_sim.runs.settings.processes import Hosts
 from fedjax_sim.runs.tasks import MODEL_SETTINGS, make_task, vocab_size
 
 _NAME_CODE = {one.name for one in all_settings() if one.metadata["imports"]}
+_SAME_BASE = "Give the run's own model to load_run as model=."
 _ALSO_SETTINGS = ("decimal", "encoding", *labels.SETTINGS)  # among the fields of Preprocessing
 
 
@@ -116,6 +119,7 @@ class LoadedRun(RunFolder):
             simulation.reseed_privacy(self.defaults["dp_seed"])
         resuming.check_data(self, simulation.data.fingerprint, "Give that data to load_run.")
         advice = "Give the run's own objects and files to load_run."
+        resuming.check_frozen(self, frozen_fingerprint(simulation.task), _SAME_BASE)
         resuming.check_constants(self, constants_of(simulation), advice)
         if self._from_simulation:
             settings = self._config.settings()
@@ -210,8 +214,10 @@ class LoadedRun(RunFolder):
         examples = self.config["examples"]
         if needed and (known := examples["vocab_size"]) and needed > known:
             wider = stand_in(examples | {"vocab_size": needed}, self.preprocessing)
-            tasks = (task, make_task(self._setting("model"), wider, task.kind))
-            if len({trees.size(jax.eval_shape(one.init, jax.random.key(0))) for one in tasks}) > 1:
+            given = {name: self._setting(name) for name in MODEL_SETTINGS}
+            tasks = (task, make_task(self._setting("model"), wider, task.kind, **given))
+            arrays = ((one.frozen, jax.eval_shape(one.init, jax.random.key(0))) for one in tasks)
+            if len(set(map(trees.size, arrays))) > 1:
                 raise UsageError(
                     f"The data has the token id {needed - 1}, and the model's end at {known - 1}."
                 )
@@ -260,13 +266,21 @@ class LoadedRun(RunFolder):
     def _task(self, *scores: str) -> Task:
         """The run's task without its data. `scores` names its settings "loss" and "metrics"."""
         given = {name: self._setting(name) for name in (*scores, *MODEL_SETTINGS)}
-        return make_task(
-            self._setting("model"), self._reference, self.config["resolved"]["task"], **given
-        )
+        kind = self.config["resolved"]["task"]
+        task = make_task(self._setting("model"), self._reference, kind, **given)
+        task = make_task(task, self._reference, base=frozen_weights_in(self._initial_params, task))
+        resuming.check_frozen(self, frozen_fingerprint(task), _SAME_BASE)
+        return task
+
+    @property
+    def _initial_params(self) -> Path | None:
+        """The folder's copy of `init_from`, which is all that a loaded run needs of that."""
+        has_copy = self.config["resolved"].get("init_from")
+        return self.folder / files.INITIAL_PARAMS if has_copy else None
 
     @cached_property
     def _config(self) -> RunConfig:
-        # A notebook is one process, and checkpoints need only the folder's copy of `init_from`.
+        # A notebook is one process.
         left_out = {"init_from", "data", *(one.name for one in declared(Hosts))}
         if "training" in self._given:
             left_out.update(one.name for one in declared(Training))
@@ -276,6 +290,7 @@ class LoadedRun(RunFolder):
             "chunk_size": resolved["chunk_size"],
             "precision": self.precision,
             "debug": False,
+            "init_from": self._initial_params,
         }
         if not isinstance(settings["model"], Task):
             settings["task"] = resolved["task"]

@@ -1,6 +1,7 @@
 """Models as .npz files of named arrays, such as a run's params.npz."""
 
 import hashlib
+from collections.abc import Container, Mapping
 from pathlib import Path
 
 import jax
@@ -16,17 +17,41 @@ def arrays_of(model: Model) -> dict[str, np.ndarray]:
     return jax.device_get(model.params | model.buffers)
 
 
-def read_model(path: Path, task: Task, *, exact: bool = True, whole: bool = True) -> Model:
-    """The model in a file: if `whole` with all the task's arrays, and if `exact` no others."""
+def read_arrays(path: Path, names: Container[str] | None = None) -> dict[str, np.ndarray]:
+    """The arrays in an .npz file: all, or those that have these names."""
     try:
         with path.open("rb") as stream:
             archive = np.lib.npyio.NpzFile(stream, allow_pickle=False)
-            saved = {name: np.asarray(values) for name, values in archive.items()}
+            saved = {k: np.asarray(archive[k]) for k in archive if names is None or k in names}
     except Exception as error:  # damage to a header gives errors of many kinds
         raise UsageError(f"Cannot read {path} as an .npz file: {error}.") from error
     if path.name in (files.PARAMS, files.INITIAL_PARAMS):
         integrity.warn_if_changed(path)  # the archive's own checksums cover only its arrays
+    return saved
+
+
+def read_model(path: Path, task: Task, *, exact: bool = True, whole: bool = True) -> Model:
+    """The model in a file: if `whole` with all the task's arrays, and if `exact` no others.
+
+    The file's values for frozen weights, if it has any, are among the model's buffers.
+    """
+    return model_of(read_arrays(path), path, task, exact=exact, whole=whole)
+
+
+def model_of(
+    saved: Mapping[str, np.ndarray],
+    path: Path,
+    task: Task,
+    *,
+    exact: bool = True,
+    whole: bool = True,
+) -> Model:
+    """As `read_model`, of arrays that have been read from `path`."""
     template = jax.eval_shape(task.init, jax.random.key(0))
+    for name in sorted(task.frozen.keys() & saved.keys()):  # which a method may keep more precisely
+        is_float32 = saved[name].dtype == np.float32
+        dtype = saved[name].dtype if is_float32 else task.frozen[name].dtype
+        template.buffers[name] = jax.ShapeDtypeStruct(task.frozen[name].shape, dtype)
     if not whole:
         template = Model(*({k: v for k, v in one.items() if k in saved} for one in template))
     needed, held = (
@@ -59,5 +84,6 @@ def fingerprint(model: Model) -> str:
     """A hash of a model's arrays."""
     digest = hashlib.sha256()
     for name, array in sorted(arrays_of(model).items()):
-        digest.update(name.encode() + np.asarray(array).tobytes())
+        digest.update(name.encode())
+        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)  # with no copy
     return digest.hexdigest()[:16]

@@ -61,6 +61,7 @@ def score_model(
 ) -> dict[str, float]:
     """The task's metrics on what `new_examples` gave, as "test_accuracy" and so on."""
     data, untrained = replace(data, has_clients=True), Training(client_lr=1.0)
+    task = task.with_frozen({k: v for k, v in model.buffers.items() if k in task.frozen})
     simulation = Simulation(
         task, data, fedavg(), untrained, clients_per_round=1, precision=precision
     )

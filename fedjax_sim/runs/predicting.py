@@ -32,7 +32,7 @@ class Predictor:
         self._shape, self._stored_type = trained.shape[1:], trained.dtype
         self._rows = int(np.clip(_VALUES // _values_of_a_row(task, reference), 1, _ROWS))
 
-        def outputs(model: Model, x: jax.Array, count: jax.Array) -> jax.Array:
+        def outputs(task: Task, model: Model, x: jax.Array, count: jax.Array) -> jax.Array:
             batch = Examples(decode({"x": x}, None), jax.random.key(0), jnp.arange(len(x)) < count)
             result = task.apply(model, batch, train=False).outputs
             if not self._fitted.next_token:
@@ -74,7 +74,7 @@ class Predictor:
             width = width or min(self._rows, len(x))
             for first in range(0, len(x), width):
                 padded = x[np.minimum(np.arange(first, first + width), len(x) - 1)]
-                yield np.asarray(self._run(model, padded, len(x) - first))[: len(x) - first]
+                yield np.asarray(self._run(self.task, model, padded, len(x) - first))[: len(x) - first]
 
     def _inputs(self, rows: Any) -> Iterator[np.ndarray]:
         """The model's inputs. Pictures that are resized come a batch at a time."""

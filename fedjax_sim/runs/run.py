@@ -287,6 +287,7 @@ class Run:
         costs = simulation.costs() if status == "finished" else {}
         guess = self._against_constant_guess() if status == "finished" else {}
         num_params = trees.size(jax.eval_shape(simulation.task.init, jax.random.key(0)).params)
+        frozen = trees.size(simulation.task.frozen)
         progress, positive = self._settled(), self._description["resolved"]["positive_label"]
         best = {"best_round": progress.best_round, f"best_{key}": progress.best_score}
         if guarantee := simulation.algorithm.guarantee:
@@ -301,6 +302,7 @@ class Run:
                 "num_clients": simulation.data.num_clients,
                 "num_examples": simulation.data.num_examples,
                 "num_params": num_params,
+                **({"num_frozen_params": frozen} if frozen else {}),
                 **({"positive_label": positive} if positive is not None else {}),
                 **progress.scores,
                 **guess,

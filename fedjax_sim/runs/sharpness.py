@@ -59,14 +59,13 @@ def sharpness(
         microbatches.append(Examples(fields, key, jax.numpy.asarray(wanted < len(rows))))
     model, engine = simulation.model(state, client), simulation.engine
     if engine not in _PRODUCTS:
-        _PRODUCTS[engine] = engine.devices.compile(
-            partial(_add_product, simulation.task, engine.devices)
-        )
+        _PRODUCTS[engine] = engine.devices.compile(partial(_add_product, engine.devices))
+    task = simulation.task.with_frozen(engine.frozen)
 
     def hessian_times(vector: Params) -> Params:
         total = trees.zeros_like(vector)
         for microbatch in microbatches:
-            total = _PRODUCTS[engine](model, microbatch, vector, total)
+            total = _PRODUCTS[engine](task, model, microbatch, vector, total)
         return trees.scale(1 / len(rows), total)
 
     vector = {k: generator.standard_normal(v.shape, np.float32) for k, v in model.params.items()}
@@ -83,7 +82,7 @@ def check_global_model(simulation: Simulation) -> None:
 
 
 def _add_product(
-    task: Task, devices: Devices, model: Model, examples: Examples, vector: Params, total: Params
+    devices: Devices, task: Task, model: Model, examples: Examples, vector: Params, total: Params
 ) -> Params:
     def loss(params: Params) -> jax.Array:
         outputs = task.apply(Model(params, model.buffers), examples, train=False).outputs

@@ -10,16 +10,19 @@ import numpy as np
 
 from fedjax_sim.core.errors import UsageError, check_choice, check_kind
 from fedjax_sim.core.hub import hub_name
-from fedjax_sim.core.task import Examples, Metric, Task
+from fedjax_sim.core.settings import check_tuning
+from fedjax_sim.core.task import Examples, Metric, Model, Task
 from fedjax_sim.data import tokens
 from fedjax_sim.data.columns import are_indicators
 from fedjax_sim.data.config import parse_names
 from fedjax_sim.data.federated import FederatedData
 from fedjax_sim.data.labels import NO_ID, positive_class, special_ids
+from fedjax_sim.engine.backend.devices import Devices
 from fedjax_sim.engine.backend.jax_settings import configure_jax
 from fedjax_sim.engine.checks import check_kinds
 from fedjax_sim.engine.columns import decode
 from fedjax_sim.models.catalog import MODELS
+from fedjax_sim.models.freezing import Tuning, with_base
 from fedjax_sim.models.objectives import OBJECTIVES, Labels, Objective
 from fedjax_sim.models.spec import ModelSpec
 from fedjax_sim.models.tasks import build_task, check_scores, with_loss_probed
@@ -27,7 +30,10 @@ from fedjax_sim.runs import pretrained
 from fedjax_sim.runs.names import resolve
 
 # The settings of a run that `make_task` takes, and that change a model's arrays.
-MODEL_SETTINGS = ("evaluate_by_batch", "master_weights", "track_variables")
+MODEL_SETTINGS = (
+    *("evaluate_by_batch", "master_weights", "track_variables"),
+    *("trainable", "lora_rank", "lora_alpha", "lora_targets", "frozen_dtype"),
+)
 
 
 def make_task(
@@ -41,6 +47,12 @@ def make_task(
     evaluate_by_batch: bool | None = None,
     master_weights: bool | None = None,
     track_variables: bool | None = None,
+    trainable: Any = None,
+    lora_rank: int | None = None,
+    lora_alpha: float | None = None,
+    lora_targets: str | Sequence[str] | None = None,
+    frozen_dtype: str | None = None,
+    base: Model | None = None,
 ) -> Task:
     """Gives a model its purpose on some data.
 
@@ -65,15 +77,32 @@ def make_task(
             type the model computes in. On by default.
         track_variables: Keep, send and average every Flax variable that training changes, as
             BatchNorm's statistics are. On by default.
+        trainable: A regular expression for the names of the parameters that train, or an NNX
+            filter. The others are frozen. By default all train, or in a model with adapters only
+            those and the head.
+        lora_rank: Adds adapters of this rank to dense layers. They always train.
+        lora_alpha: Scales an adapter by this over its rank. By default twice the rank.
+        lora_targets: Endings of the adapted layers' names, in a list or with commas, or "all". By
+            default the model's own attribute of that name, or all dense layers but the head.
+        frozen_dtype: "bfloat16" stores the frozen weights in half the memory of "float32".
+        base: A model, such as an earlier run's, whose arrays take the place of this one's: the
+            frozen ones for good, and the others at the start.
     """
     check_kinds(data=data)
+    check_kind("base", base, Model | None, "a Model, as from sim.model(state)")
+    tuning = _tuning(trainable, lora_rank, lora_alpha, lora_targets, frozen_dtype)
     loss = _imported_loss(loss)
     configure_jax()  # building a model compiles its initializers
     if isinstance(model, Task):
         if kind not in (None, model.kind):
             raise UsageError(f"The Task is {model.kind}, and cannot be made {kind}.")
         more = _metrics(metrics, lambda: _objective(model.kind, data))
-        return _revised(model, _sample(data), loss, more, summed_loss)
+        if trainable is not None or lora_rank or frozen_dtype:
+            raise UsageError(
+                "trainable, lora_rank and frozen_dtype cannot change a Task that is built already. "
+                "Give them to make_task with the model."
+            )
+        return _revised(with_base(model, base), _sample(data), loss, more, summed_loss)
     kind = kind or _default_kind(data)
     if name := hub_name(model):
         model = pretrained.builder(name, data)
@@ -95,7 +124,8 @@ def make_task(
     if isinstance(model, str):
         model = resolve("model", model, MODELS)
     widens, tracks = master_weights is not False, track_variables is not False
-    task = build_task(model, kind, objective, spec, sample, summed_loss, widens, tracks)
+    task = build_task(model, kind, objective, spec, sample, summed_loss, widens, tracks, tuning)
+    task = with_base(task, base)
     return with_loss_probed(task, sample) if loss else task
 
 
@@ -117,6 +147,12 @@ def _input_padding(data: FederatedData) -> int | None:
     if fitted.tokenizer is None:
         return fitted.padding_id
     return NO_ID if fitted.tokenizer in ("characters", "subword") else tokens.PADDING
+
+
+def _tuning(trainable: Any, rank: Any, alpha: Any, targets: Any, dtype: Any) -> Tuning:
+    check_tuning(rank, alpha, targets, dtype)
+    names = parse_names(targets) if isinstance(targets, str) else targets or ()
+    return Tuning(lambda: Devices(jax.local_devices()).memory, trainable, rank, alpha, names, dtype)
 
 
 def _sample(data: FederatedData) -> Examples:

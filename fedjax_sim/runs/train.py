@@ -54,7 +54,9 @@ def train(
                 f"{name} cannot change a Simulation that is built already. Put it into the "
                 "Simulation's data, task, algorithm or training, or give train only settings."
             )
-    training = simulation.training.with_defaults(simulation.algorithm.defaults)
+    training = simulation.training.with_defaults(
+        simulation.algorithm.defaults, simulation.task.defaults
+    )
     config = RunConfig.from_settings(settings | described | {"training": training})
     return _execute(Run(simulation, config.options, config.settings()), callback)
 

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from fedjax_sim.core.alignment import aligned
+from fedjax_sim.core.task import Params
 from fedjax_sim.data.federated import Split, Windows
 from fedjax_sim.engine import columns
 from fedjax_sim.engine.backend.devices import Devices
@@ -15,9 +16,15 @@ _MAPPED_SHARE = 0.5  # for files read in place; beyond it they come from disk, a
 
 
 class DeviceData:
-    """The data of a simulation, as its compiled rounds take it."""
+    """The data of a simulation, as its compiled rounds take it.
 
-    def __init__(self, splits: Mapping[str, Split], devices: Devices) -> None:
+    Attributes:
+        frozen: The task's frozen weights. A device that has them already gets no second copy.
+    """
+
+    def __init__(self, splits: Mapping[str, Split], frozen: Params, devices: Devices) -> None:
+        with jax.ensure_compile_time_eval():
+            self.frozen: Params = jax.device_put(frozen, devices.whole)
         self._splits, self._devices = splits, devices
         self._placed: dict[str, columns.Columns] = {}
         self._shares_memory = devices.backend.uses_host_memory and devices.count == 1

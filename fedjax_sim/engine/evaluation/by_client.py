@@ -57,7 +57,7 @@ class ClientScorer:
         program, runner = self.program, self._runner
 
         def one_example() -> Tree:
-            context = program.context(scalars)
+            context = program.context(scalars, {})
             return score(program.task, program.task.init(context.key), context.sample)
 
         shapes = jax.eval_shape(one_example)

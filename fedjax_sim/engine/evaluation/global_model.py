@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 from fedjax_sim.core import jaxprs, trees
-from fedjax_sim.core.task import Examples, Model, Task
+from fedjax_sim.core.task import Examples, Model, Params, Task
 from fedjax_sim.core.trees import Tree
 from fedjax_sim.data.federated import Column
 from fedjax_sim.engine import columns
@@ -53,10 +53,11 @@ def _statistics(task: Task, outputs: jax.Array, examples: Examples) -> dict[str,
 class GlobalScorer:
     """The statistics of each example under one model. `tiny` is as in the model's Chunking."""
 
-    def __init__(self, program: Program, devices: Devices, *, tiny: bool) -> None:
+    def __init__(self, program: Program, frozen: Params, devices: Devices, *, tiny: bool) -> None:
+        self._task = program.task.with_frozen(frozen)
         self._program, self._devices, self._tiny = program, devices, tiny
         self._one = devices.accelerate(self._plainly)
-        self._run_several = self._compile(jax.vmap(self._one, (0, None, None, 0), out_axes=1))
+        self._run_several = self._compile(jax.vmap(self._one, (None, 0, None, None, 0), out_axes=1))
         self._stacked_models = devices.compile(self._global_models)
         x = program.splits["train"].fields["x"]
         tokens = program.scaling is None and x.dtype.kind in "iu"
@@ -83,7 +84,7 @@ class GlobalScorer:
     ) -> list[Statistics]:
         """The statistics of each server's global model, from one pass over the data."""
         scalars = RoundScalars(*map(np.stack, zip(*each, strict=True)))
-        model = self._stacked_models(servers, scalars)
+        model = self._stacked_models(self._task, servers, scalars)
         if self.slicing is None:
             self.slicing = self._choose(jax.tree.map(lambda a: a[0], model), each[0])
         most = max(self._fewest, self._rows // len(servers))  # all models' activations must fit
@@ -92,9 +93,10 @@ class GlobalScorer:
         found = {name: np.moveaxis(one, 1, 0).copy() for name, one in found.items()}
         return [{name: one[at] for name, one in found.items()} for at in range(len(servers))]
 
-    def _global_models(self, servers: list[Tree], scalars: RoundScalars) -> Model:
+    def _global_models(self, task: Task, servers: list[Tree], scalars: RoundScalars) -> Model:
         def model(server: Tree, own: RoundScalars) -> Model:
-            return self._program.algorithm.global_model(server, self._program.context(own))
+            context = self._program.context(own, task.frozen)
+            return self._program.algorithm.global_model(server, context)
 
         return jax.vmap(model)(jax.tree.map(lambda *a: jnp.stack(a), *servers), scalars)
 
@@ -122,34 +124,35 @@ class GlobalScorer:
         return Slicing(self._compile(run), most, unit, max(1, min(self._devices.streams, room)))
 
     def _sample(self, scalars: RoundScalars) -> tuple[Tree, jax.Array]:
-        sample = self._program.context(scalars).sample
+        sample = self._program.context(scalars, {}).sample
         return dict(sample.fields), sample.key
 
     def _examples(self, stored: dict[str, Any], mask: Any, scalars: RoundScalars) -> Examples:
         fields = columns.decode(stored, self._program.scaling)
-        return Examples(fields, self._program.context(scalars).key, mask)
+        return Examples(fields, self._program.context(scalars, {}).key, mask)
 
     def _plainly(
-        self, model: Model, stored: dict[str, Any], mask: Any, scalars: RoundScalars
+        self, task: Task, model: Model, stored: dict[str, Any], mask: Any, scalars: RoundScalars
     ) -> Tree:
-        return score(self._program.task, model, self._examples(stored, mask, scalars))
+        return score(task, model, self._examples(stored, mask, scalars))
 
     def _by_blocks(
         self,
         blockwise: Blockwise,
+        task: Task,
         model: Model,
         stored: dict[str, Any],
         mask: Any,
         scalars: RoundScalars,
     ) -> Tree:
         def forward(block: Tree) -> jax.Array:
-            return _outputs(self._program.task, model, self._examples(block[0], block[1], scalars))
+            return _outputs(task, model, self._examples(block[0], block[1], scalars))
 
         shape = (len(mask) // self._block, self._block)
         blocks = jax.tree.map(lambda a: a.reshape(*shape, *a.shape[1:]), (stored, mask))
         outputs = blockwise(forward, blocks)
         outputs = outputs.reshape(len(mask), *outputs.shape[2:])
-        return _statistics(self._program.task, outputs, self._examples(stored, mask, scalars))
+        return _statistics(task, outputs, self._examples(stored, mask, scalars))
 
     def _compile(self, run: Callable[..., Tree]) -> Callable[..., Tree]:
         return self._devices.compile_across(_divided(run, self._devices.mesh), tiny=self._tiny)
@@ -172,7 +175,8 @@ class GlobalScorer:
             stored = {name: column[taken] for name, column in fields.items()}
             stream = len(slices) % slicing.streams
             launch = self._devices.backend.launch
-            slices.append(launch(stream, slicing.run, model, stored, wanted < total, scalars))
+            arguments = (self._task, model, stored, wanted < total, scalars)
+            slices.append(launch(stream, slicing.run, *arguments))
             # This keeps every stream busy, with only a few slices in flight.
             if (oldest := len(slices) - 1 - 2 * slicing.streams) >= 0:
                 slices[oldest] = jax.device_get(slices[oldest])
@@ -184,5 +188,5 @@ def _divided(run: Callable[..., Tree], mesh: Mesh) -> Callable[..., Tree]:
     if mesh.size == 1:
         return run
     whole, divided = PartitionSpec(), PartitionSpec(AXIS)
-    specs = (whole, divided, divided, whole)
+    specs = (whole, whole, divided, divided, whole)
     return jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=divided, check_vma=False)

@@ -62,12 +62,7 @@ def _apply(equation: JaxprEqn, operands: list[Any], shapes: Shapes) -> list[Any]
 
 
 def _bind(equation: JaxprEqn, operands: list[Any]) -> list[Any]:
-    primitive = equation.primitive
-    with equation.ctx.manager:
-        results = primitive.bind(
-            *map(whole, operands), **primitive.get_bind_params(equation.params)
-        )
-    return results if primitive.multiple_results else [results]
+    return jaxprs.bind(equation, map(whole, operands))
 
 
 def _linear(equation: JaxprEqn, operands: list[Any]) -> Sum | None:

@@ -20,6 +20,7 @@ from fedjax_sim.data.config import parse_test_sets
 from fedjax_sim.data.preprocessing import Preprocessing
 from fedjax_sim.engine.scalars import hparams_at
 from fedjax_sim.engine.simulation import Simulation
+from fedjax_sim.runs.frozen import frozen_fingerprint
 from fedjax_sim.runs.model_files import fingerprint
 from fedjax_sim.runs.settings.recording import holds_object, recorded
 from fedjax_sim.runs.tasks import vocab_size
@@ -36,13 +37,12 @@ def describe(
     test_files = parse_test_sets(settings["test_sets"])
     training, hardware = simulation.training_in_force, simulation.hardware
     metrics, fields = simulation.task.metrics, data.splits["train"].fields
-    guarantee = simulation.algorithm.guarantee
+    guarantee, lora = simulation.algorithm.guarantee, simulation.task.lora
     fitted = preprocessing_of(simulation)
-    from_data = settings["client_lr"] is None
+    left = [name for name in ("client_lr", "client_optimizer") if settings[name] is None]
+    from_data = "client_lr" in left and training.client_optimizer == "sgd"
     return {
-        "settings": {**settings, "client_lr": recorded(training.client_lr)}
-        if from_data
-        else dict(settings),
+        "settings": {**settings, **{name: recorded(getattr(training, name)) for name in left}},
         "defaults": {},
         "objects": [name for name, value in settings.items() if holds_object(value)],
         "resolved": {
@@ -59,6 +59,8 @@ def describe(
             "clients_per_round": simulation.clients_per_round,
             "schedules": {"client": training.lr_schedule, "server": training.server_lr_schedule},
             "init_from": initial and fingerprint(initial),
+            "frozen": frozen_fingerprint(simulation.task),
+            "lora": lora and {"rank": lora.rank, "alpha": lora.alpha, "layers": list(lora.kernels)},
             "fleet": hardware and hardware.fingerprint,
             "deadline": hardware and {"seconds": hardware.deadline, "partial": hardware.partial},
             "chunk_size": simulation.chunk_size,

@@ -4,10 +4,11 @@ import os
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from fedjax_sim.core.errors import UsageError, check_kind
-from fedjax_sim.core.task import Model
+from fedjax_sim.core.task import LORA_A, LORA_B, Model
 from fedjax_sim.data.preprocessing import Preprocessing
 from fedjax_sim.engine.checks import fitted_model
 from fedjax_sim.engine.simulation import Simulation
@@ -15,8 +16,11 @@ from fedjax_sim.records import files
 from fedjax_sim.records.reader import RunFolder, read_json
 from fedjax_sim.runs.folder.checkpoints import Checkpoints
 from fedjax_sim.runs.folder.description import preprocessing_of
+from fedjax_sim.runs.folder.resuming import check_frozen
+from fedjax_sim.runs.frozen import frozen_fingerprint, frozen_weights_in
 from fedjax_sim.runs.model_files import read_model
 
+_AB = (LORA_A, LORA_B)
 _CODINGS = {"feature": "feature_names", "class": "label_names", "token": "vocabulary"}
 # Two samples of one population are standardized a little differently, which training soon mends.
 _MOST_DISTANCE = 0.5
@@ -33,7 +37,7 @@ def initial_model(source: Any, simulation: Simulation, out: Path | None) -> Mode
     """
     task = simulation.task
     if source is None or isinstance(source, Model):
-        return source and fitted_model(source, task)
+        return source and _completed(source, simulation)
     check_kind("init_from", source, str | os.PathLike, "a run folder, an .npz file or a Model")
     path = Path(source).expanduser()
     if out is not None and path.resolve() in (out.resolve(), (out / files.PARAMS).resolve()):
@@ -45,12 +49,29 @@ def initial_model(source: Any, simulation: Simulation, out: Path | None) -> Mode
         if out is None or not (out / files.INITIAL_PARAMS).exists():
             raise UsageError(f"init_from: there is no file or folder {path}.")
         path = out / files.INITIAL_PARAMS
-    if not path.is_dir():
-        return read_model(path, task)
-    file = _latest_params(RunFolder(path))
-    model = read_model(file, task)
-    _check_coding(path, file, preprocessing_of(simulation))
-    return model
+    file = _latest_params(RunFolder(path)) if path.is_dir() else path
+    model = read_model(file, task, whole=not task.lora)
+    if path.is_dir():
+        _check_coding(path, file, preprocessing_of(simulation))
+        if base := frozen_weights_in(path, task):
+            model = model._replace(buffers=model.buffers | base.buffers)
+        elif RunFolder(path).config.get("resolved", {}).get("frozen"):
+            advice = f"To start from those weights all the same, give {file}."
+            check_frozen(RunFolder(path), frozen_fingerprint(task), advice)
+    return _completed(model, simulation) if task.frozen else model
+
+
+def _completed(model: Model, simulation: Simulation) -> Model:
+    """`model`, with new adapters if it has none, and with its frozen weights among its buffers."""
+    task, given = simulation.task, model.params | model.buffers
+    adapters = [
+        f"{layer}/{one}" for layer in (task.lora.kernels if task.lora else ()) for one in _AB
+    ]
+    if adapters and given.keys().isdisjoint(adapters):
+        drawn = task.init(jax.random.key(simulation.seed)).params
+        model = model._replace(params=model.params | {name: drawn[name] for name in adapters})
+    params, buffers = fitted_model(model, task)
+    return Model(params, buffers | {k: v for k, v in task.frozen.items() if k in given})
 
 
 def _check_coding(run: Path, file: Path, own: Preprocessing) -> None:

@@ -52,7 +52,7 @@ def find_run(folder: Path) -> RunFolder | None:
 def check_settings(earlier: RunFolder, settings: Mapping[str, Any]) -> None:
     """Refuses settings that would give other results than the folder's. It needs no data.
 
-    A `client_lr` that is yet to follow from the data is not compared.
+    The clients' rate and optimizer are not compared while the data or the task is yet to set them.
     """
     now = dict(settings)
     # What the folder does not know came with a later release, and was then as its default is.
@@ -61,7 +61,7 @@ def check_settings(earlier: RunFolder, settings: Mapping[str, Any]) -> None:
         side |= {k: v for k, v in earlier.defaults.items() if side.get(k) is None}
         if isinstance(side["hparams"], str):
             side["hparams"] = parse_hparams(side["hparams"])
-    pending = ["client_lr"] if now["client_lr"] is None else []
+    pending = [name for name in ("client_lr", "client_optimizer") if now[name] is None]
     _refuse(earlier, before, now, but=MAY_CHANGE.union(_RESOLVED, pending))
 
 
@@ -71,6 +71,15 @@ def check_data(earlier: RunFolder, now: str, advice: str = _ADVICE) -> None:
         raise UsageError(
             f"{earlier.folder} holds a run on other data: the fingerprint was {before!s:.12}, and "
             f"is now {now:.12}. {advice}"
+        )
+
+
+def check_frozen(earlier: RunFolder, now: str | None, advice: str) -> None:
+    """Refuses frozen weights whose fingerprint is not the folder's, which holds no copy of them."""
+    if (before := earlier.config.get("resolved", {}).get("frozen")) != now:
+        raise UsageError(
+            f"{earlier.folder} holds a run on other frozen weights: the fingerprint was "
+            f"{before or 'none'}, and is now {now or 'none'}. {advice}"
         )
 
 
@@ -91,6 +100,7 @@ def check_simulation(earlier: RunFolder, description: Mapping[str, Any]) -> None
             f"{earlier.folder} holds a run that started from another model. To go on with it, give "
             f"{own} init_from. Otherwise choose another out."
         )
+    check_frozen(earlier, resolved["frozen"], _ADVICE)
     names = [name for name in (*_RESOLVED, *_DERIVED) if name in then]
     advice, rounds = _ADVICE, earlier.settings.get("rounds")
     if then.get("fleet", resolved["fleet"]) != resolved["fleet"]:
@@ -116,7 +126,7 @@ def check_processes(description: Mapping[str, Any]) -> None:
         **{name: v for name, v in description["settings"].items() if name not in _OF_A_PROCESS},
         **{
             name: description["resolved"][name]
-            for name in ("chunk_size", "fleet", "constants", "init_from")
+            for name in ("chunk_size", "fleet", "constants", "init_from", "frozen")
         },
         "the data's fingerprint": description["data_fingerprint"][:12],
     }

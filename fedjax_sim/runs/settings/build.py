@@ -22,6 +22,7 @@ from fedjax_sim.engine.simulation import Simulation
 from fedjax_sim.engine.stepper import check_read
 from fedjax_sim.models.catalog import MODELS, TEXT_MODELS
 from fedjax_sim.runs.diagnostics import disparity
+from fedjax_sim.runs.frozen import frozen_weights_in
 from fedjax_sim.runs.settings import stages
 from fedjax_sim.runs.settings.algorithms import make_algorithm, needs_data
 from fedjax_sim.runs.settings.config import RunConfig
@@ -81,7 +82,7 @@ def with_training_defaults(
     """The settings with the defaults of training written out, as a run folder records them.
 
     Those are the algorithm's, then the rates among a migrated sweep's `earlier` defaults, then the
-    optimizers', and last the data set's. A `client_lr` that follows from the data stays None.
+    optimizers', and last the data set's. What follows from the data or the task stays None.
     """
     connect(config.hosts)  # a user's factory may compute
     defaults = {name: value for name, value in (earlier or {}).items() if name in TRACED}
@@ -137,11 +138,18 @@ def _task(config: RunConfig, data: FederatedData) -> Task:
     may_be_swapped = config.data.positive_label or config.data.task == "binary"
     if isinstance(config.model, Task) and may_be_swapped and task.kind == "binary":
         task = make_task(task, data, metrics=["f1"])
-    return make_task(task, data, metrics=gaps)
+    base = frozen_weights_in(config.options.init_from, task, config.options.out)
+    return make_task(task, data, metrics=gaps, base=base)
 
 
 def _filled(config: RunConfig, defaults: Mapping[str, Any]) -> Training:
-    return config.training.with_defaults(defaults).with_defaults({"client_lr": config.sgd_rate})
+    given, model = config.training, config.model
+    filled = given.with_defaults(defaults)
+    own = model.defaults if isinstance(model, Task) else getattr(model, "training_defaults", None)
+    if config.lora_rank or own or (isinstance(model, str) and model.startswith("hf:")):
+        # The task has a say in these two, so the Simulation fills them in.
+        return replace(filled, client_optimizer=given.client_optimizer, client_lr=given.client_lr)
+    return filled.with_defaults({"client_lr": config.sgd_rate})
 
 
 def _training(config: RunConfig, algorithm: Algorithm) -> Training:

@@ -6,7 +6,14 @@ from dataclasses import Field, dataclass, field, fields, replace
 from typing import Any
 
 from fedjax_sim.core.errors import UsageError, check_choice, check_kind
-from fedjax_sim.core.settings import INCIDENTAL, check_count, check_number, check_type, setting
+from fedjax_sim.core.settings import (
+    INCIDENTAL,
+    check_count,
+    check_number,
+    check_tuning,
+    check_type,
+    setting,
+)
 from fedjax_sim.core.training import Training
 from fedjax_sim.data.catalog import training_defaults
 from fedjax_sim.data.config import DataConfig
@@ -52,6 +59,21 @@ class RunConfig:
     track_variables: bool | None = setting(
         None, "Keep and average every Flax variable that training changes (default: on)."
     )
+    trainable: str | Any = setting(
+        None,
+        "A regular expression for the parameters that train; the others are frozen (default: all, "
+        "or with adapters only those and the head).",
+    )
+    lora_rank: int | None = setting(None, "Freeze the model, and train adapters of this rank.")
+    lora_alpha: float | None = setting(
+        None, "Scales adapters by this over the rank (2 x the rank)."
+    )
+    lora_targets: str | Sequence[str] | None = setting(
+        None, "Endings of the names of the dense layers that get adapters, with commas, or all."
+    )
+    frozen_dtype: str | None = setting(
+        None, "Store frozen weights as float32 or bfloat16 (default: as the model has them)."
+    )
     algorithm: str | Any = setting(
         "fedavg", "An algorithm's name, several joined by +, or module:function.", imports=True
     )
@@ -89,6 +111,7 @@ class RunConfig:
         check_count("seed", self.seed)
         check_count("dp_seed", self.dp_seed, most=2**63 - 1)
         check_count("chunk_size", self.chunk_size)
+        check_tuning(self.lora_rank, self.lora_alpha, self.lora_targets, self.frozen_dtype)
         check_count("clients_per_round", self.clients_per_round, least=1)
         check_number("finetune_fraction", self.finetune_fraction, most=1, positive=True)
         if self.finetune_fraction is not None and not self.options.finetune_steps:

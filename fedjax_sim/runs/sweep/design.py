@@ -30,7 +30,8 @@ from fedjax_sim.runs.sweep.grids import Axes, Grid
 T = TypeVar("T")
 
 # The values that a trial's digest leaves out. The two rates are part of the format of its name.
-_DEFAULTS = {one.name: one.default for one in all_settings()} | {"client_lr": 0.1, "server_lr": 1.0}
+_DEFAULTS = {one.name: one.default for one in all_settings()}
+_DEFAULTS |= {"client_lr": 0.1, "server_lr": 1.0, "client_optimizer": "sgd"}
 # A folder's name ends in a digest of all settings but the seed, and then the seed.
 _ENDING = re.compile(r"(?P<digest>[0-9a-f]{10})_seed-\d+\Z")
 _LONGEST_LABEL = 80

@@ -9,6 +9,7 @@ from typing import Any
 
 from fedjax_sim.core.algorithm import Algorithm
 from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.task import Model
 from fedjax_sim.data.federated import FederatedData
 from fedjax_sim.engine.backend import hosts
 from fedjax_sim.engine.simulation import Simulation
@@ -222,6 +223,9 @@ def _fixed(config: RunConfig, simulation: Simulation, *, hoped: bool = False) ->
         taken = FLAG_TYPES[name] is float and name in traced and value is not None
         if not (taken or name in _ON_HOST):
             fixed[name] = value
+    if simulation.task.frozen:  # which may come from there
+        source = config.options.init_from
+        fixed["init_from"] = id(source) if isinstance(source, Model) else source
     for name, value in (fixed.pop("hparams") or {}).items():
         # Its owner may be named where it need not be, as in fedprox.mu.
         label = name if name in traced else name.rpartition(".")[2]

@@ -60,7 +60,7 @@ def examine(
     if fingerprint(sets) != recorded.verification:
         raise UsageError(f"The triggers are not those of {run}. Name those with --triggers.")
     devices = Devices(jax.local_devices()[:1], precision=recorded.precision)
-    rates = devices.compile(lambda model: hit_rates(task, model, sets))(model)
+    rates = devices.compile(lambda task, model: hit_rates(task, model, sets))(task, model)
     return Evidence(loaded.client_ids.tolist(), np.asarray(rates))
 
 
