@@ -8,6 +8,7 @@ from fedjax_sim.algos.compose.part import Local as Local
 from fedjax_sim.algos.compose.part import Part as Part
 from fedjax_sim.algos.diagnostics import conflicts as conflicts
 from fedjax_sim.algos.diagnostics import divergence as divergence
+from fedjax_sim.algos.diloco import diloco as diloco
 from fedjax_sim.algos.ditto import ditto as ditto
 from fedjax_sim.algos.fcfl import fcfl as fcfl
 from fedjax_sim.algos.fedadagrad import fedadagrad as fedadagrad
@@ -15,15 +16,18 @@ from fedjax_sim.algos.fedadam import fedadam as fedadam
 from fedjax_sim.algos.fedalign import fedalign as fedalign
 from fedjax_sim.algos.fedavg import fedavg as fedavg
 from fedjax_sim.algos.fedavgm import fedavgm as fedavgm
+from fedjax_sim.algos.fedex_lora import fedex_lora as fedex_lora
 from fedjax_sim.algos.fedgh import fedgh as fedgh
 from fedjax_sim.algos.fedinit import fedinit as fedinit
 from fedjax_sim.algos.fednova import fednova as fednova
 from fedjax_sim.algos.fedntd import fedntd as fedntd
 from fedjax_sim.algos.fedper import fedper as fedper
 from fedjax_sim.algos.fedprox import fedprox as fedprox
+from fedjax_sim.algos.fedsa_lora import fedsa_lora as fedsa_lora
 from fedjax_sim.algos.fedsam import fedsam as fedsam
 from fedjax_sim.algos.fedsgd import fedsgd as fedsgd
 from fedjax_sim.algos.fedyogi import fedyogi as fedyogi
+from fedjax_sim.algos.ffa_lora import ffa_lora as ffa_lora
 from fedjax_sim.algos.local import local as local
 from fedjax_sim.algos.minibatch_sgd import minibatch_sgd as minibatch_sgd
 from fedjax_sim.algos.mocha import mocha as mocha

@@ -48,7 +48,12 @@ class Linen(linen.Module):
         return linen.Dense(3, kernel_init=given, name="head")(x)
 
 
-def function(width=7, product=jax.jit(jnp.matmul)):
+@jax.jit
+def nested(x, w):
+    return x @ w
+
+
+def function(width=7, product=nested):
     return fs.Function(
         lambda key: {"hidden": {"w": weights(6, width)}, "head": {"w": weights(width, 3)}},
         lambda params, x: jnp.tanh(product(x, params["hidden"]["w"])) @ params["head"]["w"],

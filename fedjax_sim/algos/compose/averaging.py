@@ -16,6 +16,7 @@ from fedjax_sim.algos.compose.part import Local, Part
 from fedjax_sim.core import keys, trees
 from fedjax_sim.core.algorithm import (
     Algorithm,
+    Aside,
     Client,
     Context,
     Pass,
@@ -27,9 +28,11 @@ from fedjax_sim.core.batch import Batch, Gradient
 from fedjax_sim.core.errors import UsageError, check_kind
 from fedjax_sim.core.plan import uniform
 from fedjax_sim.core.schedules import Schedule
-from fedjax_sim.core.task import Examples, Forward, Model, Params
+from fedjax_sim.core.task import Examples, Forward, Model, Params, Task
 from fedjax_sim.core.training import Batches
 from fedjax_sim.core.trees import Scalar, Tree
+
+_FROZEN = "frozen_arrays"  # among `parts`: what a part's `freeze` gave
 
 
 class Server(NamedTuple):
@@ -98,7 +101,7 @@ def compose(*parts: Part) -> Algorithm:
         passes=tuple(passes),
         end=hooks.end,
         update=hooks.update,
-        global_model=lambda server, context: hooks.subset(server.model, personal=False),
+        global_model=hooks.global_model,
         client_model=hooks.client_model if hooks.personal or own_models else None,
         hparams=combining.hparams(parts),
         hparam_checks=combining.hparam_checks(parts),
@@ -111,6 +114,19 @@ def compose(*parts: Part) -> Algorithm:
 
 def _merge(a: Model, b: Model) -> Model:
     return Model(a.params | b.params, a.buffers | b.buffers)
+
+
+def _task(client: Client) -> Task:
+    """The task with the frozen arrays that the client has from the server."""
+    frozen = client.down.parts.get(_FROZEN, {})
+    return client.task.with_frozen(frozen.value if isinstance(frozen, Aside) else frozen)
+
+
+def _with_frozen(model: Model, server: Server, task: Task) -> Model:
+    """`model` with the arrays that the server holds frozen, as `task` applies it."""
+    frozen = server.parts.get(_FROZEN, {})
+    changed = {name: array for name, array in frozen.items() if name in task.frozen}
+    return _merge(model, Model({k: v for k, v in frozen.items() if k not in changed}, changed))
 
 
 def _select(uploads: Uploads, pick: Callable[[Payload], Tree]) -> Uploads:
@@ -147,6 +163,7 @@ class _Hooks:
         own = {
             "down": client.down.parts.get(part.name),
             "state": client.state.parts.get(part.name),
+            "task": _task(client),
         }
         return Local(
             **(vars(self.context(part, client)) | own),
@@ -166,7 +183,15 @@ class _Hooks:
             raise UsageError(f"{part.name} brings its own server optimizer: set no other.")
         return part.server_optimizer(self.context(part, context))
 
+    def freeze(self, model: Model, context: Context) -> tuple[Params, Model, Context]:
+        """The arrays that a part freezes, and the model and the context in which they are so."""
+        part = self.owner("freeze")
+        frozen = part.freeze(model.params, self.context(part, context)) if part.freeze else {}
+        rest = Model({k: v for k, v in model.params.items() if k not in frozen}, model.buffers)
+        return frozen, rest, replace(context, task=context.task.with_frozen(frozen))
+
     def init_server(self, model: Model, context: Context) -> Server:
+        frozen, model, context = self.freeze(model, context)
         if self.personal and not any(self.subset(model, personal=True)):
             names = ", ".join([*model.params, *model.buffers])
             raise UsageError(f"The personal pattern {self.personal!r} matches none of: {names}.")
@@ -176,9 +201,11 @@ class _Hooks:
             for p in self.parts
             if p.init_server
         }
+        states |= {_FROZEN: frozen} if frozen else {}
         return Server(model, self.optimizer(context).init(params), states)
 
     def init_client(self, model: Model, context: Context) -> Payload:
+        _, model, context = self.freeze(model, context)
         params = self.subset(model, personal=False).params
         states = {
             p.name: p.init_client(params, self.context(p, context))
@@ -189,13 +216,18 @@ class _Hooks:
 
     def broadcast(self, server: Server, client: Client) -> Payload:
         extra = {p.name: p.broadcast(server.parts[p.name]) for p in self.parts if p.broadcast}
+        if frozen := server.parts.get(_FROZEN):
+            extra[_FROZEN] = frozen if self.owner("freeze").refreeze else Aside(frozen)
         return Payload(self.subset(server.model, personal=False), extra)
+
+    def global_model(self, server: Server, context: Context) -> Model:
+        return _with_frozen(self.subset(server.model, personal=False), server, context.task)
 
     def client_model(self, server: Server, client: Client) -> Model:
         model, part = _merge(server.model, client.state.model), self.owner("client_model")
         if part.client_model:
-            return part.client_model(model, client.state.parts.get(part.name))
-        return model
+            model = part.client_model(model, client.state.parts.get(part.name))
+        return _with_frozen(model, server, client.task)
 
     def begin_survey(self, previous: None, client: Client) -> dict[str, Tree]:
         """Zeros in the shape of the surveys: a loop's carry needs its shape before the loop."""
@@ -203,6 +235,7 @@ class _Hooks:
         return trees.zeros_like(jax.eval_shape(lambda: self.survey(None, batch, client)))
 
     def survey(self, carry: Tree, batch: Batch, client: Client) -> dict[str, Tree]:
+        batch = replace(batch, task=_task(client))
         return {p.name: p.survey(batch, local) for p, local in self.locals(client, {}) if p.survey}
 
     def begin(self, surveys: dict[str, Tree] | None, client: Client) -> Carry:
@@ -211,10 +244,15 @@ class _Hooks:
         start = part.start(local) if part.start else {}
         model = _merge(local.received, Model(start, {}))
         own = {p.name: p.begin(local) for p, local in self.locals(client, surveys) if p.begin}
-        return Carry(descent.start(model, client), start, surveys, own)
+        begun, part = descent.start(model, client), self.owner("optimizer_state")
+        if part.optimizer_state:
+            begun = begun._replace(
+                optimizer=part.optimizer_state(self.local(part, client, surveys))
+            )
+        return Carry(begun, start, surveys, own)
 
     def step(self, carry: Carry, batch: Batch, client: Client) -> Carry:
-        model = carry.descent.model
+        model, batch = carry.descent.model, replace(batch, task=_task(client))
         locals = list(self.locals(client, carry.surveys))
 
         def objective(forward: Forward, examples: Examples) -> jax.Array:
@@ -247,7 +285,9 @@ class _Hooks:
         delta, weight = change.params, client.size
         messages, states = {}, dict(client.state.parts)
         for part, local in self.locals(client, carry.surveys):
-            local = replace(local, carry=carry.parts.get(part.name))
+            local = replace(
+                local, carry=carry.parts.get(part.name), optimizer=carry.descent.optimizer
+            )
             if part.finish:
                 messages[part.name], state = part.finish(trained, change.params, local)
                 if part.init_client:
@@ -284,6 +324,8 @@ class _Hooks:
         buffers = _select(uploads, lambda payload: payload.model.buffers).mean
         model = _merge(server.model, trees.add(shared, Model(updates, buffers)))
         states = {p.name: p.update(server.parts[p.name], *own(p)) for p in self.parts if p.update}
+        if (part := self.owner("freeze")).refreeze:
+            states[_FROZEN] = part.refreeze(server.parts[_FROZEN], deltas, own(part)[1])
         metrics: dict[str, Scalar] = {}
         for part in self.parts:
             if part.metrics:

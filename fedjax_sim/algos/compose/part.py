@@ -27,6 +27,7 @@ class Local(Client):
     params: Params  # w: the shared parameters of `received`
     survey: Tree = None  # what the part's own `survey` found
     carry: Tree = None  # what its own `begin` and `step` left; set in the hooks after training
+    optimizer: Tree = None  # the client optimizer's last state; set in those hooks too
 
     def shared(self, params: Params) -> Params:
         """Those of a whole model's parameters that are not personal."""
@@ -55,9 +56,14 @@ class Part:
         init_client: (params, context) -> the part's state on a new client.
         broadcast: (its server state) -> what it sends beside the model.
         personal: A regular expression for the arrays that never leave the client.
+        freeze: (params, context) -> arrays that the server holds and clients treat as frozen: some
+            of the parameters, or of the task's frozen weights. Clients could draw them as the
+            server did, so they cost no bytes unless there is a `refreeze`.
+        refreeze: (those arrays, uploads of deltas, context) -> their values for the next round.
         batches: A batch plan that replaces the run's, or a function from its Training to one.
         survey: (batch, local) -> `local.survey`, from all the client's data before training.
         start: (local) -> the parameters that training starts from.
+        optimizer_state: (local) -> the state that the client optimizer starts with.
         loss: (forward, examples, local) -> a term added to each example's loss, [rows].
         gradient: (gradient_at, model, local) -> the Gradient of a step, where `gradient_at`
             maps a Model to its Gradient on this step's batch.
@@ -89,9 +95,12 @@ class Part:
     init_client: Callable[[Params, Context], Tree] | None = None
     broadcast: Callable[[Tree], Tree] | None = None
     personal: str | None = None
+    freeze: Callable[[Params, Context], Params] | None = None
+    refreeze: Callable[[Params, Uploads, Context], Params] | None = None
     batches: Batches | Callable[[Training], Batches] | None = None
     survey: Callable[[Batch, Local], Tree] | None = None
     start: Callable[[Local], Params] | None = None
+    optimizer_state: Callable[[Local], optax.OptState] | None = None
     loss: Callable[[Forward, Examples, Local], jax.Array] | None = None
     gradient: Callable[[Callable[[Model], Gradient], Model, Local], Gradient] | None = None
     correction: Callable[[Params, Local], Params] | None = None
@@ -111,6 +120,8 @@ class Part:
 
     def __post_init__(self) -> None:
         check_hooks(self.name, self, _ARGUMENTS)
+        if self.refreeze and not self.freeze:
+            raise UsageError(f"{self.name} has a refreeze, and no freeze that gives it arrays.")
 
 
 _ARGUMENTS = {
@@ -118,7 +129,10 @@ _ARGUMENTS = {
     "init_client": "params, context",
     "broadcast": "state",
     "survey": "batch, local",
+    "freeze": "params, context",
+    "refreeze": "frozen, deltas, context",
     "start": "local",
+    "optimizer_state": "local",
     "loss": "forward, examples, local",
     "gradient": "gradient_at, model, local",
     "correction": "params, local",
@@ -137,6 +151,8 @@ _ARGUMENTS = {
 
 EXCLUSIVE_HOOKS = {
     "personal": "which parameters stay on the client",
+    "freeze": "which arrays the server holds frozen",
+    "optimizer_state": "the client optimizer's state",
     "batches": "the batch plan",
     "start": "where training starts",
     "gradient": "how a step's gradient is taken",

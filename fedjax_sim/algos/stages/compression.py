@@ -85,7 +85,8 @@ def compression(
 
         def init_client(model: Model, context: Context) -> Payload:
             state = inner.init_client(model, context)
-            shared = {k: v for k, v in model.params.items() if k not in state.model.params}
+            trained = jax.eval_shape(method.init_server, model, context).model.params
+            shared = {k: v for k, v in trained.items() if k not in state.model.params}
             return _with_residual(state, trees.zeros_like(jax.tree.leaves(shared)))
 
         def end(carry: Tree, client: Client) -> Upload:

@@ -1,0 +1,114 @@
+"""Runs with frozen weights: no program, message or checkpoint holds them."""
+
+import json
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+
+import fedjax_sim as fs
+from benchmarks.cross_compile import TPU, targeting
+from fedjax_sim.runs.sharpness import sharpness
+from tests.support import assert_close, federation, run, run_together, simulate
+
+DATA = federation((4, 7, 3, 4))
+X = DATA.splits["test"].fields["x"]
+
+
+def model(width=8, seed=0):
+    rng = np.random.default_rng(seed)
+    shapes = {"first": (6, width), "second": (width, 5), "head": (5, 3)}
+    weights = {k: {"kernel": rng.normal(size=v).astype("float32") / 3} for k, v in shapes.items()}
+
+    def apply(params, x):
+        for name in shapes:
+            x = jax.numpy.tanh(x) @ params[name]["kernel"]
+        return x
+
+    return fs.Function(lambda key: weights, apply)
+
+
+def lora(algorithm=None, **options):
+    task = fs.make_task(model(options.pop("width", 8)), DATA, lora_rank=2)
+    return simulate(algorithm or fs.fedavg(), DATA, task, **options)
+
+
+@pytest.mark.slow
+def test_no_program_holds_the_frozen_weights(tmp_path, monkeypatch):
+    """A constant of the base's size would take 8 characters for each of its 20,000 entries."""
+    lengths, lower = [], jax.stages.Traced.lower
+
+    def watched(traced, **options):
+        lowered = lower(traced, **options)
+        lengths.append(max(map(len, lowered.as_text().splitlines())))
+        return lowered
+
+    monkeypatch.setattr(jax.stages.Traced, "lower", watched)
+    with targeting(TPU) as programs:
+        sim = lora(fs.fedex_lora(), width=4000)
+        state, _ = sim.step(sim.init())
+        sim.evaluate(state), sim.evaluate(state, finetune=fs.Training()), sim.costs()
+        sharpness(sim, state)
+        inputs = jax.tree.map(lambda a: a[0], sim.inputs([0]))
+        sim.round(sim.fixed(), state, inputs)
+    assert len(programs) >= 8 and len(lengths) > len(programs) and max(lengths) < 20_000
+    wide, other = (fs.make_task(model(seed=seed), DATA, lora_rank=2) for seed in (0, 1))
+    first, second = (simulate(fs.fedavg(), DATA, task).engine.digests for task in (wide, other))
+    assert first["the model"] == second["the model"]
+
+
+@pytest.mark.slow
+def test_steps_scans_sweeps_and_the_plain_loop_agree(one_and_four_devices):
+    sim = lora(chunk_size=2)
+    expected = sim.model(run(sim, 2)[0])
+    scanned, _ = jax.lax.scan(partial(sim.round, sim.fixed()), sim.init(), sim.inputs(range(2)))
+    trials = [sim, sim.variant(sim.algorithm, sim.training, seed=1)]
+    (together, _), _ = run_together(trials, 2)
+    plain = lora(debug=True)
+    for state in (scanned, together, run(plain, 2)[0]):
+        assert_close(sim.model(state), expected, 1e-4)
+    assert sim.evaluate(scanned)["test_loss"] == pytest.approx(plain.evaluate(scanned)["test_loss"])
+
+
+def test_a_folder_holds_only_a_fingerprint_and_refuses_another_base(tmp_path):
+    settings = {"data": DATA, "trainable": "head", "out": tmp_path, "batch_size": 8}
+    summary = fs.train(model=model(), rounds=1, **settings)
+    assert (summary["num_params"], summary["num_frozen_params"]) == (15, 88)
+    assert (summary["client_bytes_up"], summary["client_bytes_frozen"]) == (60, 352)
+    assert summary["step_peak_memory_bytes"] > 352
+    assert list(np.load(tmp_path / "params.npz")) == ["head/kernel"]
+    with pytest.raises(fs.UsageError, match="other frozen weights"):
+        fs.train(model=model(seed=1), rounds=2, **settings)
+    with pytest.raises(fs.UsageError, match="other frozen weights"):
+        fs.load_run(tmp_path, model=model(seed=1), trainable="head").predict(X)
+    assert fs.load_run(tmp_path, model=model()).predict(X).shape == (len(X),)
+
+
+@pytest.mark.slow
+def test_an_earlier_run_becomes_the_base_and_a_changed_base_is_saved(tmp_path):
+    common = {"data": DATA, "model": "mlp", "batch_size": 8}
+    full = fs.train(**common, rounds=2, seed=3, out=tmp_path / "full")
+    tuning = common | {"lora_rank": 2, "algorithm": "fedex_lora", "init_from": tmp_path / "full"}
+    start = fs.train(**tuning, rounds=0, out=tmp_path / "tuned")
+    assert start["test_loss"] == pytest.approx(full["test_loss"], rel=1e-5)
+    (tmp_path / "full").rename(tmp_path / "moved")
+    end = fs.train(**tuning, rounds=2, out=tmp_path / "tuned")
+    assert end["test_loss"] != start["test_loss"]
+    settings = json.loads((tmp_path / "tuned" / "config.json").read_text())["settings"]
+    assert (settings["client_optimizer"], settings["client_lr"]) == ("adam", 1e-3)
+    loaded = fs.load_run(tmp_path / "tuned", data=DATA)
+    assert loaded.model().buffers.keys() == {"dense1/kernel", "dense2/kernel"}
+    further = tuning | {"algorithm": "fedavg", "init_from": tmp_path / "tuned"}
+    further = fs.train(**further, rounds=0, out=tmp_path / "further")
+    for scores in (loaded.evaluate(), loaded.evaluate(DATA), further):
+        assert scores["test_loss"] == pytest.approx(end["test_loss"], rel=1e-5)
+
+
+def test_a_simulation_refuses_to_start_from_another_base():
+    sim = lora()
+    other = {name: 2 * array for name, array in sim.task.frozen.items()}
+    start = sim.task.init(jax.random.key(0))._replace(buffers=other)
+    with pytest.raises(fs.UsageError, match=r"holds frozen.*base=model"):
+        sim.init(start)
+    assert_close(fs.make_task(sim.task, DATA, base=start).frozen, other)
