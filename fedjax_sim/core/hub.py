@@ -2,6 +2,7 @@
 
 import importlib
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -73,6 +74,20 @@ def checkpoint_file(name: str, file: str) -> Path | None:
             f"Cannot download {file} of {name} from the Hugging Face Hub: {reason.rstrip('.')}. "
             "Check the network, or give a folder that holds the checkpoint."
         ) from error
+
+
+def checkpoint_folder(name: str, *choices: Sequence[str]) -> Path:
+    """The folder that has a checkpoint's files, of the first choice whose first file exists."""
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder
+    for files in choices:
+        if checkpoint_file(name, files[0]):
+            for file in files[1:]:
+                checkpoint_file(name, file)
+            # Asked again, since those downloads may have moved the cache on to a newer commit.
+            if first := checkpoint_file(name, files[0]):
+                return first.parent
+    raise UsageError(f"{name} has no {' or '.join(files[0] for files in choices)}.")
 
 
 def checkpoint_json(name: str, file: str) -> dict[str, Any] | None:

@@ -135,7 +135,9 @@ class DataConfig:
     )
     image_size: str | None = setting(None, "Scale picture files to SIDE or HEIGHT,WIDTH pixels.")
     image_processor: str | None = setting(
-        None, "A checkpoint's folder, whose preprocessor_config.json resizes and scales pictures."
+        None,
+        "hf:NAME or a checkpoint's folder, whose preprocessor_config.json resizes and scales "
+        "pictures (default: that of an hf: model).",
     )
     channels_first: bool | None = setting(
         None, "Whether arrays are [channels, height, width] (default: if they have 1 or 3 there)."
@@ -179,7 +181,9 @@ class DataConfig:
         None, "The column of responses to the prompts in --text_column. Only they are predicted."
     )
     tokenizer: str | None = setting(
-        None, "A checkpoint's folder or a tokenizer.json (default: words or characters)."
+        None,
+        "hf:NAME, a checkpoint's folder or a tokenizer.json (default: that of an hf: model, or "
+        "else words or characters).",
     )
     vocabulary: str | None = setting(
         None, "A text file with a word at the start of each line (default: built from training)."

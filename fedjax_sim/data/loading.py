@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fedjax_sim.core.errors import UsageError, check_choice
+from fedjax_sim.core.hub import checkpoint_folder, hub_name
 from fedjax_sim.data import cache, catalog, checks, coding, labels, subwords
 from fedjax_sim.data.config import (
     PIXEL_SCALES,
@@ -73,6 +74,7 @@ def load(config: DataConfig, data: FederatedData | None = None) -> FederatedData
     for name, path in test_sets.items():  # before a load that may take minutes
         if not Path(path).expanduser().exists():
             raise UsageError(f"--test_sets: there is no file or folder {path} for {name!r}.")
+    config = _with_local_checkpoints(config)
     source = replace(config, positive_label=None, padding_id=None, unknown_id=None)
     # A name in tensorflow-datasets may be that of the user's own data.
     is_public = config.dataset != "custom" and config.dataset in catalog.DATASETS
@@ -87,6 +89,16 @@ def load(config: DataConfig, data: FederatedData | None = None) -> FederatedData
     for name, path in test_sets.items():
         data = _with_test_file(data, name, path, config)
     return data.marked_public(is_public)
+
+
+def _with_local_checkpoints(config: DataConfig) -> DataConfig:
+    """The settings with a folder in place of each "hf:NAME"."""
+    if name := hub_name(config.tokenizer):
+        config = replace(config, tokenizer=str(subwords.download(name)))
+    if name := hub_name(config.image_processor):
+        folder = checkpoint_folder(name, ["preprocessor_config.json"])
+        config = replace(config, image_processor=str(folder))
+    return config
 
 
 def _from_source(config: DataConfig) -> FederatedData:

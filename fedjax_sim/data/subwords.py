@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.hub import checkpoint_folder
 from fedjax_sim.data.files import read_json_object, reading
 
 _MAIN_FILES = ("tokenizer.json", "vocab.txt", "merges.txt")
@@ -71,6 +72,12 @@ def read(path: Path) -> SavedTokenizer:
         words = tokenizer.decode_batch([[i] for i in range(size)], skip_special_tokens=False)
         end_id = _end_id(tokenizer, special | settings, model)
         return SavedTokenizer(tokenizer.to_str(), end_id, tuple(words), _positions(settings, model))
+
+
+def download(name: str) -> Path:
+    """The folder of the tokenizer of a checkpoint, which may be on the Hugging Face Hub."""
+    lists = (["tokenizer.json"], ["vocab.txt"], ["merges.txt", "vocab.json"])
+    return checkpoint_folder(name, *([*one, *_SETTINGS_FILES] for one in lists))
 
 
 def files(path: str | None) -> list[Path]:

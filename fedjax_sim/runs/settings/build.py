@@ -23,6 +23,7 @@ from fedjax_sim.engine.stepper import check_read
 from fedjax_sim.models.catalog import MODELS, TEXT_MODELS
 from fedjax_sim.runs.diagnostics import disparity
 from fedjax_sim.runs.frozen import frozen_weights_in
+from fedjax_sim.runs.pretrained import with_preparation
 from fedjax_sim.runs.settings import stages
 from fedjax_sim.runs.settings.algorithms import make_algorithm, needs_data
 from fedjax_sim.runs.settings.config import RunConfig
@@ -32,7 +33,7 @@ from fedjax_sim.runs.tasks import MODEL_SETTINGS, make_task
 
 def load_data_of(config: RunConfig) -> FederatedData:
     """The data that the settings describe, or the user's own as they arrange it."""
-    return load(config.data, config.own_data)
+    return load(with_preparation(config.model, config.data, config.own_data), config.own_data)
 
 
 def make_simulation(config: RunConfig, data: FederatedData | None = None) -> Simulation:

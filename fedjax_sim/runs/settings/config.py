@@ -40,7 +40,9 @@ class RunConfig:
     conditions: Conditions = field(default_factory=Conditions)
     options: RunOptions = field(default_factory=RunOptions)
     hosts: Hosts = field(default_factory=Hosts)
-    model: str | Any = setting(None, "A reference model's name, or module:function.", imports=True)
+    model: str | Any = setting(
+        None, "A reference model's name, hf:NAME_OR_FOLDER, or module:function.", imports=True
+    )
     loss: str | Callable[..., Any] | None = setting(
         None, "module:function of (outputs, examples), in place of the task's loss.", imports=True
     )

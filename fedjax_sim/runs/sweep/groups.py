@@ -9,6 +9,7 @@ from typing import Any
 
 from fedjax_sim.core.algorithm import Algorithm
 from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.hub import hub_name
 from fedjax_sim.core.task import Model
 from fedjax_sim.data.federated import FederatedData
 from fedjax_sim.engine.backend import hosts
@@ -184,7 +185,7 @@ def _unread(members: Sequence[Planned], base: Simulation) -> tuple[str, ...]:
 
 def _source(config: RunConfig) -> Any:
     """Equal for settings that describe the same data."""
-    return config.data, id(config.own_data)
+    return config.data, id(config.own_data), hub_name(config.model)  # which brings its tokenizer
 
 
 def _run(planned: Planned, simulation: Simulation) -> Run:
