@@ -25,8 +25,8 @@ def unpacked(path: Path) -> Path:
     """
     if path.is_dir():
         found = [one for one in entries(path) if not one.name.lower().startswith(_DESCRIPTIONS)]
-        return unpacked(found[0]) if len(found) == 1 and _is_archive(found[0]) else path
-    if not _is_archive(path):
+        return unpacked(found[0]) if len(found) == 1 and is_archive(found[0]) else path
+    if not is_archive(path):
         return path
     key = cache.key(cache.UNPACKED, path.name[:80], [path])
     if cache.use(key):
@@ -46,7 +46,8 @@ def unpacked(path: Path) -> Path:
     return key.folder / path.name
 
 
-def _is_archive(path: Path) -> bool:
+def is_archive(path: Path) -> bool:
+    """Whether `path` is named like a zip or tar archive."""
     return path.name.lower().endswith(_SUFFIXES) and not path.is_dir()
 
 

@@ -37,14 +37,16 @@ PARTITIONS = {
 TABLE_SETTINGS = (
     *("client_column", "label_column", "group_column", "sensitive_column"),
     *("columns", "drop_columns", "categorical_columns", "decimal"),
-    *("column_names", "sheets", "image_size", "text_column", "response_column"),
+    *("column_names", "sheets", "image_size", "text_column", "response_column", "audio_column"),
 )
+AUDIO_SETTINGS = ("sample_rate", "clip_seconds", "mel_bands")
 _OF_NUMBERS = ("standardize", "whiten", "impute", "pixel_scale")
 # Each setting with those that would have no effect beside it.
 _EXCLUDED = {
     "tokenizer": ("vocabulary", "vocab_size", "image_processor", *_OF_NUMBERS),
     "text_column": ("columns", "image_processor", *_OF_NUMBERS),
     "response_column": ("label_column", "columns"),
+    "audio_column": ("columns", "text_column", "response_column", "tokenizer", "image_processor"),
     "image_processor": ("standardize", "whiten", "pixel_scale"),
 }
 # The least and greatest value of each whole-numbered setting.
@@ -58,6 +60,8 @@ _RANGES = {
     "data_seed": (0, 2**63 - 1),
     "vocab_size": (3, 10_000_000),
     "sequence_length": (1, 8_192),
+    "sample_rate": (4_000, 96_000),
+    "mel_bands": (8, 128),
     "num_features": (1, 100_000),
     "num_clusters": (1, 1_000),
     "latent_size": (1, 1_000),
@@ -191,6 +195,15 @@ class DataConfig:
     vocab_size: int | None = setting(None, "The most token ids, with padding and unknown.")
     sequence_length: int | None = setting(None, "The number of tokens in an example of text.")
 
+    audio_column: str | None = setting(None, "A table's column of WAV files, or of their paths.")
+    sample_rate: int | None = setting(
+        None, "Resample recordings to this rate (default: the files' lowest, at most 16000)."
+    )
+    clip_seconds: float | None = setting(
+        None, "The length of an example of audio (default: the longest recording's, at most 10)."
+    )
+    mel_bands: int | None = setting(None, "The bands of a recording's log-mel features (40).")
+
     num_features: int | None = setting(None, "Synthetic data: the number of features.")
     num_clusters: int | None = setting(None, "Synthetic data: the number of clusters of clients.")
     latent_size: int | None = setting(None, "Synthetic data in the paper's form: the latent size.")
@@ -218,6 +231,7 @@ class DataConfig:
         for name, (least, most) in _RANGES.items():
             check_count(f"--{name}", getattr(self, name), least, most)
         check_number("--sample_fraction", self.sample_fraction, most=1, positive=True)
+        check_number("--clip_seconds", self.clip_seconds, most=600, positive=True)
         try:
             "text".encode(self.encoding or "utf-8")
         except LookupError:
@@ -241,6 +255,11 @@ class DataConfig:
         """Whether the source is a user's table of raw text."""
         asked = self.text_column or self.response_column or self.tokenizer
         return self.dataset == "custom" and bool(asked)
+
+    @property
+    def reads_raw_column(self) -> bool:
+        """Whether the inputs are a table's text or recordings, and its other columns are none."""
+        return self.reads_text or self.audio_column is not None
 
     def _check_type(self, name: str, types: tuple[Any, ...]) -> None:
         """Converts paths, lists and NumPy scalars to JSON's types, and refuses other types."""

@@ -159,6 +159,14 @@ SOURCES: dict[str, dict[str, tuple[RemoteFile, ...]]] = {
             for hospital in ("cleveland", "hungarian", "switzerland", "va")
         )
     },
+    "spoken_digits": {
+        "github": (
+            RemoteFile(
+                "https://github.com/Jakobovski/free-spoken-digit-dataset/archive/refs/tags"
+                "/v1.0.10.tar.gz"
+            ),
+        )
+    },
 }
 
 

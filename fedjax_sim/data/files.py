@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.data.disk import MAX_FOLDER_DEPTH
+from fedjax_sim.data.disk import MAX_FOLDER_DEPTH, cache_folder
 from fedjax_sim.data.parts import SERVER, TEST, TRAIN, VAL
 
 MAX_BYTES = 32 * 10**9  # of the arrays in one file
@@ -31,6 +31,8 @@ PART_NAMES = {
 }
 # The folders that LEAF's scripts fill before they split, latest stage first.
 LEAF_FOLDERS = ("rem_user_data", "sampled_data", "all_data", "data")
+# One of these marks a run, a sweep or a store, which users often keep beside their data.
+_OUTPUT_MARKS = {"preprocessing.json", "sweep.json", "store.json"}
 
 
 class SeveralFoldersError(UsageError):
@@ -75,6 +77,24 @@ def entries(folder: Path) -> list[Path]:
     with reading(folder):
         found = [path for path in folder.iterdir() if not path.name.startswith((".", "~$", "__"))]
     return sorted(found, key=natural_order)
+
+
+def walk(root: Path) -> list[Path]:
+    """Every file below `root`, without hidden files and without this program's own output."""
+    cache = cache_folder().resolve()
+
+    def visit(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+        real, found = folder.resolve(), entries(folder)
+        is_output = real == cache or any(entry.name in _OUTPUT_MARKS for entry in found)
+        if real in above or (above and is_output):
+            return
+        if len(above) > MAX_FOLDER_DEPTH:
+            yield folder  # stands for its files, so that it is named among what was not read
+            return
+        for entry in found:
+            yield from visit(entry, (*above, real)) if entry.is_dir() else (entry,)
+
+    return list(visit(root, ()))
 
 
 def locate(path: Path, wanted: Callable[[Path], bool], depth: int = 0) -> list[Source]:

@@ -106,15 +106,18 @@ def _from_source(config: DataConfig) -> FederatedData:
     resolved = with_defaults(config)
     if not config.cache:
         return assemble(read_pool(resolved), resolved, config)
-    key = _store_key(config)
+    # A table only names its recordings, and the store is stale once one of those has changed.
+    pool = read_pool(resolved) if config.audio_column else None
+    named = getattr(pool.fields["x"], "files", []) if pool else []
+    key = _store_key(config, named)
     if cache.use(key):
         try:
             return open_store(key.folder)
         except UsageError:
             cache.discard(key.folder)  # it is only a copy, and is made again
-    data = assemble(read_pool(resolved), resolved, config)
+    data = assemble(pool or read_pool(resolved), resolved, config)
     if config.data is None:
-        key = _store_key(config)  # the source may have been downloaded just now
+        key = _store_key(config, named)  # the source may have been downloaded just now
     try:
         with cache.adding(key) as draft:
             write_store(data, draft)
@@ -181,7 +184,7 @@ def make_config(**settings: Any) -> DataConfig:
     return DataConfig(**settings)
 
 
-def _store_key(config: DataConfig) -> cache.Key:
+def _store_key(config: DataConfig, further_files: list[Path]) -> cache.Key:
     """The cached store's key, which follows from the settings, the files and this code."""
     name, argument = parse_partition(config.partition or "natural")
     source = config.data or _default_source(config.dataset, config.download_from)
@@ -191,7 +194,7 @@ def _store_key(config: DataConfig) -> cache.Key:
     settings = asdict(config) | {"data": None}
     del settings["test_sets"]  # they are read at each load, and are not part of the cached store
     label = config.dataset.split(":")[0]
-    return cache.key(cache.STORES, label, paths, settings, Path(__file__).parent)
+    return cache.key(cache.STORES, label, paths, settings, Path(__file__).parent, *further_files)
 
 
 def _default_source(dataset: str, download_from: str | None) -> Path:

@@ -28,6 +28,7 @@ from fedjax_sim.data.sources import as_pool, read_pool, with_defaults
 from fedjax_sim.data.store import is_store, open_store
 from fedjax_sim.data.texts import Texts
 from fedjax_sim.data.tokens import word_ids
+from fedjax_sim.data.wav import Recordings
 
 _DATASET_OF_TOKENIZER = {"characters": "shakespeare", "tweet": "sent140", "comment": "reddit"}
 # The fields of Preprocessing that decide the stored `x`, each with its name in messages.
@@ -37,6 +38,7 @@ _INPUT_CODING = {
     "tokenizer": "tokenizer",
     "vocabulary": "vocabulary",
     "tokenizer_json": "tokenizer",
+    "log_mel": "sample rate, length and mel bands",
 }
 
 
@@ -141,7 +143,9 @@ def _check_input_coding(data: FederatedData, reference: FederatedData, what: str
     for name, description in _INPUT_CODING.items():
         given, wanted = getattr(used, name), getattr(fitted, name)
         # Arrays need no record of a step that leaves complete numbers as they are.
-        changes_nothing = name == "fill" or (name == "features" and fitted.keeps_columns)
+        changes_nothing = name in ("fill", "log_mel") or (
+            name == "features" and fitted.keeps_columns
+        )
         if given != wanted and not (given is None and changes_nothing):
             raise UsageError(
                 f"{what} was not prepared with the training data's {description}. Give the path "
@@ -195,6 +199,8 @@ def _reading_config(path: str, reference: FederatedData, config: DataConfig) -> 
         settings["text_column"] = config.text_column or fitted.text_columns
         settings["response_column"] = config.response_column or fitted.response_column
         settings["task"] = "next_token" if fitted.next_token else settings["task"] or "multiclass"
+    if fitted.log_mel:
+        settings["audio_column"] = config.audio_column or fitted.audio_column
     if dataset == "custom":
         settings["image_size"] = config.image_size or fitted.image_size
         settings["column_names"] = config.column_names or (fitted.layouts and fitted.layouts[0])
@@ -208,6 +214,11 @@ def _encode(pool: Pool, reference: FederatedData, config: NewDataConfig) -> Pool
     if isinstance(pool.fields["x"], Texts):
         encoded = tokenizing.encode(replace(pool, preprocessing=fitted))
         pool = replace(encoded, preprocessing=pool.preprocessing)
+    if isinstance(pool.fields["x"], Recordings):
+        if fitted.log_mel is None:
+            raise UsageError(f"{what} holds recordings, and the model was not trained on any.")
+        x, notes = fitted.log_mel.apply(pool.fields["x"])
+        pool = pool.with_fields(x=x).with_notes(*notes)
     fields = {
         "x": _encode_inputs(pool.fields["x"], reference, what),
         "y": _encode_labels(pool, reference, config),

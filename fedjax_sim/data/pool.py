@@ -13,6 +13,7 @@ from fedjax_sim.data.features import column_key
 from fedjax_sim.data.parts import SERVER
 from fedjax_sim.data.preprocessing import Preprocessing
 from fedjax_sim.data.texts import Texts
+from fedjax_sim.data.wav import Recordings
 
 NO_FIELDS = {"x": np.empty(0), "y": np.empty(0)}
 
@@ -23,7 +24,8 @@ class Pool:
 
     Attributes:
         fields: "x", "y" and any others. Each is an array, or is still raw: Categorical text, a
-            table's FeatureColumns, Texts, Windows, or Images that are decoded on indexing.
+            table's FeatureColumns, Texts, Recordings, Windows, or Images that are decoded on
+            indexing.
         clients: Each example's client, where the source has clients.
         parts: Each example's part (TRAIN, VAL, TEST or SERVER), where the source comes split.
         groups: The group of each client, by its id.
@@ -156,6 +158,8 @@ def _describe(pool: Pool) -> str:
             return "text"
         if isinstance(column, Texts):
             return "raw text"
+        if isinstance(column, Recordings):
+            return "recordings"
         if not hasattr(column, "shape"):
             return "a table"
         pixels = column.dtype == np.uint8 and len(column.shape) > 1

@@ -15,6 +15,7 @@ from fedjax_sim.data import subwords, texts, tokens
 from fedjax_sim.data.columns import Categorical, as_numbers
 from fedjax_sim.data.config import PIXEL_SCALES
 from fedjax_sim.data.features import Feature
+from fedjax_sim.data.log_mel import LogMel
 from fedjax_sim.data.resizing import Resizing
 
 FORMAT_VERSION = 2
@@ -52,6 +53,8 @@ class Preprocessing:
         text_columns, response_column: The columns of a table of raw text.
         resizing: How a checkpoint wants pictures resized.
         stored_resized: Whether that was done as they were read, and not to each batch.
+        log_mel: How recordings become features.
+        audio_column: The column of a table of recordings.
     """
 
     version: int = FORMAT_VERSION
@@ -84,6 +87,8 @@ class Preprocessing:
     response_column: str | None = None
     resizing: Resizing | None = None
     stored_resized: bool = False
+    log_mel: LogMel | None = None
+    audio_column: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """A dictionary for `json.dump`."""
@@ -104,6 +109,8 @@ class Preprocessing:
             )
         if values.get("resizing") is not None:
             values["resizing"] = Resizing(**_with_tuples(values["resizing"]))
+        if values.get("log_mel") is not None:
+            values["log_mel"] = LogMel(**values["log_mel"])
         return cls(**values)
 
     def with_scaling(self, scale: Any, shift: Any) -> "Preprocessing":
@@ -120,8 +127,8 @@ class Preprocessing:
 
         Args:
             raw: For a table, its file or `{column: values}`. For text, also a list of
-                strings, or a .txt file with one on each line. Otherwise an
-                array shaped like the `x` that was read.
+                strings, or a .txt file with one on each line. For recordings, also a WAV file, a
+                folder or a list of those. Otherwise an array shaped like the `x` that was read.
         """
         if self.tokenizer is not None:
             return self._encode_texts(self._texts_in(raw))
@@ -129,6 +136,8 @@ class Preprocessing:
             from fedjax_sim.data.tables.features import encode_rows  # pyarrow is slow to import
 
             x = encode_rows(raw, self.features, self.decimal, self.encoding, self.layouts)
+        elif self.log_mel is not None:
+            x = self._encode_recordings(raw, self.log_mel)
         else:
             x = self.with_channels_last(as_numbers(raw, "x"))
         if x.ndim == 1 or (x.dtype == np.uint8 and x.ndim == 3):
@@ -180,6 +189,27 @@ class Preprocessing:
     def predicts_words(self) -> bool:
         """Whether each label is a sequence of words, from a vocabulary that is built here."""
         return self.tokenizer == "comment" or (self.tokenizer == "words" and self.next_token)
+
+    def _encode_recordings(self, raw: Any, log_mel: LogMel) -> np.ndarray:
+        """The features of the recordings that `raw` names, or `raw` if it is such features."""
+        is_table = isinstance(raw, Mapping) or hasattr(raw, "columns")
+        is_many = np.iterable(raw) and not (is_table or isinstance(raw, str | bytes))
+        given = list(raw) if is_many else [raw]
+        if is_table or all(isinstance(one, str | os.PathLike) for one in given):
+            from fedjax_sim.data.tables.recordings import read_recordings  # pyarrow is slow
+
+            recordings = read_recordings(given, self.audio_column, self.encoding, self.layouts)
+            x, notes = log_mel.apply(recordings)
+            for note in notes:
+                logging.getLogger(__name__).warning(note)
+        else:
+            x = as_numbers(raw, "x")
+        if not x.size or x.shape[1:] != (log_mel.frames, log_mel.bands):
+            raise UsageError(
+                f"The model takes one or more WAV files, or their features as [rows, "
+                f"{log_mel.frames}, {log_mel.bands}], and these rows have the shape {x.shape}."
+            )
+        return x
 
     def _texts_in(self, raw: Any) -> list[str]:
         """The texts that `raw` is or holds. One string is a path if it ends like a file's name."""

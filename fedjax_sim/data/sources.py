@@ -11,7 +11,7 @@ from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data import catalog
 from fedjax_sim.data.archives import unpacked
 from fedjax_sim.data.columns import Categorical
-from fedjax_sim.data.config import DataConfig
+from fedjax_sim.data.config import AUDIO_SETTINGS, DataConfig
 from fedjax_sim.data.federated import FederatedData
 from fedjax_sim.data.parts import SERVER, SPLIT_NAMES
 from fedjax_sim.data.pool import Pool, join
@@ -29,6 +29,8 @@ _ONLY_FOR = {
     "vocabulary": ("sent140", "reddit", _OWN_TEXT),
     "vocab_size": ("sent140", "reddit", _OWN_TEXT),
     "sequence_length": ("shakespeare", "sent140", "reddit", _OWN_TEXT),
+    "audio_column": ("spoken_digits", "custom"),
+    **dict.fromkeys(AUDIO_SETTINGS, ("spoken_digits", "custom")),
     "num_features": ("synthetic",),
     "num_clusters": ("synthetic",),
     "latent_size": ("synthetic",),

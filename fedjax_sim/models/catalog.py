@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from flax import nnx
 
-from fedjax_sim.models import celeba, cnn, dense, resnet, text
+from fedjax_sim.models import audio, celeba, cnn, dense, resnet, text
 from fedjax_sim.models.spec import ModelSpec
 from fedjax_sim.models.transformer.small import SmallTransformer
 
@@ -24,6 +24,7 @@ MODELS: dict[str, Callable[[ModelSpec, nnx.Rngs], nnx.Module]] = {
     "moon_cnn": cnn.MoonCnn,
     "resnet10": resnet.ResNet10,
     "resnet18": resnet.ResNet18,
+    "audio_cnn": audio.AudioCnn,
 }
 # These take token ids.
 TEXT_MODELS = ("leaf_lstm", "bag_logreg", "sent140_lstm", "reddit_lstm", "transformer")

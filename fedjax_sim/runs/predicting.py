@@ -81,7 +81,7 @@ class Predictor:
     def _inputs(self, rows: Any) -> Iterator[np.ndarray]:
         """The model's inputs. Pictures that are resized come a batch at a time."""
         fitted = self._fitted
-        if not (fitted.features or fitted.tokenizer):
+        if not (fitted.features or fitted.tokenizer or fitted.log_mel):
             first = rows[0] if isinstance(rows, list | tuple) and rows else rows
             if isinstance(first, str | os.PathLike):
                 from fedjax_sim.data.readers import inputs  # pyarrow is slow to import

@@ -18,14 +18,22 @@ from fedjax_sim.data.columns import (
     as_numbers,
     offsets_of,
 )
-from fedjax_sim.data.config import DataConfig, parse_partition
+from fedjax_sim.data.config import AUDIO_SETTINGS, DataConfig, parse_partition
 from fedjax_sim.data.federated import FederatedData, Split
 from fedjax_sim.data.parts import SERVER, SPLIT_NAMES, TRAIN
 from fedjax_sim.data.pool import Pool
-from fedjax_sim.data.prepare import features, partition_file, pictures, tokenizing, vocabulary
+from fedjax_sim.data.prepare import (
+    audio,
+    features,
+    partition_file,
+    pictures,
+    tokenizing,
+    vocabulary,
+)
 from fedjax_sim.data.prepare.layout import Layout, arrange
 from fedjax_sim.data.prepare.scaling import fit_targets, may_be_ids, scaling_of
 from fedjax_sim.data.texts import Texts
+from fedjax_sim.data.wav import Recordings
 
 _MAX_TEXT_CLASSES = 10_000
 _CLIENT_SETTINGS = ("partition", "num_clients", "sample_fraction", "min_samples", "data_seed")
@@ -43,6 +51,10 @@ def assemble(pool: Pool, config: DataConfig, given: DataConfig) -> FederatedData
         pool = tokenizing.fit(pool, config)
         usual = "next_token" if pool.preprocessing.next_token else "multiclass"
         config = replace(config, task=config.task or usual)
+    if isinstance(pool.fields["x"], Recordings) and len(pool):
+        pool = audio.fit(pool, config)
+    elif len(pool) and (idle := [name for name in AUDIO_SETTINGS if getattr(config, name)]):
+        raise UsageError(f"--{idle[0]} is for WAV files, and {config.data} has other examples.")
     if config.image_processor and len(pool):
         pool = pictures.fit(pool, config)
     if given.task is None and config.task == "multiclass" and are_indicators(pool.fields["y"]):

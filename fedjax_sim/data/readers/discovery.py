@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fedjax_sim.core.errors import UsageError
+from fedjax_sim.data import wav
 from fedjax_sim.data.config import DataConfig
 from fedjax_sim.data.files import (
     LEAF_FOLDERS,
@@ -18,11 +19,13 @@ from fedjax_sim.data.files import (
     reading,
     stem,
     suffix,
+    walk,
 )
 from fedjax_sim.data.readers import folders, idx, leaf_json
 from fedjax_sim.data.tables import arrow, csv, hdf5, images, json_lines, npz, workbook
 
 Recognizer = Callable[[Path], bool]
+FOLDER_FORMATS = ("pictures", "recordings")  # a file for each example, in a folder for each class
 _PICKLES = (".pkl", ".pck", ".pickle", ".pt")
 _LEAF_STAGES = {*LEAF_FOLDERS, "raw", "raw_data", "intermediate", "meta"}
 _OPENING_BYTES = 2**16
@@ -33,7 +36,7 @@ class SourceFiles:
     """The files of a source.
 
     Attributes:
-        format: "table", "hdf5", "json", "idx", "pictures", or a data set's own.
+        format: "table", "hdf5", "json", "idx", "pictures", "recordings", or a data set's own.
         sources: The files, each with its split.
         notes: A note that names the files which are not read.
         folder_names: The name of the subfolder that each file is in, where there are several.
@@ -86,8 +89,8 @@ _FIRST_CHOICES: dict[str, Recognizer] = {
 
 
 def _first_choices(config: DataConfig) -> dict[str, Recognizer]:
-    """JSON lines are a table only where text is wanted: beside other data they are mostly logs."""
-    if not config.reads_text:
+    """JSON lines are a table only for text or recordings: beside other data they are logs."""
+    if not config.reads_raw_column:
         return _FIRST_CHOICES
     is_table, is_lines = _FIRST_CHOICES["table"], _ends_in(*json_lines.SUFFIXES)
     return {**_FIRST_CHOICES, "table": lambda file: is_table(file) or is_lines(file)}
@@ -101,7 +104,7 @@ def find(path: Path, config: DataConfig, **own_formats: Recognizer) -> SourceFil
     formats = {**own_formats, **_first_choices(config)}
     if not path.is_dir():
         return SourceFiles(_format_of(path, formats), [Source(path, None)])
-    files = folders.walk(path)
+    files = walk(path)
     name, sources = _choose(path, files, formats)
     # A file that was unpacked beside its compressed copy is one file.
     read = {(file.parent, stem(file), suffix(file)) for file, _ in sources}
@@ -113,11 +116,13 @@ def find(path: Path, config: DataConfig, **own_formats: Recognizer) -> SourceFil
         if others:
             sources = _with_others(sources, others, name, path, config)
             unread = [file for file in unread if file not in set(others)]
-    named = [file for file, _ in sources] if name != "pictures" else []
+    named = [file for file, _ in sources] if name not in FOLDER_FORMATS else []
     names = folders.distinguishing_names(named, path)
     by_file = {file: own[0] for file, own in zip(named, names, strict=True) if own}
     is_divided = len(set(by_file.values())) > 1 and len(by_file) == len(named)
     unread = [file for file in unread if file.name not in arrow.HUGGING_FACE_FILES]
+    if config.audio_column:  # the table names those that are read
+        unread = [file for file in unread if suffix(file) not in wav.SUFFIXES]
     notes = (f"Not read: {_listed(unread, path)}.",) if unread else ()
     return SourceFiles(name, sources, notes, by_file if is_divided else {})
 
@@ -131,7 +136,8 @@ def _format_of(file: Path, formats: Mapping[str, Recognizer]) -> str:
     if suffix(file) in json_lines.SUFFIXES:
         raise UsageError(
             f"JSON lines, as in {file}, are read as text. Name its key with --text_column, and for "
-            "prompts that of the responses with --response_column."
+            "prompts that of the responses with --response_column. For WAV files give "
+            "--audio_column."
         )
     raise _no_data(file, [file])
 
@@ -142,20 +148,28 @@ def _choose(
     """The format and the files of the data. Formats that often lie beside data come last."""
     first = dict(first_choices)
     json = {} if any(map(_is_leaf_json, files)) else {"json": first.pop("json")}
-    pictures = [file for file in files if suffix(file) in images.SUFFIXES]
-    pictures = [file for file in pictures if file.parent != root] or pictures  # as a preview is
+    kind, examples = _example_files(root, files)
     for formats in (first, {"table": _is_newer_table}):
         if found := _locate(root, files, formats):
             return found
-    # A folder of pictures often has a list of its classes.
-    text = {"table": _is_text_table} if len({file.parent for file in pictures}) < 2 else {}
+    # A folder of pictures or recordings often has a list of its classes.
+    text = {"table": _is_text_table} if len({file.parent for file in examples}) < 2 else {}
     if found := _locate(root, files, text):
         return found
-    if pictures:
-        return "pictures", folders.with_parts(pictures, root, by_name=False)
+    if examples:
+        return kind, folders.with_parts(examples, root, by_name=False)
     if found := _locate(root, files, json):  # whose reader says what is wrong with it
         return found
     raise _no_data(root, files)
+
+
+def _example_files(root: Path, files: Sequence[Path]) -> tuple[str, list[Path]]:
+    """The pictures or the recordings, whichever are more."""
+    found = {}
+    for kind, suffixes in zip(FOLDER_FORMATS, (images.SUFFIXES, wav.SUFFIXES), strict=True):
+        own = [file for file in files if suffix(file) in suffixes]
+        found[kind] = [file for file in own if file.parent != root] or own  # as a preview is
+    return max(found.items(), key=lambda item: len(item[1]))
 
 
 def _locate(
@@ -190,7 +204,7 @@ def _data_format(file: Path, config: DataConfig) -> str | None:
 
 def _is_further_data(file: Path, name: str, root: Path, config: DataConfig) -> bool:
     """Whether an unread file may hold more examples of a source whose format is `name`."""
-    if name == "pictures" or file.is_dir():
+    if name in FOLDER_FORMATS or file.is_dir():
         return False
     # An export has its further test sets apart, and LEAF's scripts keep each earlier stage.
     apart = {"test_sets", *(_LEAF_STAGES if name == "json" else ())}
@@ -226,7 +240,7 @@ def _no_data(path: Path, files: Sequence[Path]) -> UsageError:
     pickled = any(suffix(file) in _PICKLES for file in files)
     return UsageError(
         f"Found no data at {path}. The formats are CSV, workbooks, Parquet, Arrow, .npz, LEAF's "
-        "JSON, TFF's HDF5, IDX and folders of pictures."
+        "JSON, TFF's HDF5, IDX, and folders of pictures or of WAV files."
         + " Pickles are never opened: save .npz."
         * pickled
     )

@@ -1,33 +1,11 @@
-"""Lists all files below a folder, and reads clients, classes and splits from subfolders' names."""
+"""Reads clients, classes and splits from subfolders' names."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.data.disk import MAX_FOLDER_DEPTH, cache_folder
-from fedjax_sim.data.files import Source, entries, folder_part, name_part
+from fedjax_sim.data.files import Source, folder_part, name_part
 from fedjax_sim.data.parts import TRAIN
-
-# One of these marks a run, a sweep or a store, which users often keep beside their data.
-_OUTPUT_MARKS = {"preprocessing.json", "sweep.json", "store.json"}
-
-
-def walk(root: Path) -> list[Path]:
-    """Every file below `root`, without hidden files and without this program's own output."""
-    cache = cache_folder().resolve()
-
-    def visit(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
-        real, found = folder.resolve(), entries(folder)
-        is_output = real == cache or any(entry.name in _OUTPUT_MARKS for entry in found)
-        if real in above or (above and is_output):
-            return
-        if len(above) > MAX_FOLDER_DEPTH:
-            yield folder  # stands for its files, so that it is named among what was not read
-            return
-        for entry in found:
-            yield from visit(entry, (*above, real)) if entry.is_dir() else (entry,)
-
-    return list(visit(root, ()))
 
 
 def part_by_folder(file: Path, root: Path) -> int | None:

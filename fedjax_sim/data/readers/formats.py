@@ -18,8 +18,8 @@ from fedjax_sim.data.config import (
 from fedjax_sim.data.files import PART_NAMES, Source, folder_part, stem, suffix
 from fedjax_sim.data.parts import SERVER, TEST, TRAIN
 from fedjax_sim.data.pool import Pool, join
-from fedjax_sim.data.readers import idx, leaf_json, pictures, roles, spelling
-from fedjax_sim.data.readers.discovery import SourceFiles, find
+from fedjax_sim.data.readers import class_folders, idx, leaf_json, roles, spelling
+from fedjax_sim.data.readers.discovery import FOLDER_FORMATS, SourceFiles, find
 from fedjax_sim.data.tables import arrow, opening, workbook
 from fedjax_sim.data.tables.images import Images
 from fedjax_sim.data.tables.rows import Expected
@@ -41,7 +41,7 @@ def read_any(
         adapt: Is applied to each piece as it is read, for example to turn floats into bytes.
     """
     found = find(path, config)
-    if config.reads_text and found.format == "json":
+    if config.reads_raw_column and found.format == "json":
         found = replace(found, format="table")
     if config.reads_text and found.format not in ("table", "hdf5"):
         raise UsageError(f"A model of text needs a table or JSON lines, and {path} has none.")
@@ -52,10 +52,10 @@ def read_any(
         raise UsageError(f"--sheets has no effect on {path}, which has no workbook.")
     if found.format == "idx":
         pool = adapt(idx.read([file for file, _ in found.sources]))
-    elif found.format == "pictures":
+    elif found.format in FOLDER_FORMATS:
         if not isinstance(config, NewDataConfig):
             refuse_table_settings(config, path, "image_size")
-        pool = adapt(_resized(pictures.read(found.sources, path), config))
+        pool = adapt(_resized(class_folders.read(found.sources, path, found.format), config))
     elif found.format == "json":
         imputing = config.impute is not None
         pool = leaf_json.read(
@@ -98,7 +98,7 @@ def tables_in(
         expected,
         config.encoding,
         dropped=parse_names(config.drop_columns),
-        scalars_only=config.reads_text,
+        scalars_only=config.reads_raw_column,
         sheets=() if isinstance(config, NewDataConfig) else parse_names(config.sheets),
         keep_spaces=keep_spaces,
     )
@@ -121,6 +121,9 @@ def _table_pools(
 ) -> Iterator[tuple[str, Pool]]:
     if found.format == "hdf5" or suffix(found.sources[0].file) in arrow.ARROW_SUFFIXES:
         defaults = replace(defaults, label=(*defaults.label, "label"))
+    if config.audio_column:
+        speakers = (*defaults.client, "speaker", "speaker_id")
+        defaults = roles.DefaultColumns(speakers, (*defaults.label, "label"))
     client_names = defaults.overridden_by(config).client
     undropped = dict.fromkeys(parse_names(config.drop_columns))
     is_new = isinstance(config, NewDataConfig)
@@ -138,7 +141,7 @@ def _table_pools(
                 table = replace(table, clients=Categorical.runs([named], [len(table)]))
             elif not is_new and (config.client_column or not _can_do_without_clients(config)):
                 table.require(*client_names, flag="client_column, or choose a --partition")
-        pool = _resized(roles.to_pool(table, config, defaults), config)
+        pool = _resized(roles.to_pool(table, config, defaults, file.parent), config)
         if folder and config.other_files != "read":
             place = f"the folder {folder}"
             _refuse_copies(pool, part, place, places, "--other_files=read, or give one folder")

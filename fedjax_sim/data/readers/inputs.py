@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.data.files import Source, suffix
+from fedjax_sim.data.files import Source, suffix, walk
 from fedjax_sim.data.pool import Pool
 from fedjax_sim.data.preprocessing import Preprocessing
-from fedjax_sim.data.readers import folders, leaf_json
+from fedjax_sim.data.readers import leaf_json
 from fedjax_sim.data.tables import arrow, cells, hdf5, images, npz, opening
 from fedjax_sim.data.tables.rows import Expected
 
@@ -63,7 +63,7 @@ def _files(paths: Any) -> list[Path]:
     files: list[Path] = []
     for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
         path = Path(given).expanduser()
-        files += folders.walk(path) if path.is_dir() else [path]
+        files += walk(path) if path.is_dir() else [path]
     if not files:
         raise UsageError(f"{paths} has no files.")
     return files

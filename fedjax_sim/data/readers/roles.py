@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from fedjax_sim.data.pool import Pool
 from fedjax_sim.data.preprocessing import Preprocessing
 from fedjax_sim.data.readers import text_columns
 from fedjax_sim.data.readers.ids import id_columns, read_ids
-from fedjax_sim.data.tables import cells, dates, totals
+from fedjax_sim.data.tables import cells, dates, recordings, totals
 from fedjax_sim.data.tables.features import numeric_columns, read_features
 from fedjax_sim.data.tables.table import Table
 
@@ -46,7 +47,7 @@ def header_names(config: DataConfig, defaults: DefaultColumns) -> list[str]:
     others = parse_names(config.columns) + parse_names(config.categorical_columns)
     if isinstance(config, NewDataConfig):
         others += [feature.column for feature in config.features or ()]
-    others += parse_names(config.label_column)
+    others += parse_names(config.label_column) + parse_names(config.audio_column)
     others += text_columns.expected_names(config) if config.reads_text else []
     return [*defaults.client, *defaults.label, *others]
 
@@ -63,8 +64,13 @@ def with_clients(table: Table, name: str) -> Table:
     return replace(table, clients=clients)
 
 
-def to_pool(table: Table, config: DataConfig, defaults: DefaultColumns) -> Pool:
-    """Reads the table's examples. Without a client column, `table.clients` is used."""
+def to_pool(
+    table: Table, config: DataConfig, defaults: DefaultColumns, folder: Path = Path()
+) -> Pool:
+    """Reads the table's examples. Without a client column, `table.clients` is used.
+
+    Paths in the table are relative to `folder`.
+    """
     defaults = defaults.overridden_by(config)
     client = table.find(*defaults.client)
     if not config.literal_cells:
@@ -76,6 +82,11 @@ def to_pool(table: Table, config: DataConfig, defaults: DefaultColumns) -> Pool:
     if config.reads_text:
         return _text_pool(table, config, defaults, client)
     labels = _label_columns(table, config, defaults)
+    if config.audio_column:
+        name = table.require(config.audio_column, flag="audio_column")
+        fields = {"x": recordings.read_column(table, name, folder)}
+        pool = _raw_pool(table, config, client, labels, fields, [name])
+        return pool.with_preprocessing(audio_column=name)
     dropped = {table.find(name) for name in parse_names(config.drop_columns)}
     split = _split_column(table, config)
     candidates = [name for name in table.columns if name not in {client, *labels, split, *dropped}]
@@ -137,22 +148,39 @@ def _text_pool(
     columns = text_columns.find(table, config, has_label)
     if both := [name for name in labels if name in columns.text]:
         raise UsageError(f"--text_column has the label {both[0]!r}, which would give it away.")
+    if columns.response and not config.response_column:
+        note = f"Only the tokens of {columns.response} are predicted, after each prompt."
+        table = replace(table, notes=(*table.notes, note))
+    elif not labels and config.task is None and columns.response is None:
+        note = "No --label_column is given, so the text's own tokens are predicted."
+        table = replace(table, notes=(*table.notes, note))
+    fields = text_columns.read(table, columns, has_label)
+    pool = _raw_pool(table, config, client, labels, fields, columns.text, columns.response)
+    return pool.with_preprocessing(text_columns=columns.text, response_column=columns.response)
+
+
+def _raw_pool(
+    table: Table,
+    config: DataConfig,
+    client: str | None,
+    labels: list[str],
+    fields: dict[str, Any],
+    inputs: Sequence[str],
+    response: str | None = None,
+) -> Pool:
+    """Adds all other roles to the `fields` of text or recordings from the columns `inputs`."""
     if nested := [name for name in labels if not cells.is_scalar(table.columns[name])]:
         raise UsageError(f"{nested[0]!r} in {table.origin} holds lists. Give each label a column.")
     split, extras = _split_column(table, config), _attribute_columns(table, config, ())
-    used = {client, split, *labels, *columns.text, columns.response, *extras.values()}
-    fields: dict[str, Any] = {role: _required_categories(table, n) for role, n in extras.items()}
-    fields = text_columns.read(table, columns, has_label) | fields
+    used = {client, split, *labels, *inputs, response, *extras.values()}
+    fields = fields | {role: _required_categories(table, name) for role, name in extras.items()}
     notes = table.notes
     if labels:
         declared = {table.find(name) for name in parse_names(config.categorical_columns)}
         numbers = [name for name in labels if name not in declared]
-        table = cells.with_plain_numbers(table, numbers, config.decimal, None)
+        usual = config.usual_decimal if isinstance(config, NewDataConfig) else None
+        table = cells.with_plain_numbers(table, numbers, config.decimal, usual)
         fields["y"] = _labels(table, labels, declared, config)
-    elif columns.response and not config.response_column:
-        notes += (f"Only the tokens of {columns.response} are predicted, after each prompt.",)
-    elif config.task is None and columns.response is None:
-        notes += ("No --label_column is given, so the text's own tokens are predicted.",)
     if unused := [name for name in table.columns if name not in used]:
         notes += (f"Columns that are not used: {', '.join(unused[:10])}.",)
     pool = Pool(
@@ -161,10 +189,9 @@ def _text_pool(
         ids=read_ids(table, [name for name in id_columns(table, config) if name not in used]),
         preprocessing=Preprocessing(
             label_names=table.class_names.get(labels[0]) if len(labels) == 1 else None,
+            decimal=table.decimal,
             encoding=config.encoding,
-            layouts=_layouts(config, [*labels, columns.response or ""], columns.text),
-            text_columns=columns.text,
-            response_column=columns.response,
+            layouts=_layouts(config, [*labels, response or ""], inputs),
         ),
         notes=notes,
     )
@@ -358,6 +385,7 @@ def _inputs(
             raise UsageError(
                 f"The column {name!r} of {table.origin} has {distinct:,} different texts in "
                 f"{len(table):,} rows, like an id or free text. Leave it out with --drop_columns, "
-                "list it in --categorical_columns, or train on its words with --text_column."
+                "list it in --categorical_columns, or train on its words with --text_column or on "
+                "its WAV files with --audio_column."
             )
     return FeatureColumns(columns, table.origin, days)

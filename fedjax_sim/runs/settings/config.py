@@ -137,6 +137,12 @@ class RunConfig:
                 check_type(one, given.get(one.name))
         dataset = given.get("dataset", DataConfig.dataset)
         check_kind("dataset", dataset, str, "a data set's name; a FederatedData is given as data")
+        if (
+            dataset == "custom"
+            and "model" not in given
+            and _is_audio(own_data or given.get("data"))
+        ):
+            given["model"] = training_defaults("spoken_digits")["model"]
         defaults = dict(training_defaults(dataset, given))
         # These two depend on the data too, and are settled once it is loaded.
         del defaults["clients_per_round"], defaults["task"]
@@ -223,6 +229,12 @@ def _take_data(given: dict[str, Any]) -> Any:
         )
     given.setdefault("dataset", "custom")
     return data
+
+
+def _is_audio(data: Any) -> bool:
+    from fedjax_sim.data.detection import holds_recordings  # late, so that help does not wait
+
+    return holds_recordings(data)
 
 
 def _take_task(given: dict[str, Any], labels: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Folders of pictures: CLASS/picture, or CLIENT/CLASS/picture, with or without train and test."""
+"""Folders of pictures or recordings: CLASS/file or CLIENT/CLASS/file, perhaps in train and test."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,19 +12,22 @@ from fedjax_sim.data.parts import SERVER, TEST
 from fedjax_sim.data.pool import Pool
 from fedjax_sim.data.readers import folders
 from fedjax_sim.data.tables.images import Images
+from fedjax_sim.data.wav import Recordings
 
-_LAYOUTS = "Pictures must lie in CLASS/ or CLIENT/CLASS/, with or without train/ and test/."
+_LAYOUTS = "Files must lie in CLASS/ or CLIENT/CLASS/, with or without train/ and test/."
+_LISTING = " Or list the recordings in a table, and give --audio_column."
 
 
-def read(sources: Sequence[Source], root: Path) -> Pool:
-    """Reads the pictures `sources` below `root`. Test pictures of no client are the server's."""
+def read(sources: Sequence[Source], root: Path, kind: str) -> Pool:
+    """Reads the "pictures" or "recordings" below `root`. Tests of no client are the server's."""
     files = [file for file, _ in sources]
     names = folders.distinguishing_names(files, root)
     depths = np.array([len(own) for own in names])
     parts = np.array([part or 0 for _, part in sources], np.int8)
     parts[(parts == TEST) & (depths == 1)] = SERVER
     if (wrong := (depths < 1) | (depths > 2)).any():
-        raise UsageError(f"The folders of {files[wrong.argmax()]} tell no class. {_LAYOUTS}")
+        remedy = _LAYOUTS + _LISTING * (kind == "recordings")
+        raise UsageError(f"The folders of {files[wrong.argmax()]} tell no class. {remedy}")
     has_client = (depths == 2) & (parts != SERVER)
     if has_client.any() and (lacking := ~has_client & (parts != SERVER)).any():
         raise UsageError(
@@ -33,13 +36,14 @@ def read(sources: Sequence[Source], root: Path) -> Pool:
         )
     classes = Categorical.of([own[-1] for own in names])
     clients = None
-    note = f"Read {len(files):,} pictures. Their folders name the classes ({_some(classes)})"
+    note = f"Read {len(files):,} {kind}. Their folders name the classes ({_some(classes)})"
     if has_client.any():
         owners = Categorical.of([own[0] for own, has in zip(names, has_client, strict=True) if has])
         clients = Categorical(np.full(len(files), -1, np.int32), owners.names)
         clients.codes[has_client] = owners.codes
         note += f" and the clients ({_some(clients)})"
-    fields = {"x": Images.of_files(files, str(root)), "y": classes}
+    x = Images.of_files(files, str(root)) if kind == "pictures" else Recordings.of_files(files)
+    fields = {"x": x, "y": classes}
     pool = Pool(fields, clients, parts if parts.any() else None, notes=(f"{note}.",))
     numerals = tuple(map(str, range(len(classes.names))))
     if set(classes.names) != set(numerals):
