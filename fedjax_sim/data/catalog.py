@@ -149,22 +149,20 @@ def lookup(dataset: str) -> Dataset:
 def training_defaults(dataset: str, given: Mapping[str, Any] | None = None) -> Mapping[str, Any]:
     """A data set's defaults for training, by the names of their flags.
 
-    If the settings `given` name no model, the default suits the text or the audio that they read.
+    If the settings `given` ask for text and name no model, a model of text is the default.
     """
     entry = lookup(dataset)
     names = ("model", "task", "client_lr", "clip_norm", "batch_size", "clients_per_round", "rounds")
     defaults = {name: getattr(entry, name) for name in names}
-    if given and "model" not in given and (like := _set_like(dataset, given)):
+    if given and "model" not in given and (like := _text_set_like(dataset, given)):
         defaults |= {k: getattr(DATASETS[like], k) for k in ("model", "client_lr", "clip_norm")}
     return defaults
 
 
-def _set_like(dataset: str, given: Mapping[str, Any]) -> str | None:
-    """The named data set whose model suits what is read with these settings."""
+def _text_set_like(dataset: str, given: Mapping[str, Any]) -> str | None:
+    """The named data set whose model suits text that is read with these settings."""
     if dataset != "custom":
         return "reddit" if dataset == "shakespeare" and "tokenizer" in given else None
-    if "audio_column" in given:
-        return "spoken_digits"
     if given.get("task") == "next_token":
         return "reddit"
     if not given.keys() & {"text_column", "response_column", "tokenizer"}:

@@ -137,11 +137,7 @@ class RunConfig:
                 check_type(one, given.get(one.name))
         dataset = given.get("dataset", DataConfig.dataset)
         check_kind("dataset", dataset, str, "a data set's name; a FederatedData is given as data")
-        if (
-            dataset == "custom"
-            and "model" not in given
-            and _is_audio(own_data or given.get("data"))
-        ):
+        if dataset == "custom" and "model" not in given and _is_audio(given, own_data):
             given["model"] = training_defaults("spoken_digits")["model"]
         defaults = dict(training_defaults(dataset, given))
         # These two depend on the data too, and are settled once it is loaded.
@@ -231,10 +227,10 @@ def _take_data(given: dict[str, Any]) -> Any:
     return data
 
 
-def _is_audio(data: Any) -> bool:
+def _is_audio(given: Mapping[str, Any], own_data: Any) -> bool:
     from fedjax_sim.data.detection import holds_recordings  # late, so that help does not wait
 
-    return holds_recordings(data)
+    return "audio_column" in given or holds_recordings(own_data or given.get("data"))
 
 
 def _take_task(given: dict[str, Any], labels: dict[str, Any]) -> None:
