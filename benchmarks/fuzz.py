@@ -32,6 +32,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from absl import app, flags
 from PIL import Image
+from scipy.io import wavfile
 
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data.loading import load_data
@@ -105,6 +106,9 @@ def samples() -> dict[str, Sample]:
     }
     devices = [["client", "speed", "dropout"], ["a", 1e9, 0.1], ["b", 2, 0]]
     tweets = [[4 * (i % 2), i, "Mon", "q", "ab"[i % 2], "so good"] for i in range(4)]
+    sound = _saved(lambda file: wavfile.write(file, 8000, np.arange(40, dtype=np.int16) ** 2))
+    listing = [["speaker", "path", "label"], ["a", "z.wav", "no"], ["a", "z.wav", "yes"]]
+    pairs = [json.dumps({"client": i, "prompt": "so good", "response": " no"}) for i in range(3)]
     few = {"partition": "iid", "num_clients": 2}
     return {
         "csv": Sample({"t.csv": _text(table)}, {"impute": "mean"}),
@@ -120,6 +124,14 @@ def samples() -> dict[str, Sample]:
         "idx": Sample({"a-images-idx3-ubyte": idx(pixels), "a-labels-idx1-ubyte": idx(y)}, few),
         "pictures": Sample(
             {f"{c}/{i}.png": png if i else jpeg for c in "ab" for i in (0, 1)}, few | {"split": "1"}
+        ),
+        "recordings": Sample({f"ann/{c}/1.wav": sound for c in "ab"}, few | {"split": "1"}),
+        "listed": Sample(
+            {"t.csv": _text(listing), "z.wav": sound}, {"audio_column": "path", "split": "1"}
+        ),
+        "text": Sample({"t.csv": _text(table)}, {"text_column": "sex,day"}),
+        "pairs": Sample(
+            {"t.jsonl": "\n".join(pairs).encode()}, {"text_column": "prompt", "split": "1"}
         ),
         "zip": Sample({"t.zip": _zipped({"t.csv": _text(table)})}, {}),
         "heart": Sample(
@@ -175,8 +187,9 @@ def attempt(kind: str, folder: Path, settings: dict[str, Any]) -> str:
             return "read"
         source = folder if others else first
         data = load_data(**{"dataset": "custom", "data": source, "cache": False, **settings})
-        if data.preprocessing.features and kind != "zip":
-            data.preprocessing.apply(first)
+        fitted = data.preprocessing
+        if (fitted.features or fitted.text_columns or fitted.log_mel) and kind != "zip":
+            fitted.apply(first)
         elif "dataset" not in settings and kind not in ("idx", "zip"):
             read_inputs(source, data.splits["train"].fields["x"].shape[1:], data.preprocessing)
     except UsageError:

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from numpy.random import Generator
 from PIL import Image
-from scipy.io import savemat
+from scipy.io import savemat, wavfile
 
 _LINE = "the quick brown fox jumps over a lazy dog and then runs home again to rest"
 
@@ -129,6 +129,14 @@ def _multitask(folder: Path, rng: Generator) -> None:
     savemat(folder / "tasks.mat", {"X": cells[0], "Y": cells[1]})
 
 
+def _spoken_digits(folder: Path, rng: Generator) -> None:
+    """Each digit is a tone in noise, which the second speaker hums a little higher."""
+    for digit, speaker, take in np.ndindex(10, 2, 10):
+        phases = 2 * np.pi * 300 * (digit + 1) * (1 + speaker / 100) * np.arange(800) / 8000
+        samples = np.sin(phases) / 2 + rng.normal(0, 0.01, 800)
+        wavfile.write(folder / f"{digit}_{'ab'[speaker]}_{take}.wav", 8000, samples)
+
+
 _WRITERS: dict[str, Callable[[Path, Generator], None]] = {
     "adult": _adult,
     "celeba": _celeba,
@@ -140,4 +148,5 @@ _WRITERS: dict[str, Callable[[Path, Generator], None]] = {
     "reddit": _reddit,
     "sent140": _sent140,
     "shakespeare": _shakespeare,
+    "spoken_digits": _spoken_digits,
 }

@@ -128,7 +128,7 @@ DATASETS = {
         "sets.spoken_digits:read",
         "audio_cnn",
         clients_per_round=6,
-        rounds=20,
+        rounds=30,
         settings={"sample_rate": 8000, "clip_seconds": 1.0},
     ),
     "custom": Dataset("readers.formats:read_any", "logreg", client_lr=None),
@@ -146,25 +146,8 @@ def lookup(dataset: str) -> Dataset:
     return DATASETS[dataset]
 
 
-def training_defaults(dataset: str, given: Mapping[str, Any] | None = None) -> Mapping[str, Any]:
-    """A data set's defaults for training, by the names of their flags.
-
-    If the settings `given` ask for text and name no model, a model of text is the default.
-    """
+def training_defaults(dataset: str) -> Mapping[str, Any]:
+    """A data set's defaults for training, by the names of their flags."""
     entry = lookup(dataset)
     names = ("model", "task", "client_lr", "clip_norm", "batch_size", "clients_per_round", "rounds")
-    defaults = {name: getattr(entry, name) for name in names}
-    if given and "model" not in given and (like := _text_set_like(dataset, given)):
-        defaults |= {k: getattr(DATASETS[like], k) for k in ("model", "client_lr", "clip_norm")}
-    return defaults
-
-
-def _text_set_like(dataset: str, given: Mapping[str, Any]) -> str | None:
-    """The named data set whose model suits text that is read with these settings."""
-    if dataset != "custom":
-        return "reddit" if dataset == "shakespeare" and "tokenizer" in given else None
-    if given.get("task") == "next_token":
-        return "reddit"
-    if not given.keys() & {"text_column", "response_column", "tokenizer"}:
-        return None
-    return "sent140" if given.keys() & {"task", "label_column"} else "reddit"
+    return {name: getattr(entry, name) for name in names}

@@ -77,6 +77,7 @@ CASES = [  # the slowest first
         (fs.privacy(clip=1.0, noise=1.0, rate=1.0),),
     ),
     Case("transformer", partial(text, sequences=True), "fedavg"),
+    Case("audio_cnn", partial(federation, (12, 8)), "fedavg"),
     Case("bag_logreg", text, "scaffold+fedgh+reptile"),
     Case("logreg", partial(vectors, classes=CLIENTS), "tramark"),
     Case("mlp", vectors, "qfedavg+ditto"),

@@ -137,9 +137,15 @@ class RunConfig:
                 check_type(one, given.get(one.name))
         dataset = given.get("dataset", DataConfig.dataset)
         check_kind("dataset", dataset, str, "a data set's name; a FederatedData is given as data")
-        if dataset == "custom" and "model" not in given and _is_audio(given, own_data):
-            given["model"] = training_defaults("spoken_digits")["model"]
-        defaults = dict(training_defaults(dataset, given))
+
+        def of(group: type) -> dict[str, Any]:
+            return {one.name: given[one.name] for one in declared(group) if one.name in given}
+
+        data, defaults = DataConfig(**of(DataConfig)), dict(training_defaults(dataset))
+        if "model" not in given:
+            from fedjax_sim.data.model_defaults import model_defaults  # help need not wait for it
+
+            defaults |= model_defaults(data, own_data)
         # These two depend on the data too, and are settled once it is loaded.
         del defaults["clients_per_round"], defaults["task"]
         sgd_rate = defaults.pop("client_lr")
@@ -147,11 +153,6 @@ class RunConfig:
             check_kind("training", training, Training, "a Training, as in Training(client_lr=0.1)")
             defaults |= vars(training)
         given = defaults | given
-
-        def of(group: type) -> dict[str, Any]:
-            return {one.name: given[one.name] for one in declared(group) if one.name in given}
-
-        data = DataConfig(**of(DataConfig))
         return cls(
             data=data,
             training=Training(**of(Training)),
@@ -225,12 +226,6 @@ def _take_data(given: dict[str, Any]) -> Any:
         )
     given.setdefault("dataset", "custom")
     return data
-
-
-def _is_audio(given: Mapping[str, Any], own_data: Any) -> bool:
-    from fedjax_sim.data.detection import holds_recordings  # late, so that help does not wait
-
-    return "audio_column" in given or holds_recordings(own_data or given.get("data"))
 
 
 def _take_task(given: dict[str, Any], labels: dict[str, Any]) -> None:
