@@ -1,6 +1,7 @@
 """Decodes WAV files. Recordings is a column of them."""
 
 import io
+import re
 import struct
 import warnings
 from collections.abc import Iterator, Sequence
@@ -20,7 +21,9 @@ RATES = (4_000, 384_000)
 MAX_BYTES = 2**28
 # A program that records into a pipe cannot go back to its header, and puts a huge size there.
 _UNKNOWN_SIZE = 0x7FFF0000
-_CONVERT = "Save it as WAV with PCM or float samples, as `ffmpeg -i OLD NEW.wav` does."
+_MOST_CHUNKS = 1000
+_SLACK = 1024  # bytes after the samples, as some recorders fill a last block
+_CONVERT = "Save it as WAV with PCM or float samples."
 
 
 class Sound(NamedTuple):
@@ -97,17 +100,31 @@ def decode(source: Path | bytes, name: str) -> Sound:
 
 
 def _check_whole(content: bytes, name: str) -> None:
-    """Refuses another format, and a file that is cut short, whose start SciPy would return."""
+    """Refuses another format, and a file of which SciPy would return only a part."""
     if not content:
         raise UsageError(f"{name} is empty. Record it again, or remove it.")
     if len(content) > MAX_BYTES:
         raise UsageError(f"{name} is past the limit of {MAX_BYTES:,} bytes. Cut it into clips.")
-    places = {b"RIFF": ("<I", 4), b"RIFX": (">I", 4), b"RF64": ("<Q", 20)}
-    if content[:4] not in places:
+    if content[:4] not in (b"RIFF", b"RIFX", b"RF64"):
         raise UsageError(f"{name} is no WAV file. {_CONVERT}")
-    layout, offset = places[content[:4]]
+    layout = ">4sI" if content.startswith(b"RIFX") else "<4sI"
     with reading(name, struct.error):
-        (size,) = struct.unpack_from(layout, content, offset)
-    # The size should leave out the first 8 bytes, and some programs count those too.
-    if len(content) < size < _UNKNOWN_SIZE:
-        raise UsageError(f"{name} is cut short: it has {len(content):,} of {size + 8:,} bytes.")
+        start = 20  # of a chunk's content
+        for _ in range(_MOST_CHUNKS):
+            chunk, size = struct.unpack_from(layout, content, start - 8)
+            if chunk == b"data":
+                break
+            start += size + size % 2 + 8
+        else:
+            raise struct.error("it has no samples among its first chunks")
+        if content.startswith(b"RF64"):
+            (size,) = struct.unpack_from("<Q", content, 28)
+    if len(content) - start < size < _UNKNOWN_SIZE:
+        raise UsageError(f"{name} is cut short: it has {len(content):,} of {start + size:,} bytes.")
+    # A recorder that is stopped too early leaves a header that ends before the sound does.
+    rest = content[start + size :]
+    if len(rest) > _SLACK and not re.match(rb"\0?([A-Za-z_][\w ]{3}|ID3|TAG)", rest):
+        raise UsageError(
+            f"The header of {name} counts only {size:,} of {len(content) - start:,} bytes of "
+            f"sound. {_CONVERT}"
+        )

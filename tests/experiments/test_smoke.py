@@ -173,3 +173,8 @@ def test_template(table, tmp_path):
 def test_hypergradient(table):
     loss = column(table, "Validation loss")
     assert max(loss["Hypergradient"], loss["Grid"]) < 0.8 * loss["Start"]
+
+
+def test_spoken_digits(table):
+    accuracies = column(table, "Accuracy %", by="Run")
+    assert list(accuracies) == ["seed 0", "a", "b"] and min(accuracies.values()) > 80

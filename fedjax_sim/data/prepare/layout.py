@@ -263,10 +263,10 @@ def without_split_copies(
     else:
         parts = duplicates.leave_out(layout.parts, originals)
         if count := np.count_nonzero(parts != layout.parts):
-            layout = layout.with_notes(f"Left out {count:,} held-out copies of other pictures.")
+            layout = layout.with_notes(f"Left out {count:,} held-out copies of other examples.")
     if len(np.unique(parts[parts >= 0])) < len(np.unique(layout.parts[layout.parts >= 0])):
         raise UsageError(
-            "The pictures are copies of so few that a part of the split would have none of its "
+            "The examples are copies of so few that a part of the split would have none of its "
             "own. If they recur by chance, pass --split_duplicates."
         )
     return replace(layout, parts=parts)

@@ -20,7 +20,7 @@ from fedjax_sim.data.parts import SERVER, TEST, TRAIN
 from fedjax_sim.data.pool import Pool, join
 from fedjax_sim.data.readers import class_folders, idx, leaf_json, roles, spelling
 from fedjax_sim.data.readers.discovery import FOLDER_FORMATS, SourceFiles, find
-from fedjax_sim.data.tables import arrow, opening, workbook
+from fedjax_sim.data.tables import arrow, opening, recordings, workbook
 from fedjax_sim.data.tables.images import Images
 from fedjax_sim.data.tables.rows import Expected
 from fedjax_sim.data.tables.table import Table
@@ -134,14 +134,15 @@ def _table_pools(
         undropped = {name: None for name in undropped if not table.find(name)}
         folder = found.folder_names.get(file)
         named = folder or (_client_of(file, part) if by_file else table.sheet)
-        if table.clients is None and not table.find(*client_names) and part != SERVER:
-            if named and (is_new or config.client_column is None):
-                if not folder and (other := files.setdefault((named, part), file)) != file:
-                    raise UsageError(f"Both {other} and {file} are client {named!r}.")
-                table = replace(table, clients=Categorical.runs([named], [len(table)]))
-            elif not is_new and (config.client_column or not _can_do_without_clients(config)):
-                table.require(*client_names, flag="client_column, or choose a --partition")
-        pool = _resized(roles.to_pool(table, config, defaults, file.parent), config)
+        with recordings.suggesting_audio(table, config.audio_column):
+            if table.clients is None and not table.find(*client_names) and part != SERVER:
+                if named and (is_new or config.client_column is None):
+                    if not folder and (other := files.setdefault((named, part), file)) != file:
+                        raise UsageError(f"Both {other} and {file} are client {named!r}.")
+                    table = replace(table, clients=Categorical.runs([named], [len(table)]))
+                elif not is_new and (config.client_column or not _can_do_without_clients(config)):
+                    table.require(*client_names, flag="client_column, or choose a --partition")
+            pool = _resized(roles.to_pool(table, config, defaults, file.parent), config)
         if folder and config.other_files != "read":
             place = f"the folder {folder}"
             _refuse_copies(pool, part, place, places, "--other_files=read, or give one folder")

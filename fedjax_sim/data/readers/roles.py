@@ -385,7 +385,6 @@ def _inputs(
             raise UsageError(
                 f"The column {name!r} of {table.origin} has {distinct:,} different texts in "
                 f"{len(table):,} rows, like an id or free text. Leave it out with --drop_columns, "
-                "list it in --categorical_columns, or train on its words with --text_column or on "
-                "its WAV files with --audio_column."
+                "list it in --categorical_columns, or train on its words with --text_column."
             )
     return FeatureColumns(columns, table.origin, days)

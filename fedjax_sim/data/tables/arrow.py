@@ -72,6 +72,8 @@ def _convert(column: pa.ChunkedArray, name: str, file: Path) -> Any:
         if encoded.null_count:
             row = pc.index(encoded.is_null(), True).as_py()
             raise UsageError(f"{file}, row {row + 1}: {name!r} holds no image, or only its path.")
+        if len(encoded) and bytes(encoded[0].as_py()[8:12]) == b"WAVE":
+            raise UsageError(f"{file}: {name!r} holds recordings. Name it in --audio_column.")
         return Images.like_first(encoded.to_numpy(), str(file))
     if not pa.types.is_nested(kind):
         return column

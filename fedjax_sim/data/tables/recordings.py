@@ -1,7 +1,9 @@
 """Reads a table's column of WAV files, and finds the recordings that a model is to predict on."""
 
 import os
-from collections.abc import Mapping, Sequence
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +53,22 @@ def _file(table: Table, row: int, name: str, path: Any, folder: Path) -> Path:
             f"absolute, or relative to {folder.absolute()}."
         )
     return file
+
+
+@contextmanager
+def suggesting_audio(table: Table, audio_column: str | None) -> Iterator[None]:
+    """Adds the missing setting to a refusal of a table that lists WAV files."""
+    try:
+        yield
+    except UsageError as error:
+        for name, column in () if audio_column or not len(table) else table.columns.items():
+            is_listed = isinstance(column, pa.Array | pa.ChunkedArray) and cells.is_scalar(column)
+            if is_listed and str(column[0]).strip().lower().endswith(".wav"):
+                hint = (
+                    f"To train on the files that it lists, give --audio_column={shlex.quote(name)}."
+                )
+                raise UsageError(f"{error} {hint}") from error
+        raise
 
 
 def read_recordings(
