@@ -42,6 +42,15 @@ def test_the_page_on_the_pure_round_runs():
     assert all(0 < np.abs(one).max() < np.inf for one in (rate, mu, *model.params.values()))
 
 
+@pytest.mark.slow
+def test_the_text_pages_example_predicts(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = (f"{n % 4},It is {('bad,sad', 'good,glad')[n % 3 > 0]}\n" for n in range(40))
+    Path("reviews.csv").write_text("client,review,mood\n" + "".join(rows))
+    exec("\n".join(python_blocks("docs/data-text.md")), names := {})
+    assert names["moods"].tolist() == ["glad", "sad"]
+
+
 def test_the_readmes_loop_runs_on_a_small_stand_in(monkeypatch, capsys):
     monkeypatch.setattr(fs, "load_data", lambda *args, **settings: support.federation(), False)
     (block,) = python_blocks("README.md")

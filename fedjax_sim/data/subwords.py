@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.core.hub import checkpoint_folder
+from fedjax_sim.core.hub import checkpoint_folder, import_extra
 from fedjax_sim.data.files import read_json_object, reading
 
 _MAIN_FILES = ("tokenizer.json", "vocab.txt", "merges.txt")
@@ -61,7 +61,7 @@ def read(path: Path) -> SavedTokenizer:
         read_json_object(file) if (file := folder / name).exists() else {}
         for name in _SETTINGS_FILES
     )
-    file, library = _main_file(path), _library()
+    file, library = _main_file(path), import_extra("tokenizers")
     with reading(file, Exception):  # the library raises no narrower type
         tokenizer = library.Tokenizer.from_str(_definition(file, settings))
         tokenizer.no_padding()
@@ -103,7 +103,7 @@ def _main_file(path: Path) -> Path:
 
 def _definition(file: Path, settings: dict[str, Any]) -> str:
     """The tokenizer as JSON. Older checkpoints have only BERT's or GPT-2's lists of tokens."""
-    library = _library()
+    library = import_extra("tokenizers")
     if file.name == "vocab.txt":
         return library.BertWordPieceTokenizer(
             str(file),
@@ -154,16 +154,6 @@ def _special_ids(tokenizer: Any) -> tuple[list[int], list[int]]:
 
 @lru_cache(maxsize=2)
 def _parsed(definition: str) -> Any:
-    library = _library()
+    library = import_extra("tokenizers")
     with reading("the recorded tokenizer", Exception):
         return library.Tokenizer.from_str(definition)
-
-
-def _library() -> Any:
-    try:
-        import tokenizers
-    except ImportError:
-        raise UsageError(
-            "A checkpoint's tokenizer needs the package tokenizers: pip install 'fedjax-sim[hf]'."
-        ) from None
-    return tokenizers

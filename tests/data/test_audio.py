@@ -21,6 +21,7 @@ from fedjax_sim.data import wav
 from fedjax_sim.data.log_mel import LogMel
 from fedjax_sim.data.store import open_store, save_store
 from fedjax_sim.runs.settings.config import RunConfig
+from tests.test_docs import python_blocks
 
 STEP = 1 / 1024  # of the features
 
@@ -186,7 +187,7 @@ def test_folders_and_every_kind_of_table_give_the_same_data(voices, write, tmp_p
     for source in (voices, tmp_path / "a.parquet", write("a.jsonl", "\n".join(absolute))):
         listed = fs.load_data("custom", source, audio_column="file")
         assert listed.fingerprint == data.fingerprint and "Not read" not in str(listed.notes)
-    with pytest.raises(UsageError, match="no column .client.*--audio_column=file"):
+    with pytest.raises(UsageError, match=r"no column .client.*--audio_column=file"):
         fs.load_data("custom", voices)
     save_store(data, tmp_path / "store")
     assert open_store(tmp_path / "store").preprocessing == data.preprocessing
@@ -261,12 +262,14 @@ def test_recordings_get_their_model_however_they_are_given(voices, write, tmp_pa
 
 
 @pytest.mark.slow
-def test_a_folder_learns_by_default_and_its_run_predicts_on_files(voices, write, tmp_path):
-    fs.train(dataset="custom", data=voices, rounds=8, out=tmp_path / "run", report=False)
-    run = fs.load_run(tmp_path / "run")
+def test_the_pages_example_learns_by_default_and_predicts_on_files(voices, write, monkeypatch):
+    monkeypatch.chdir(voices.parent)
     stereo = np.stack([np.pad(tone(420, 44100), 44100)] * 2, axis=1)
-    files = [write("new/2.wav", pcm(stereo, 44100)), write("new/10.wav", floats(tone(1990)))]
-    table = write("new/list.csv", "id;Path\n1;2.wav\n2;10.wav\n")
+    files = [write("new/1.wav", pcm(stereo, 44100)), write("new/2.wav", floats(tone(1990)))]
+    table = write("new/list.csv", "id;Path\n1;1.wav\n2;2.wav\n")
+    exec("\n".join(python_blocks("docs/audio.md")), names := {})
+    assert names["words"].tolist() == ["low", "high"]
+    run = fs.load_run("run")
     x = run.preprocessing.apply(files)
     for new in (files, np.array(files, str), table.parent, str(table), {"path": files}, x):
         assert run.predict(new).tolist() == ["low", "high"]

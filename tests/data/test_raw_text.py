@@ -17,6 +17,7 @@ from fedjax_sim.data.labels import special_ids
 from fedjax_sim.data.loading import load
 from fedjax_sim.data.new_data import read_new_data
 from fedjax_sim.data.store import open_store, save_store
+from fedjax_sim.runs.settings.config import RunConfig
 
 tokenizers = pytest.importorskip("tokenizers")
 
@@ -273,3 +274,20 @@ def test_a_run_predicts_the_next_token_without_the_tokenizers_folder(
     assert run.probabilities("w1").shape == (1, len(run.preprocessing.vocabulary))
     # Words follow <bos>, so the first is a target too, and half of those cannot be told.
     assert run.evaluate(file)["test_accuracy"] == (1 if with_tokenizer else 7 / 8)
+
+
+@pytest.mark.parametrize(
+    ("header", "settings", "model"),
+    [
+        ("client,review,y", {}, "bag_logreg"),
+        ("client,review,stars", {}, "reddit_lstm"),
+        ("client,review,stars", {"label_column": "stars", "task": "regression"}, "bag_logreg"),
+    ],
+)
+def test_the_default_model_suits_a_table_and_its_prepared_data(write, header, settings, model):
+    file = write("a.csv", header + "\na,good,1\na,bad,0\n")
+    data = fs.load_data("custom", file, text_column="review", **settings)
+    save_store(data, store := file.with_name("store"))
+    sources = ({"data": file, "text_column": "review", **settings}, {"data": data}, {"data": store})
+    configs = [RunConfig.from_settings({"dataset": "custom", **source}) for source in sources]
+    assert {(one.model, one.sgd_rate) for one in configs} == {(model, configs[0].sgd_rate)}
