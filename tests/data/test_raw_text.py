@@ -202,6 +202,17 @@ def test_the_tokenizer_is_kept_with_the_data_and_told_from_another(write, decode
     assert replace(stored).fingerprint == data.fingerprint
 
 
+def test_a_text_is_no_row_of_totals_and_such_a_row_gets_no_prediction(write, caplog):
+    file = write("a.csv", "text,client,y\nfood,a,1\naverage food,a,0\nAverage,a,0\n")
+    fitted = fs.load_data("custom", file, text_column="text", split="1").preprocessing
+    assert len(fitted.apply(file)) == 3
+    assert len(fitted.apply(write("b.csv", "id,text\n1,food\n2,\n"))) == 2
+    assert "1 of 2 texts are empty" in caplog.text
+    for rows, message in {"1,a\n2,b\nTotal,\n": "line 4: .* totals", "": "no row"}.items():
+        with pytest.raises(UsageError, match=message):
+            fitted.apply(write("b.csv", "id,text\n" + rows))
+
+
 def test_words_are_counted_in_training_texts_only(write):
     rows = 'a,"Zoë\'s café, 你好",x,train\na,हिन्दी good,z,train\na,unseen good,x,test\n'
     file = write("a.csv", "client,review,kind,split\n" + rows)
@@ -221,6 +232,7 @@ def test_words_are_counted_in_training_texts_only(write):
         ("a.jsonl", '{"client": 1, "text": "a"}\n{"client": 1, "te', {}, "line 2: expected"),
         ("a.jsonl", '{"client": 1, "text": [{"role": "user"}]}', {}, "holds lists"),
         ("a.jsonl", '{"client": 1, "text": "\\ud800"}', {}, "Cannot read"),
+        ("a.jsonl", '{"client": 1, "prompt": null, "response": "a"}', {}, "'prompt' is empty"),
         ("a.jsonl", "3", {}, "must be a JSON object"),
         ("a.jsonl", '{"client": 1, "text": "a"}', {"tokenizer": None}, "--text_column"),
         ("a.csv", "client,text\na,good\n", {"tokenizer": "nowhere"}, "no file or folder nowhere"),

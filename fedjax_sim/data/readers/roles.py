@@ -76,7 +76,9 @@ def to_pool(
     if not config.literal_cells:
         known = config.features or () if isinstance(config, NewDataConfig) else ()
         remedy = "Remove the row, or pass --literal_cells if it is an example."
-        totals.refuse_totals(table, client, {c for one in known for c in one.known}, remedy)
+        names = text_columns.expected_names(config) if config.reads_text else []
+        prose = [table.find(name) for name in (*names, config.audio_column)]
+        totals.refuse_totals(table, client, {c for f in known for c in f.known}, remedy, prose)
     if client:
         table = with_clients(table, client)
     if config.reads_text:

@@ -46,8 +46,8 @@ def read(table: Table, columns: TextColumns, has_label: bool) -> dict[str, Texts
     """The field "x", and "y" too unless the table `has_label`."""
     # The space between a prompt and its response is part of one of them.
     texts = joined(table, columns.text, trim=columns.response is None)
+    _require_text(table, columns.text[0], texts)
     if columns.response is None:
-        _require_text(table, columns.text[0], texts)
         return {"x": Texts(texts)} if has_label else to_predict(texts)
     responses = joined(table, [columns.response], trim=False)
     _require_text(table, columns.response, responses)

@@ -102,6 +102,8 @@ def read_recordings(
             expected = Expected(names, layouts or ())
             tables = opening.read_tables(path, expected, encoding, scalars_only=True)
             found += [read_column(one, one.require(*names), path.parent) for one in tables]
+    if sources and not any(found):
+        raise UsageError("There is no row in the table of recordings.")
     return Recordings.concatenate(found)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data.files import open_text, reading, suffix
-from fedjax_sim.data.tables import cells, opening
+from fedjax_sim.data.tables import cells, opening, totals
 from fedjax_sim.data.tables.rows import Expected
 from fedjax_sim.data.tables.table import Table
 
@@ -45,15 +45,27 @@ def read_texts(
     else:
         expected = Expected(names, layouts or ())
         tables = list(opening.read_tables(file, expected, encoding, scalars_only=True))
-    return [
-        text for one in tables for text in joined(one, [one.require(n) for n in names], trim=trim)
-    ]
+    texts: list[str] = []
+    for table in tables:
+        columns = [table.require(name) for name in names]
+        totals.refuse_totals(table, table.find("client"), (), "Remove the row.", columns)
+        own = joined(table, columns, trim=trim)
+        if blank := [row for row, text in enumerate(own) if not text.strip()]:
+            logging.getLogger(__name__).warning(
+                f"{len(blank):,} of {len(own):,} texts are empty, as in {table.where(blank[0])}."
+            )
+        texts += own
+    if not texts:
+        raise UsageError(f"There is no row in {tables[0].origin}.")
+    return texts
 
 
 def _lines(file: Path, trim: bool, encoding: str | None) -> list[str]:
     with reading(file, UnicodeError), open_text(file, encoding or "utf-8") as stream:
         lines = stream.read().removeprefix("\ufeff").split("\n")
     texts = [line.strip() if trim else line for line in lines if line.strip()]
+    if not texts:
+        raise UsageError(f"{file} is empty.")
     if any("\0" in text for text in texts):
         raise UsageError(f"{file} is not text in {encoding or 'UTF-8'}. Save it in that encoding.")
     if not all(line.strip() for line in lines[: len(texts)]):

@@ -17,16 +17,23 @@ _LAST_ROWS = 3  # there may be a sum, a mean and a count
 
 
 def refuse_totals(
-    table: Table, client: str | None, categories: Collection[str], remedy: str
+    table: Table,
+    client: str | None,
+    categories: Collection[str],
+    remedy: str,
+    prose: Collection[str | None] = (),
 ) -> None:
     """Refuses a text file or sheet with a row that is labelled as a total.
 
     The label is looked for in the first column and in the `client` column. It is none if it is
     among `categories`, or if several rows have it, as they would a category named "total".
+    Nor is it looked for in the columns of `prose`, where any word may stand.
     """
     if table.lines is None:
         return
     for name in dict.fromkeys(filter(None, [next(iter(table.columns), None), client])):
+        if name in prose:
+            continue
         column = cells.text(table, name)
         distinct = column.unique()
         for label in distinct.filter(pc.match_substring_regex(distinct, _LABEL)).to_pylist():
