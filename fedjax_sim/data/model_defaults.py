@@ -23,7 +23,7 @@ _OF_AUDIO = {"model": DATASETS["spoken_digits"].model}
 _OF_NEXT_TOKEN = {k: getattr(DATASETS["reddit"], k) for k in ("model", "client_lr", "clip_norm")}
 # The gradient of a bag of words grows with the length of a text, and clipping undoes that.
 _OF_CLASSES = {"model": "bag_logreg", "client_lr": 1.0, "clip_norm": 1.0}
-_OF_TARGETS = {"model": "bag_logreg", "client_lr": 0.1, "clip_norm": 1.0}
+_OF_TARGETS = {"model": "bag_logreg", "client_lr": 0.01, "clip_norm": 1.0}
 
 
 def model_defaults(config: DataConfig, own: FederatedData | None) -> Mapping[str, Any]:

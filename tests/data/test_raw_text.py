@@ -303,3 +303,15 @@ def test_the_default_model_suits_a_table_and_its_prepared_data(write, header, se
     sources = ({"data": file, "text_column": "review", **settings}, {"data": data}, {"data": store})
     configs = [RunConfig.from_settings({"dataset": "custom", **source}) for source in sources]
     assert {(one.model, one.sgd_rate) for one in configs} == {(model, configs[0].sgd_rate)}
+
+
+@pytest.mark.slow
+def test_a_number_is_learned_from_long_texts_by_default(write, tmp_path):
+    stars = np.random.default_rng(0).integers(9, size=200)
+    rows = [
+        f"{n % 4},{'the ' * 30}{'good ' * k}{'bad ' * (8 - k)},{k}" for n, k in enumerate(stars)
+    ]
+    file = write("a.csv", "\n".join(["client,text,y", *rows]))
+    settings = {"text_column": "text", "task": "regression", "report": False}
+    summary = fs.train(dataset="custom", data=file, out=tmp_path / "run", **settings)
+    assert summary["test_rmse"] < stars.std() / 3
