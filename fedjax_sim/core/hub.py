@@ -31,7 +31,7 @@ def import_extra(package: str) -> ModuleType:
         return importlib.import_module(package)
     except ImportError as error:
         raise UsageError(
-            f"Pretrained models need the package {package}: pip install 'fedjax-sim[hf]'."
+            f"Pretrained models need the package {error.name}: pip install 'fedjax-sim[hf]'."
         ) from error
 
 
@@ -57,8 +57,6 @@ def checkpoint_file(name: str, file: str) -> Path | None:
         return Path(hub.hf_hub_download(repository, file, revision=revision or None))
     except hub.errors.HFValidationError as error:
         raise UsageError(f"There is no folder {folder}.") from error
-    except hub.errors.RemoteEntryNotFoundError:
-        return None
     except hub.errors.GatedRepoError as error:
         raise UsageError(
             f"{repository} is gated. Accept its terms on the Hub, and log in with `hf auth login`."
@@ -69,7 +67,11 @@ def checkpoint_file(name: str, file: str) -> Path | None:
             "needs `hf auth login`."
         ) from error
     except Exception as error:  # the client passes on the errors of whichever HTTP library it uses
-        reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        cause = error.__cause__ or error
+        # By the status, since a mirror leaves out the header in which the Hub names what is absent.
+        if getattr(getattr(cause, "response", None), "status_code", None) == 404:
+            return None
+        reason = str(cause).strip().partition("\n")[0]
         raise UsageError(
             f"Cannot download {file} of {name} from the Hugging Face Hub: {reason.rstrip('.')}. "
             "Check the network, or give a folder that holds the checkpoint."

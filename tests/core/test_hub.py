@@ -12,6 +12,7 @@ from fedjax_sim.core.hub import checkpoint_file, checkpoint_json
 
 CONTENT = b'{"model_type": "gpt2"}'
 ERRORS = {"/us/model/": (404, "EntryNotFound"), "/us/gated/": (403, "GatedRepo")}
+ERRORS["/us/mirrored/"] = (404, "")
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -70,6 +71,10 @@ def test_without_a_network_only_what_was_downloaded_is_found(hub, use_port):
             UsageError, match=r"Cannot download tokenizer\.json .* Check the network"
         ):
             checkpoint_file("us/model", "tokenizer.json")
+
+
+def test_a_mirrors_plain_404_is_an_absent_file(hub):
+    assert checkpoint_file("us/mirrored", "vocab.txt") is None
 
 
 def test_a_revision_is_passed_on(hub, tmp_path):
