@@ -2,12 +2,15 @@
 
 from dataclasses import replace
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import fedjax_sim as fs
 from fedjax_sim.cli.main import execute
+from fedjax_sim.data.federated import Split
 from fedjax_sim.engine import batches
+from fedjax_sim.engine.backend.cpu.backend import CpuBackend
 from tests import support
 from tests.engine.test_layout import arranged, program_of
 
@@ -66,3 +69,25 @@ def test_evaluation_takes_fewer_rows_at_a_time_where_each_is_large(monkeypatch):
     (many, expected), (few, loss) = scored(100), scored(0.004)
     assert few * 20_000 * 4 < 0.004e9 < many * 20_000 * 4
     assert loss == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("algorithm", [fs.fedavg, fs.ditto])
+def test_evaluation_holds_only_so_many_logits_at_once(algorithm, monkeypatch):
+    tokens, held = 100, []
+    monkeypatch.setattr(CpuBackend, "slice_outputs", 4 * 4 * tokens)
+    monkeypatch.setattr("fedjax_sim.engine.evaluation.by_client._CLIENT_OUTPUTS", 4 * 4 * tokens)
+    ids = np.arange(24).reshape(6, 4)
+    split = Split({"x": ids, "y": ids + 1}, np.array([0, 6]))
+    data = fs.FederatedData(
+        client_ids=np.array(["a"]), splits={"train": split, "test": split}, num_classes=tokens
+    )
+
+    def rows(logits, examples):
+        held.append(len(logits))
+        return examples.x[:, 0]
+
+    model = fs.Function(lambda key: np.zeros(1), lambda w, x: w * jnp.ones((*x.shape, tokens)))
+    task = fs.make_task(model, data, metrics={"first": fs.Metric.of_means(rows)})
+    sim = support.simulate(algorithm(), data, task)
+    assert sim.evaluate(sim.init())["test_first"] == 10
+    assert max(held) == 4

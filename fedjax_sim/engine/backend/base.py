@@ -45,6 +45,7 @@ class Backend:
         deterministic_options: XLA's options with which a rerun gives the same bits.
         brief_options: XLA's options for a function whose compile time outweighs its running time.
         slice_inputs: The input numbers that are scored in one call.
+        slice_outputs: The most outputs of such a call, unless one example has more.
         fixed_slices: Several models that are scored at once each get a slice of full size.
     """
 
@@ -60,6 +61,7 @@ class Backend:
     deterministic_options: ClassVar[dict[str, Any]] = {}
     brief_options: ClassVar[dict[str, Any]] = {}
     slice_inputs = 2**20
+    slice_outputs = 2**29
     fixed_slices = False
 
     def compiler_options(self, *, tiny: bool) -> dict[str, Any]:

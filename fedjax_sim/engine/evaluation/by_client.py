@@ -20,7 +20,7 @@ from fedjax_sim.core.trees import Tree
 from fedjax_sim.data.federated import Split, offsets_of
 from fedjax_sim.data.finetuning import FINETUNE
 from fedjax_sim.engine.batches import LARGEST_MICROBATCH
-from fedjax_sim.engine.evaluation.global_model import Statistics, score
+from fedjax_sim.engine.evaluation.global_model import Statistics, rows_within, score
 from fedjax_sim.engine.inputs import Inputs
 from fedjax_sim.engine.metrics import Metrics
 from fedjax_sim.engine.program import Program
@@ -32,7 +32,7 @@ from fedjax_sim.engine.state.stores import Rows
 
 _GROUP_BYTES = 2**28  # of client state read at once
 _GROUP_CLIENTS = 2**12
-_CLIENT_BATCH = 32
+_CLIENT_BATCH, _CLIENT_OUTPUTS = 32, 2**24  # the most examples and outputs of one step
 
 
 class ClientScorer:
@@ -96,7 +96,9 @@ def _scoring(program: Program, split: str, finetune: bool) -> Algorithm:
         return model, score(client.task, model, examples)
 
     # A model that normalizes by the batch gets a client's whole set at once, as in LEAF.
-    size = LARGEST_MICROBATCH if program.task.batch_statistics == "always" else _CLIENT_BATCH
+    size = LARGEST_MICROBATCH
+    if program.task.batch_statistics != "always":
+        size = min(_CLIENT_BATCH, rows_within(_CLIENT_OUTPUTS, program))
     scoring = partial(
         Pass, step=step, split=split, batches=Batches(size=size), per_example=True, diagnostic=True
     )

@@ -42,6 +42,19 @@ def score(task: Task, model: Model, examples: Examples) -> dict[str, jax.Array]:
     return _statistics(task, _outputs(task, model, examples), examples)
 
 
+def rows_within(outputs: int, program: Program) -> int:
+    """How many examples, and at least one, have that many outputs: logits may be millions each."""
+    task, fields = program.task, program.splits["train"].fields
+
+    def forward(key: jax.Array, stored: dict[str, Any]) -> jax.Array:
+        return _outputs(
+            task, task.init(key), Examples(columns.decode(stored, program.scaling), key)
+        )
+
+    stored = {name: column[np.zeros(1, int)] for name, column in fields.items()}
+    return max(1, outputs // trees.size(jax.eval_shape(forward, jax.random.key(0), stored)))
+
+
 def _outputs(task: Task, model: Model, examples: Examples) -> jax.Array:
     return task.apply(model, examples, train=False).outputs
 
@@ -70,6 +83,7 @@ class GlobalScorer:
         fixed = devices.backend.fixed_slices or program.task.batch_statistics == "always"
         self._fewest = self._rows if fixed else _FEWEST_ROWS
         self._block = max(self._rows // 2, _FEWEST_ROWS)
+        self._most_rows = 0  # that the outputs allow, for all models together; 0 is no limit
         self.slicing: Slicing | None = None
 
     def __call__(
@@ -88,6 +102,7 @@ class GlobalScorer:
         if self.slicing is None:
             self.slicing = self._choose(jax.tree.map(lambda a: a[0], model), each[0])
         most = max(self._fewest, self._rows // len(servers))  # all models' activations must fit
+        most = min(most, max(1, self._most_rows // len(servers))) if self._most_rows else most
         slicing = Slicing(self._run_several, most, streams=self.slicing.streams)
         found = self._score(slicing, model, fields, scalars, rows)
         found = {name: np.moveaxis(one, 1, 0).copy() for name, one in found.items()}
@@ -103,15 +118,19 @@ class GlobalScorer:
     def _choose(self, model: Model, scalars: RoundScalars) -> Slicing:
         """Evaluates in small blocks of rows where that is faster, on as many streams as fit."""
         run, most, unit = self._one, self._rows, 1
-        if self._devices.debug:
-            return Slicing(self._compile(run), most)
         task, sample = self._program.task, jax.eval_shape(self._sample, scalars)
+        if self._devices.debug:
+            if task.batch_statistics != "always":
+                most = min(most, rows_within(self._devices.backend.slice_outputs, self._program))
+            return Slicing(self._compile(run), most)
         traced = jax.make_jaxpr(lambda *row: _outputs(task, model, Examples(*row)))(*sample)
         steps = list(jaxprs.downstream(traced.jaxpr, traced.jaxpr.invars[:-1]))  # not of the key
         row_bytes = 1 + sum(trees.nbytes(jaxprs.abstract(one.outvars)) for one in steps)
         if task.batch_statistics != "always":  # as with very many classes, each row may be large
             fitting = int(_MOST_SHARE * self._devices.memory / row_bytes)
-            most = self._rows = min(self._rows, max(fitting, 1))
+            outputs = trees.size(traced.out_avals)
+            self._most_rows = max(1, self._devices.backend.slice_outputs // outputs)
+            most = self._rows = min(self._rows, self._most_rows, max(fitting, 1))
             self._fewest = min(self._fewest, most)
         fits = _BLOCKS * self._block * row_bytes <= _MOST_BLOCKWISE
         if fits and (blockwise := self._devices.backend.blockwise_forward(steps)):

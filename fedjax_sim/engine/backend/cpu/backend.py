@@ -54,6 +54,7 @@ class CpuBackend(Backend):
     has_reduced_precision = False
     brief_options: ClassVar[dict[str, Any]] = {"xla_backend_optimization_level": 1}
     slice_inputs = 2**16  # which fit in the caches
+    slice_outputs = 2**24
     fixed_slices = True
     history_block = 64
 
