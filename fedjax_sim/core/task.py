@@ -135,6 +135,14 @@ class Lora(NamedTuple):
         return self.alpha / self.rank
 
 
+class Checkpoint(NamedTuple):
+    """The published model that a task's weights were loaded from."""
+
+    name: str  # on the Hugging Face Hub, or a folder's absolute path
+    architecture: Any
+    changed: frozenset[str]  # the arrays whose values may not be its own, even if they are frozen
+
+
 LORA_A, LORA_B = "lora_a", "lora_b"  # as in Flax's own LoRA layers
 
 
@@ -163,6 +171,7 @@ class Task:
             them, unless its Model has an array of the same name.
         pretrained: The arrays that `init` gives as they were loaded, whatever the key.
         lora: The adapters that `lora_rank` added.
+        checkpoint: Where an "hf:" model is from.
         defaults: Values for fields of `Training`, which apply where neither the user nor the
             algorithm gives one.
     """
@@ -179,6 +188,7 @@ class Task:
     frozen: Params = field(default_factory=dict, repr=False)
     pretrained: Params = field(default_factory=dict, repr=False)
     lora: Lora | None = None
+    checkpoint: Checkpoint | None = None
     defaults: Mapping[str, Any] = field(default_factory=dict)
     # What `with_frozen` made this task from. JAX then sees one structure, whatever the values.
     _origin: "Task | None" = field(default=None, init=False, repr=False)

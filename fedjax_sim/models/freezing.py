@@ -123,6 +123,8 @@ def with_base(task: Task, base: Model | None) -> Task:
             )
         placed[name] = _placed(array, known[name].dtype)
     based = task.with_frozen({name: placed[name] for name in placed if name in task.frozen})
+    if origin := task.checkpoint:
+        based = replace(based, checkpoint=origin._replace(changed=origin.changed.union(placed)))
     start = {name: placed[name] for name in placed if name not in task.frozen}
     return replace(
         based, init=lambda key: task.init(key).updated(start), pretrained=task.pretrained | start

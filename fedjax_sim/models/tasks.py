@@ -21,6 +21,7 @@ from fedjax_sim.models.lora import LORA_DEFAULTS
 from fedjax_sim.models.masking import padding
 from fedjax_sim.models.objectives import Objective
 from fedjax_sim.models.spec import ModelSpec
+from fedjax_sim.models.transformer.pretrained import PretrainedTransformer
 
 _MODELS = (nnx.Module, linen.Module, adapters.Function)
 _OUTPUTS = "the model's outputs"  # as a field, under a name that no data has
@@ -136,6 +137,7 @@ def build_task(
         frozen=frozen,
         pretrained=pretrained,
         lora=lora,
+        checkpoint=model.checkpoint if isinstance(model, PretrainedTransformer) else None,
         defaults=LORA_DEFAULTS if lora else getattr(model, "training_defaults", {}),
     )
 

@@ -20,6 +20,7 @@ CLIENTS = "clients"
 CODE = "code.json"
 PARAMS = "params.npz"
 INITIAL_PARAMS = "initial_params.npz"  # in a run with `init_from`
+ADAPTER = "adapter"  # in PEFT's format, where an hf: model has LoRA
 PREPROCESSING = "preprocessing.json"
 CLIENT_PARAMS = "client_params"  # holds <index>.npz, laid out like PARAMS, and CLIENT_IDS
 CLIENT_IDS = "client_ids.json"

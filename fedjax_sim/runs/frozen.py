@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 from fedjax_sim.core.task import Model, Task
 from fedjax_sim.records import files
+from fedjax_sim.runs.adapter import adapter_arrays, adapter_at
 from fedjax_sim.runs.model_files import fingerprint, model_of, read_arrays
 
 _FINGERPRINTS: WeakKeyDictionary[Task, str] = WeakKeyDictionary()  # a sweep's trials share one
@@ -30,6 +31,8 @@ def frozen_weights_in(source: Any, task: Task, out: Any = None) -> Model | None:
     found: dict[str, Any] = {}
     if isinstance(source, Model):
         found = {k: v for k, v in (source.params | source.buffers).items() if k in task.frozen}
+    elif adapter := adapter_at(source):
+        found = {k: v for k, v in adapter_arrays(adapter, task).items() if k in task.frozen}
     elif task.frozen and isinstance(source, str | os.PathLike):
         for path in _archives(Path(source).expanduser(), out):
             found |= model_of(read_arrays(path, task.frozen), path, task, whole=False).buffers

@@ -24,6 +24,7 @@ from fedjax_sim.engine.simulation import Simulation
 from fedjax_sim.engine.state.state import State
 from fedjax_sim.records import files
 from fedjax_sim.records.reader import RunFolder, read_json
+from fedjax_sim.runs.adapter import write_adapter
 from fedjax_sim.runs.diagnostics import disparity
 from fedjax_sim.runs.evaluation import Scoring
 from fedjax_sim.runs.folder import resuming
@@ -193,6 +194,10 @@ class LoadedRun(RunFolder):
     def probabilities(self, rows: Any, client: str | int | None = None) -> np.ndarray:
         """For each raw row, the probability of each class, [rows, classes]."""
         return self._predictor.probabilities(self._whole_model(client), rows)
+
+    def save_adapter(self, folder: str | os.PathLike[str], client: str | int | None = None) -> None:
+        """Writes the global model or a client's as PEFT's adapter of the run's hf: model."""
+        write_adapter(Path(folder).expanduser(), self._predictor.task, self._whole_model(client))
 
     def _whole_model(self, client: str | int | None) -> Model:
         if client is None and self.shared_arrays == "some":

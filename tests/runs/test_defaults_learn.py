@@ -59,9 +59,10 @@ def test_celeba(tmp_path):
     assert summary["test_accuracy"] >= 0.85
 
 
-def test_reddit(tmp_path):
+@pytest.mark.parametrize("model", [None, "transformer"])
+def test_reddit(model, tmp_path):
     data = write_reddit(tmp_path / "RC_2017-12", authors=4, each=50)
-    summary = train(tmp_path, dataset="reddit", data=data, rounds=12)
+    summary = train(tmp_path, dataset="reddit", data=data, model=model, rounds=12)
     # Guessing the commonest token gets an eighth, and no model can get much past three quarters.
     assert summary["test_accuracy"] > 0.5
 

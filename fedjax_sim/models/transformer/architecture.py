@@ -97,3 +97,10 @@ class Architecture:
     image_shape: tuple[int, int, int] = (0, 0, 0)
     patch_size: int = 0
     init_std: float = 0.02
+
+    def dense_layers(self) -> list[str]:
+        """The paths of the blocks' dense layers, and then of those that a head may have."""
+        names, block = self.names, self.names.block
+        inner = (*block.query_key_value, block.attention_output, block.gate, block.up, block.down)
+        paths = [f"{names.blocks}.{at}.{one}" for at in range(self.layers) for one in inner if one]
+        return [*paths, *filter(None, (names.pooler, names.classifier, names.next_token))]

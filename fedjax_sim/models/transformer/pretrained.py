@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
@@ -13,7 +14,7 @@ from flax import nnx
 from fedjax_sim.core import keys
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.hub import checkpoint_json
-from fedjax_sim.core.task import Params
+from fedjax_sim.core.task import Checkpoint, Params
 from fedjax_sim.models.spec import ModelSpec
 from fedjax_sim.models.transformer.families import architecture_of
 from fedjax_sim.models.transformer.network import Transformer
@@ -35,6 +36,7 @@ class PretrainedTransformer(Transformer):
         {"client_optimizer": "adam", "client_lr": 5e-5}
     )
     draw_head: Callable[[jax.Array], Params]
+    checkpoint: Checkpoint
 
 
 class Pretrained:
@@ -67,6 +69,9 @@ class Pretrained:
         new = {name: shape for name, shape in shapes.items() if name not in given}
         kept = {} if model.predicts_tokens else kept
         model.draw_head = partial(_draw_head, kept, new, architecture.init_std)
+        folder = Path(self.name).expanduser()
+        origin = str(folder.absolute()) if folder.is_dir() else self.name
+        model.checkpoint = Checkpoint(origin, architecture, frozenset(kept | new))
         for name, values in (given | model.draw_head(rngs.params())).items():
             arrays[name].set_value(values)
         return model

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +15,19 @@ from fedjax_sim.models.transformer.architecture import Architecture
 
 _FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
 _HEADER_LENGTH = 8  # bytes
-# Other spellings of a tensor's name: the first BERTs' norms, and ViT in transformers 5.
-_RENAMED = {r"(?<=LayerNorm)\.gamma$": ".weight", r"(?<=LayerNorm)\.beta$": ".bias"}
-_RENAMED_IN_VIT = {
-    r"(?<![a-z_])layers\.(?=\d)": "encoder.layer.",
-    r"attention\.q_proj": "attention.attention.query",
-    r"attention\.k_proj": "attention.attention.key",
-    r"attention\.v_proj": "attention.attention.value",
-    r"attention\.o_proj": "attention.output.dense",
-    r"mlp\.fc1": "intermediate.dense",
-    r"mlp\.fc2": "output.dense",
+_IN_FIRST_BERTS = {
+    ".LayerNorm.gamma.": ".LayerNorm.weight.",
+    ".LayerNorm.beta.": ".LayerNorm.bias.",
+}
+# ViT's layers as its checkpoints name them, and as transformers 5 renames them on loading.
+_IN_VIT = {
+    ".encoder.layer.": ".layers.",
+    ".attention.attention.query.": ".attention.q_proj.",
+    ".attention.attention.key.": ".attention.k_proj.",
+    ".attention.attention.value.": ".attention.v_proj.",
+    ".attention.output.dense.": ".attention.o_proj.",
+    ".intermediate.dense.": ".mlp.fc1.",
+    ".output.dense.": ".mlp.fc2.",
 }
 
 
@@ -72,9 +76,20 @@ def checkpoint_tensors(name: str) -> dict[str, np.ndarray]:
 
 def usual_spelling(tensor: str, architecture: Architecture) -> str:
     """A tensor's name with the layers' paths as this package has them."""
-    for pattern, new in (_RENAMED_IN_VIT if architecture.family == "vit" else _RENAMED).items():
-        tensor = re.sub(pattern, new, tensor)
-    return tensor
+    in_vit = {latest: usual for usual, latest in _IN_VIT.items()}
+    return _replaced(tensor, in_vit if architecture.family == "vit" else _IN_FIRST_BERTS)
+
+
+def latest_spelling(path: str, architecture: Architecture) -> str:
+    """The name of a tensor or a layer in a model that transformers has loaded."""
+    return _replaced(path, _IN_VIT) if architecture.family == "vit" else path
+
+
+def _replaced(path: str, parts: Mapping[str, str]) -> str:
+    path = f".{path}."
+    for old, new in parts.items():
+        path = path.replace(old, new)
+    return path[1:-1]
 
 
 def tensor_name(array: str) -> str:

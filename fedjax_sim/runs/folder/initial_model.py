@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from fedjax_sim.core.errors import UsageError, check_kind
@@ -12,8 +13,10 @@ from fedjax_sim.core.task import LORA_A, LORA_B, Model
 from fedjax_sim.data.preprocessing import Preprocessing
 from fedjax_sim.engine.checks import fitted_model
 from fedjax_sim.engine.simulation import Simulation
+from fedjax_sim.models.transformer.peft_files import Adapter
 from fedjax_sim.records import files
 from fedjax_sim.records.reader import RunFolder, read_json
+from fedjax_sim.runs.adapter import adapter_arrays, adapter_at, warn_of_other_base
 from fedjax_sim.runs.folder.checkpoints import Checkpoints
 from fedjax_sim.runs.folder.description import preprocessing_of
 from fedjax_sim.runs.folder.resuming import check_frozen
@@ -31,7 +34,7 @@ def initial_model(source: Any, simulation: Simulation, out: Path | None) -> Mode
     """The model to start from, or None for the one that the seed draws.
 
     Args:
-        source: A run folder, an .npz file, a Model or None.
+        source: A run folder, an .npz file, an adapter of PEFT, a Model or None.
         simulation: Whose task and data it must fit.
         out: The new run's folder. Its copy serves once the source has been deleted.
     """
@@ -40,11 +43,14 @@ def initial_model(source: Any, simulation: Simulation, out: Path | None) -> Mode
         return source and _completed(source, simulation)
     check_kind("init_from", source, str | os.PathLike, "a run folder, an .npz file or a Model")
     path = Path(source).expanduser()
-    if out is not None and path.resolve() in (out.resolve(), (out / files.PARAMS).resolve()):
+    results = ("", files.PARAMS, files.ADAPTER)
+    if out is not None and path.resolve() in [(out / name).resolve() for name in results]:
         raise UsageError(
             f"init_from is the run's own folder {out}. To go on with that run, give it more rounds "
             "and no init_from. To start from its model, choose another out."
         )
+    if adapter := adapter_at(source):
+        return _adapted(adapter, simulation)
     if not path.exists():
         if out is None or not (out / files.INITIAL_PARAMS).exists():
             raise UsageError(f"init_from: there is no file or folder {path}.")
@@ -59,6 +65,23 @@ def initial_model(source: Any, simulation: Simulation, out: Path | None) -> Mode
             advice = f"To start from those weights all the same, give {file}."
             check_frozen(RunFolder(path), frozen_fingerprint(task), advice)
     return _completed(model, simulation) if task.frozen else model
+
+
+def _adapted(adapter: Adapter, simulation: Simulation) -> Model:
+    """The model that the seed draws, with the adapter's arrays in place of its own."""
+    task = simulation.task
+    given = adapter_arrays(adapter, task)
+    frozen = {name: task.frozen[name] for name in given if name in task.frozen}
+    for name, values in frozen.items():
+        if not np.array_equal(values, given[name].astype(values.dtype)):
+            raise UsageError(
+                f"init_from: {adapter.name} changes {name}, which is frozen in this Simulation. "
+                "Give train the settings in its place, or let that array train."
+            )
+    warn_of_other_base(adapter, task)
+    params, buffers = task.init(jax.random.key(simulation.seed))
+    params = {name: jnp.asarray(given.get(name, own), own.dtype) for name, own in params.items()}
+    return Model(params, buffers | frozen)
 
 
 def _completed(model: Model, simulation: Simulation) -> Model:

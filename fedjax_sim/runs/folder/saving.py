@@ -17,6 +17,7 @@ from fedjax_sim.engine.simulation import Simulation
 from fedjax_sim.engine.state.state import State
 from fedjax_sim.records import files
 from fedjax_sim.records.writer import RunWriter, write_arrays
+from fedjax_sim.runs.adapter import has_adapter, remove_adapter, write_adapter
 from fedjax_sim.runs.folder.checkpoints import Checkpoints
 from fedjax_sim.runs.folder.description import preprocessing_of
 from fedjax_sim.runs.folder.progress import Progress
@@ -90,6 +91,7 @@ class Saver:
             last_kept=self._saved,
             tensorboard=options.tensorboard,
         )
+        remove_adapter(folder / files.ADAPTER)  # like params.npz, it is the final model's
         self.writer.write_preprocessing(preprocessing_of(simulation).to_dict())
         if resumes:
             self.writer.flush()  # so that the rows which were kept have checksums again
@@ -126,7 +128,10 @@ class Saver:
         simulation = self._simulation
         self.checkpoint(state, progress)
         if simulation.shared_arrays != "none":
-            self.writer.write_params(arrays_of(simulation.model(state)))
+            model = simulation.model(state)
+            self.writer.write_params(arrays_of(model))
+            if simulation.shared_arrays == "all" and has_adapter(simulation.task):
+                write_adapter(self.writer.folder / files.ADAPTER, simulation.task, model)
         # A model that is made from a client's own state never reaches the server.
         personal = simulation.algorithm.client_model is not None
         if personal and not jax.tree.leaves(simulation.client_state(state, 0)):

@@ -21,6 +21,7 @@ from fedjax_sim.data.prepare.scaling import with_default_scaling
 from fedjax_sim.engine.simulation import Simulation
 from fedjax_sim.engine.stepper import check_read
 from fedjax_sim.models.catalog import MODELS, TEXT_MODELS
+from fedjax_sim.runs.adapter import lora_settings
 from fedjax_sim.runs.diagnostics import disparity
 from fedjax_sim.runs.frozen import frozen_weights_in
 from fedjax_sim.runs.pretrained import with_preparation
@@ -86,6 +87,8 @@ def with_training_defaults(
     optimizers', and last the data set's. What follows from the data or the task stays None.
     """
     connect(config.hosts)  # a user's factory may compute
+    of_adapter = lora_settings(config.options.init_from, config.model, config.options.out)
+    config = replace(config, **{k: v for k, v in of_adapter.items() if getattr(config, k) is None})
     defaults = {name: value for name, value in (earlier or {}).items() if name in TRACED}
     if not needs_data(config.algorithm):
         defaults |= make_algorithm(config.algorithm, config.hparams, config.personal).defaults
@@ -145,6 +148,7 @@ def _task(config: RunConfig, data: FederatedData) -> Task:
 
 def _filled(config: RunConfig, defaults: Mapping[str, Any]) -> Training:
     given, model = config.training, config.model
+    model = MODELS.get(model, model) if isinstance(model, str) else model
     filled = given.with_defaults(defaults)
     own = model.defaults if isinstance(model, Task) else getattr(model, "training_defaults", None)
     if config.lora_rank or own or (isinstance(model, str) and model.startswith("hf:")):

@@ -20,7 +20,9 @@ class RunOptions:
 
     rounds: int = setting(100, "Rounds to train; 0 evaluates and saves the initial model.")
     init_from: str | os.PathLike[str] | Any = setting(
-        None, "A run folder or a params.npz whose model training starts from."
+        None,
+        "A run folder, a params.npz, or a PEFT adapter's folder or hf:NAME, whose model training "
+        "starts from.",
     )
     eval_every: int = setting(10, "Rounds between evaluations; 0 evaluates only at the end.")
     eval_clients: int | None = setting(

@@ -2,10 +2,13 @@
 
 import json
 
+import jax
 import numpy as np
 from flax import nnx
 from safetensors.numpy import save_file
 
+from fedjax_sim.core.task import Examples, Model
+from fedjax_sim.data.federated import FederatedData, Split
 from fedjax_sim.models.spec import ModelSpec
 from fedjax_sim.models.transformer.pretrained import Pretrained
 
@@ -130,3 +133,28 @@ def load(name, x, outputs=3, task="multiclass", **spec):
         input_shape=x.shape[1:], num_outputs=outputs, vocab_size=tokens, task=task, **spec
     )
     return Pretrained(str(name))(spec, nnx.Rngs(0))
+
+
+def data_of(family, task):
+    """Two clients with the rows of `inputs_of`, for three classes or for the next token."""
+    x = np.concatenate([inputs_of(family).clip(0)] * 2)
+    y = np.roll(x, -1, axis=1) if task == "next_token" else np.arange(6) % 3
+    split = Split({"x": x, "y": y.astype(np.int32)}, np.array([0, 3, 6]))
+    return FederatedData(
+        splits={"train": split, "test": split},
+        client_ids=np.array(["a", "b"]),
+        num_classes=V if task == "next_token" else 3,
+    )
+
+
+def trained(task):
+    """A model in which every array that trains, and so each B, is far from its start."""
+    rng, params = np.random.default_rng(2), jax.eval_shape(task.init, jax.random.key(0)).params
+    return Model({k: rng.normal(0, 0.3, v.shape).astype(np.float32) for k, v in params.items()}, {})
+
+
+def logits(task, model, x):
+    def forward(task, model):
+        return task.apply(model, Examples({"x": x}, jax.random.key(0)), train=False).outputs
+
+    return np.asarray(jax.jit(forward)(task, model))
