@@ -158,7 +158,7 @@ def rearrange(data: FederatedData, **settings: Any) -> FederatedData:
             "unseen. Load it from its source with --split, or keep it whole with --split=1."
         )
     rescaled = given.standardize or given.whiten or given.pixel_scale or data.scaling is None
-    rescaled = rescaled or given.image_processor
+    rescaled = rescaled or bool(given.image_processor)
     trained = result.splits["train"].fields  # its `x` and `y` may have gained or lost an axis
     test_sets = {
         name: {

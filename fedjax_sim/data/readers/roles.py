@@ -86,8 +86,8 @@ def to_pool(
     labels = _label_columns(table, config, defaults)
     if config.audio_column:
         name = table.require(config.audio_column, flag="audio_column")
-        fields = {"x": recordings.read_column(table, name, folder)}
-        pool = _raw_pool(table, config, client, labels, fields, [name])
+        x = recordings.read_column(table, name, folder)
+        pool = _raw_pool(table, config, client, labels, {"x": x}, [name])
         return pool.with_preprocessing(audio_column=name)
     dropped = {table.find(name) for name in parse_names(config.drop_columns)}
     split = _split_column(table, config)

@@ -34,7 +34,7 @@ def find(table: Table, config: DataConfig, has_label: bool) -> TextColumns:
         response = table.find(*USUAL_RESPONSES)
     if config.text_column is None:
         usual = (USUAL_PROMPT,) if response else (USUAL_TEXT, USUAL_PROMPT)
-        text = (table.require(*usual, flag="text_column"),)
+        text: tuple[str, ...] = (table.require(*usual, flag="text_column"),)
     else:
         text = _listed(table, config.text_column)
     if response in text:
