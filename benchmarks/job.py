@@ -14,9 +14,9 @@ class Job:
     """FedAvg with one local epoch of plain SGD; or, with `scores`, evaluation of every client."""
 
     workload: str
-    architecture: str  # "lstm", "resnet", or "stack": layers with ReLU after all but the last
+    architecture: str  # "lstm", "resnet", "gpt2" with adapters, or "stack": layers and ReLUs
     x: np.ndarray  # [examples, ...]: float32, with images as NHWC, or token ids
-    y: np.ndarray  # [examples]
+    y: np.ndarray  # [examples], or [examples, length] for the next tokens
     offsets: np.ndarray  # [clients + 1]
     cohorts: np.ndarray  # [rounds, cohort]
     lr: float
@@ -37,7 +37,7 @@ class Job:
     @property
     def probe(self) -> np.ndarray:
         """The rows on which every system reports its final loss."""
-        return np.linspace(0, len(self.y) - 1, _PROBE).astype(int)
+        return np.linspace(0, len(self.y) - 1, _PROBE // self.y[0].size).astype(int)
 
     @property
     def steps(self) -> np.ndarray:

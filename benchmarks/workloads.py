@@ -1,7 +1,8 @@
 """The workloads, and the simulation from which each one's Job is taken."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,13 @@ from flax import nnx
 
 import fedjax_sim as fs
 from benchmarks.job import Job
+from fedjax_sim.models.transformer.families import architecture_of
+from fedjax_sim.models.transformer.network import Transformer
 
 Arrays = tuple[np.ndarray, np.ndarray, np.ndarray]  # x, y, client sizes
 
 _MOST_WINDOWS = 400
+_GPT2_TOKENS = 50_257
 
 
 class CifarCnn(nnx.Module):
@@ -44,6 +48,15 @@ class StockCnn(nnx.Module):
         for conv in (self.conv1, self.conv2):
             x = nnx.max_pool(nnx.relu(conv(x)), (2, 2), (2, 2))
         return self.head(nnx.relu(self.dense(x.reshape(len(x), -1))))
+
+
+class DistilGpt2(Transformer):
+    """The sizes of distilgpt2. Random weights stand in for the checkpoint's."""
+
+    pretrained = True
+
+    def __init__(self, spec: fs.ModelSpec, rngs: nnx.Rngs) -> None:
+        super().__init__(architecture_of({"model_type": "gpt2", "n_layer": 6}), spec, rngs)
 
 
 def _loaded(data: fs.FederatedData, split: str = "train") -> Arrays:
@@ -104,6 +117,12 @@ def _cifar(folder: Path | None) -> Arrays:
     return generated(np.full(1000, 50), (32, 32, 3), 10)
 
 
+def _texts(rows: int, folder: Path | None) -> Arrays:
+    """`rows` sequences of 32 tokens for each client. They use few tokens, so the loss falls."""
+    tokens = _GPT2_TOKENS - np.random.default_rng(0).geometric(0.2, (100 * rows, 33))
+    return tokens[:, :-1].astype(np.int32), tokens[:, 1:], np.full(100, rows)
+
+
 @dataclass(frozen=True)
 class Workload:
     model: Any
@@ -117,9 +136,11 @@ class Workload:
     padding: int = 0
     pooled: tuple[str, ...] = ()  # the layers that a pool follows
     also: tuple[str, ...] = ()  # more algorithms of ours, to time against our FedAvg
+    task: Mapping[str, Any] = field(default_factory=dict)  # more arguments of make_task
 
 
 _LEAF: dict[str, Any] = {"padding": 2, "pooled": ("conv1", "conv2")}
+_LORA: dict[str, Any] = {"architecture": "gpt2", "task": {"kind": "next_token", "lora_rank": 8}}
 WORKLOADS = {
     "logreg": Workload("logreg", _synthetic, 100, 10),
     "mlp": Workload("mlp", _mnist, 10, 3, also=("scaffold",)),
@@ -130,6 +151,8 @@ WORKLOADS = {
     "resnet": Workload("resnet18", _cifar_resnet, 10, 1, "resnet", lr=0.001, batch_size=50),
     "evaluation": Workload("leaf_cnn", _femnist_test, 1, 1, scores=True, **_LEAF),
     "cifar": Workload(CifarCnn, _cifar, 50, 2, pooled=("conv2",)),
+    "lora4": Workload(DistilGpt2, partial(_texts, 8), 8, 1, batch_size=4, **_LORA),
+    "lora1": Workload(DistilGpt2, partial(_texts, 4), 8, 1, batch_size=1, **_LORA),
 }
 
 
@@ -139,10 +162,10 @@ def simulation(
     workload, (x, y, sizes) = WORKLOADS[name], arrays
     data = fs.FederatedData.from_arrays(x, y, np.repeat(np.arange(len(sizes)), sizes))
     return fs.Simulation(
-        fs.make_task(workload.model, data),
+        fs.make_task(workload.model, data, **workload.task),
         data,
         getattr(fs, algorithm)(),
-        fs.Training(client_lr=workload.lr, batch_size=workload.batch_size),
+        fs.Training(client_optimizer="sgd", client_lr=workload.lr, batch_size=workload.batch_size),
         clients_per_round=workload.cohort,
         chunk_size=chunk_size,
     )
@@ -162,7 +185,7 @@ def make_job(name: str, folder: Path | None, turns: int) -> tuple[Job, fs.Simula
         offsets=np.cumsum([0, *sizes]),
         cohorts=np.stack([sim.plan(round).clients for round in range(rounds)]),
         pooled=np.array(workload.pooled, str),
-        params=jax.device_get(sim.model(sim.init()).params),
+        params=jax.device_get(sim.task.frozen | sim.model(sim.init()).params),
         **{field: getattr(workload, field) for field in shared},
     )
     return job, sim

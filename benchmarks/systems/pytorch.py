@@ -18,9 +18,13 @@ def tensors(job: Job) -> tuple[torch.Tensor, torch.Tensor]:
     return x.contiguous().to(DEVICE), torch.from_numpy(job.y).to(DEVICE)
 
 
+def _loss(logits: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    return nn.functional.cross_entropy(logits.flatten(0, -2), y.flatten())
+
+
 def probe_loss(job: Job, model: nn.Module, x: torch.Tensor, y: torch.Tensor) -> float:
     with torch.no_grad():
-        return nn.functional.cross_entropy(model(x[job.probe]), y[job.probe]).item()
+        return _loss(model(x[job.probe]), y[job.probe]).item()
 
 
 @torch.inference_mode()
@@ -34,7 +38,7 @@ def train(job: Job, after_round: Callable[[], None], epochs: str = "1", scored: 
     """`scored` examples are evaluated every 10 rounds."""
     model, (x, y) = build(job), tensors(job)
     torch.manual_seed(0)
-    params = list(model.parameters())
+    params = [param for param in model.parameters() if param.requires_grad]
     optimizer = torch.optim.SGD(params, lr=job.lr)
     server = [param.detach().clone() for param in params]
     for round, cohort in enumerate(job.cohorts):
@@ -46,7 +50,7 @@ def train(job: Job, after_round: Callable[[], None], epochs: str = "1", scored: 
             orders = [torch.randperm(len(own_y), device=DEVICE) for _ in range(int(epochs))]
             for rows in (batch for order in orders for batch in order.split(job.batch_size)):
                 optimizer.zero_grad()
-                nn.functional.cross_entropy(model(own_x[rows]), own_y[rows]).backward()
+                _loss(model(own_x[rows]), own_y[rows]).backward()
                 optimizer.step()
             with torch.no_grad():
                 torch._foreach_add_(total, params, alpha=len(own_y))

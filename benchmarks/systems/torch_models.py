@@ -16,7 +16,7 @@ def build(job: Job) -> nn.Module:
     if job.architecture == "stack":
         model: nn.Module = _stack(job, params)
     else:
-        model = {"lstm": Lstm, "resnet": _resnet}[job.architecture](params)
+        model = {"lstm": Lstm, "resnet": _resnet, "gpt2": Gpt2}[job.architecture](params)
     # Channels-last weights are the faster layout for these convolutions.
     return model.to(DEVICE, memory_format=torch.channels_last)
 
@@ -100,3 +100,31 @@ def _resnet(params: Params) -> nn.Sequential:
     stem = _unit(params, "stem", 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), _dense(params, "head")
     return nn.Sequential(*stem, *blocks, *head)
+
+
+class Gpt2(nn.Module):
+    """The GPT-2 of transformers with PEFT's adapters, and without dropout, as ours is."""
+
+    def __init__(self, params: Params) -> None:
+        import peft  # which only this workload needs
+        import transformers
+
+        super().__init__()
+        ranks = [one.shape[1] for name, one in params.items() if name.endswith("lora_a")]
+        dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+        config = transformers.GPT2Config(n_layer=len(ranks), use_cache=False, **dropout)
+        lora = peft.LoraConfig(r=ranks[0], lora_alpha=2 * ranks[0], fan_in_fan_out=True)
+        self.model = peft.get_peft_model(transformers.GPT2LMHeadModel(config), lora)
+        with torch.no_grad():
+            for name, param in self.model.get_base_model().named_parameters():
+                layer, _, kind = name.replace(".base_layer", "").rpartition(".")
+                layer = layer.replace(".", "/")
+                if "lora" in layer:
+                    param.copy_(params[layer.removesuffix("/default").lower()].T)
+                else:
+                    kinds = ("kernel", "scale", "embedding") if kind == "weight" else (kind,)
+                    (own,) = {f"{layer}/{one}" for one in kinds} & params.keys()
+                    param.copy_(params[own])
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.model(input_ids=x).logits
