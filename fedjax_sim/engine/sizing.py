@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from fedjax_sim.core import jaxprs, trees
 from fedjax_sim.core.errors import UsageError
@@ -36,6 +36,8 @@ _COHORT_SHARE = 0.25  # of memory for a cohort's messages, or its state; both ge
 _MOST_TRIALS = 64  # each has an open run folder, and arguments of its own to the compiled round
 _MOST_ROUNDS, _BLOCK_INPUT_BYTES = 256, 2**22
 _SERVER_COPIES = 6  # a trial's state before and after, both stacked too, and its running sums
+_THREADED_LANE = 1e8  # bytes of a step whose products are so large that XLA gives them all cores
+_WORK_PER_FROZEN = 64  # bytes of a chunk for each frozen weight, past which width gains little
 
 
 class Sizing:
@@ -45,6 +47,7 @@ class Sizing:
         self._program, self._shapes, self._devices = program, shapes, devices
         self._model = devices.backend.step_model
         self._route = program.routes[program.main]
+        self._frozen_bytes = trees.nbytes(program.task.frozen)
 
     def check_fits(self, cohort: int) -> None:
         """Refuses a cohort that is too large for what a round holds of all its clients at once."""
@@ -62,11 +65,12 @@ class Sizing:
 
     @property
     def chunk_bytes(self) -> float:
-        """The memory that a chunk's step may take, beside the clients' state."""
+        """The memory that a chunk's step may take, beside the clients' state and frozen weights."""
         devices, clients = self._devices, self._program.population.num_clients
         state = clients * trees.nbytes(self._shapes.initial.client)
         resident = state <= devices.state_bytes and not devices.backend.uses_host_memory
-        return devices.backend.chunk_share * (devices.memory - state * resident)
+        held = state * resident + self._frozen_bytes
+        return devices.backend.chunk_share * (devices.memory - held)
 
     def widest(self, program: Program) -> int:
         """The most lanes that fit with the largest microbatch of `program`, on the same model."""
@@ -111,8 +115,9 @@ class Sizing:
     def chunking(self, cohort: int, chunk_size: int = 0, trials: int = 1) -> Chunking:
         """The chunking in which a typical cohort is estimated to finish soonest.
 
-        Wider chunks share the overhead of an iteration. Narrower ones waste less on padded steps.
-        Streams divide the work, and each has an overhead of its own.
+        Wider chunks share the overhead of an iteration, and one reading of the frozen weights.
+        Narrower ones waste less on padded steps. Streams divide the work, and each has an overhead
+        of its own.
         """
         model, devices, lane = self._model, self._devices, self.lane_bytes * trials
         everyone, room = self._route.everyone, max(1, self.widest(self._program) // trials)
@@ -122,18 +127,19 @@ class Sizing:
 
         tiny = lane <= model.tiny_lane
         overhead = model.tiny_overhead if tiny else model.overhead
-        overhead += model.product_overhead * _count_products(self._step)
+        overhead += model.product_overhead * _count_products(self._step) + self._frozen_bytes
 
         def estimate(chunking: Chunking) -> float:
             chunks = typical[:: chunking.chunk_size] * (overhead + chunking.chunk_size * lane)
             host = (chunking.streams + _UNFUSED * (chunking.streams > 1)) * _STREAM_OVERHEAD
-            return max(chunks[0], chunks.sum() / chunking.streams) + host
+            streams = 1 if self._sharing and lane > _THREADED_LANE else chunking.streams
+            return max(chunks[0], chunks.sum() / streams) + host
 
         if chunk_size or not self._vectorizes:
             widths = [min(chunk_size or 1, share)]
         else:
             even = {math.ceil(share / chunks) for chunks in range(1, share + 1)}
-            widths = sorted(width for width in even if width <= room)
+            widths = sorted(width for width in even if width <= max(room, self._sharing // trials))
         most = devices.streams if trials == 1 else 1
         choices = (
             Chunking(width, streams, tiny)
@@ -161,13 +167,31 @@ class Sizing:
         if self._route.short_sizes:  # under `vmap`, each step would run at every size
             return False
         convolves = any(one.primitive is jax.lax.conv_general_dilated_p for one in self._step)
-        small = self.lane_bytes <= self._model.largest_lane
+        small = self.lane_bytes <= self._model.largest_lane or self._sharing > 1
         return small and (self._model.batches_convolutions or not convolves)
 
     @cached_property
-    def _step(self) -> list[JaxprEqn]:
+    def _sharing(self) -> int:
+        """The lanes that gain by sharing their products with frozen weights, and that fit.
+
+        It is 0 unless those weights outweigh a client's own. Such a model is deep, so that few of
+        its intermediate values are in use at once, and `widest` would leave most memory idle.
+        """
+        if self._frozen_bytes <= trees.nbytes(self._shapes.costs.carries[-1]):
+            return 0
+        fit = int(self.chunk_bytes / (1 + jaxprs.live_bytes(self._traced)))
+        entries = trees.size(self._program.task.frozen)
+        return min(fit, _WORK_PER_FROZEN * entries // self.lane_bytes)
+
+    @cached_property
+    def _traced(self) -> Jaxpr:
         step, *args = self._shapes.costs.step(self._program.main, self._route.microbatch)
-        return list(jaxprs.equations(jax.make_jaxpr(step)(*args).jaxpr))
+        traced = jax.make_jaxpr(step)(*args).jaxpr
+        return jaxprs.edit(traced, jaxprs.without_widened) if self._frozen_bytes else traced
+
+    @cached_property
+    def _step(self) -> list[JaxprEqn]:
+        return list(jaxprs.equations(self._traced))
 
     @cached_property
     def lane_bytes(self) -> int:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +16,7 @@ from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.task import Lora, Model, Params, Task
 from fedjax_sim.models.adapters import Network
 from fedjax_sim.models.lora import EVERY_LAYER, with_lora
+from fedjax_sim.models.matrices import Matrix, apply_with_matrices
 
 _HEAD = "head/"
 _MOST_SHARE = 0.8  # of a device's memory for the weights, which leaves a little for activations
@@ -66,6 +68,7 @@ def tuned(network: Network, model: Any, tuning: Tuning, x: jax.Array) -> Tuned:
     else:
         trained = adapters | head if freezes else set(shapes.params)
     added: Params = {}
+    network = network._replace(apply=partial(apply_with_matrices, network.apply))
     if rank := tuning.lora_rank:
         targets = tuning.lora_targets or getattr(model, "lora_targets", (EVERY_LAYER,))
         alpha = float(tuning.lora_alpha or 2 * rank)
@@ -100,8 +103,7 @@ def tuned(network: Network, model: Any, tuning: Tuning, x: jax.Array) -> Tuned:
 
     def with_frozen(model: Model, *args: Any) -> Any:
         params = frozen | model.params
-        wider = {k: jnp.promote_types(params[k].dtype, types.params[k]) for k in frozen}
-        typed = {name: jnp.asarray(params[name], dtype) for name, dtype in wider.items()}
+        typed = {name: _for_use(params[name], types.params[name]) for name in frozen}
         return apply(Model(params | typed, model.buffers), *args)
 
     own_types = Model({name: like.dtype for name, like in trains.items()}, types.buffers)
@@ -171,6 +173,14 @@ def _listed(names: Collection[str]) -> str:
 
 def _stored_type(own: Any, asked: str | None) -> Any:
     return jnp.dtype(asked) if asked and jnp.issubdtype(own, jnp.floating) else own
+
+
+def _for_use(array: Any, declared: Any) -> Any:
+    """A frozen array in at least the model's own type. A narrow matrix is widened at each use."""
+    array = jnp.asarray(array)
+    dtype = jnp.promote_types(array.dtype, declared)
+    is_narrow = array.dtype in (jnp.bfloat16, jnp.float16)
+    return Matrix(array, dtype) if is_narrow and array.ndim > 1 else array.astype(dtype)
 
 
 def _placed(array: Any, dtype: Any) -> jax.Array:

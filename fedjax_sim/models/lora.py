@@ -1,25 +1,20 @@
-"""Low-rank adapters on the dense layers of any model (Hu et al., "LoRA", ICLR 2022).
-
-The model is traced as if it had the matrices W + s A B. Each product x (W + s A B) in the trace is
-then taken as x W + s (x A) B, so that no client has a matrix of its own, and a cohort under `vmap`
-shares one product with W. Only where the model does something else with a matrix is the sum formed.
-"""
+"""Low-rank adapters on the dense layers of any model (Hu et al., "LoRA", ICLR 2022)."""
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, primitives
+from jax.extend.core import Jaxpr, Var, primitives
 
-from fedjax_sim.core import jaxprs, keys
+from fedjax_sim.core import keys
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.task import LORA_A, LORA_B, Lora, Model, Params
 from fedjax_sim.models.adapters import Network
+from fedjax_sim.models.matrices import Matrix, input_axes
 
 LORA_DEFAULTS = {"client_optimizer": "adam", "client_lr": 1e-3}
 EVERY_LAYER = "all"
@@ -37,7 +32,7 @@ def with_lora(
     """Adds adapters to the layers whose names end in one of `targets`.
 
     Args:
-        network: The model.
+        network: The model, which takes a Matrix in place of an array.
         shapes: Its abstract arrays.
         x: A batch of inputs.
         rank, alpha: As in `Lora`.
@@ -73,92 +68,16 @@ def with_lora(
     return network._replace(apply=partial(_apply, network.apply, lora)), lora, draw
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class _Adapted:
-    """The matrix W + scale * A B, in `dtype`."""
-
-    w: jax.Array  # [inputs..., outputs...]
-    a: jax.Array
-    b: jax.Array
-    scale: float = field(metadata={"static": True})
-    dtype: Any = field(metadata={"static": True})
-
-    def whole(self) -> jax.Array:
-        return (self.w + self.scale * (self.a @ self.b).reshape(self.w.shape)).astype(self.dtype)
-
-    def after(self, x: jax.Array, product: JaxprEqn) -> jax.Array:
-        """The result of an equation that multiplies `x` by this matrix."""
-        (base,) = jaxprs.bind(product, [x, self.w.astype(self.dtype)])
-        a = self.a.reshape(*self.w.shape[: _input_axes(product)], -1)
-        narrow = lax.dot_general(x.astype(a.dtype), a, product.params["dimension_numbers"])
-        return base + ((self.scale * narrow) @ self.b).reshape(base.shape).astype(base.dtype)
-
-
-def _apply(
-    apply: Callable[..., Any], lora: Lora, model: Model, x: jax.Array, key: jax.Array, train: bool
-) -> Any:
-    params, adapted = dict(model.params), {}
+def _apply(apply: Callable[..., Any], lora: Lora, model: Model, *args: Any) -> Any:
+    params: dict[str, Any] = dict(model.params)
     for layer, name in lora.kernels.items():
-        a, b = params.pop(f"{layer}/{LORA_A}"), params.pop(f"{layer}/{LORA_B}")
-        adapted[name] = _Adapted(params[name], a, b, lora.scale, params[name].dtype)
-
-    def run(matrices: list[jax.Array]) -> Any:
-        given = dict(zip(adapted, matrices, strict=True))
-        return apply(Model(params | given, model.buffers), x, key, train)
-
-    traced, shapes = jax.make_jaxpr(run, return_shape=True)([params[name] for name in adapted])
-    return jax.tree.unflatten(jax.tree.structure(shapes), _evaluate(traced, *adapted.values()))
-
-
-def _evaluate(traced: Any, *args: Any) -> list[jax.Array]:
-    """The results of a traced function, of whose arguments some are _Adapted."""
-    jaxpr = traced.jaxpr
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*traced.consts, *args], strict=True))
-
-    def read(atoms: Any) -> list[Any]:
-        return [one.val if isinstance(one, Literal) else values[one] for one in atoms]
-
-    for equation in jaxpr.eqns:
-        values.update(zip(equation.outvars, _results(equation, read(equation.invars)), strict=True))
-    return [_whole(value) for value in read(jaxpr.outvars)]
-
-
-def _results(equation: JaxprEqn, operands: list[Any]) -> list[Any]:
-    if any(isinstance(one, _Adapted) for one in operands):
-        matrix = operands[-1]
-        if equation.primitive is primitives.jit_p:
-            return _jitted(equation.params["jaxpr"])(*operands)
-        if equation.primitive is lax.convert_element_type_p:
-            return [replace(matrix, dtype=equation.params["new_dtype"])]
-        axes = isinstance(matrix, _Adapted) and _input_axes(equation)
-        if axes and math.prod(matrix.w.shape[:axes]) == len(matrix.a):
-            return [matrix.after(_whole(operands[0]), equation)]
-    return jaxprs.bind(equation, map(_whole, operands))
-
-
-@lru_cache(maxsize=32)
-def _jitted(traced: Any) -> Callable[..., list[jax.Array]]:
-    """One function for all calls of a block, so that JAX transforms it once for all layers."""
-    return jax.jit(partial(_evaluate, traced))
-
-
-def _whole(value: Any) -> Any:
-    return value.whole() if isinstance(value, _Adapted) else value
-
-
-def _input_axes(equation: JaxprEqn) -> int:
-    """How many first axes of its last operand a dense layer's product sums over, or else 0."""
-    if equation.primitive is not lax.dot_general_p:
-        return 0
-    (_, axes), (_, batch_axes) = equation.params["dimension_numbers"]
-    _, matrix = jaxprs.abstract(equation.invars)
-    is_dense = not batch_axes and sorted(axes) == list(range(len(axes))) and len(axes) < matrix.ndim
-    return len(axes) if is_dense else 0
+        a, b, w = params.pop(f"{layer}/{LORA_A}"), params.pop(f"{layer}/{LORA_B}"), params[name]
+        params[name] = Matrix(w.w if isinstance(w, Matrix) else w, w.dtype, (a, lora.scale * b))
+    return apply(Model(params, model.buffers), *args)
 
 
 def _multiplied(jaxpr: Jaxpr, names: Mapping[Var, str]) -> Iterator[tuple[str, int]]:
-    """The name and the `_input_axes` of each of the named variables that is a dense matrix."""
+    """The name and the `input_axes` of each of the named variables that is a dense matrix."""
     known = dict(names)
     for equation in jaxpr.eqns:
         given = [known.get(one) if isinstance(one, Var) else None for one in equation.invars]
@@ -170,7 +89,7 @@ def _multiplied(jaxpr: Jaxpr, names: Mapping[Var, str]) -> Iterator[tuple[str, i
             yield from _multiplied(inner, {variable: name for variable, name in pairs if name})
         elif given[-1] and equation.primitive is lax.convert_element_type_p:
             known[equation.outvars[0]] = given[-1]
-        elif given[-1] and (axes := _input_axes(equation)):
+        elif given[-1] and (axes := input_axes(equation)):
             yield given[-1], axes
 
 

@@ -74,9 +74,8 @@ class Predictor:
             width = width or min(self._rows, len(x))
             for first in range(0, len(x), width):
                 padded = x[np.minimum(np.arange(first, first + width), len(x) - 1)]
-                yield np.asarray(self._run(self.task, model, padded, len(x) - first))[
-                    : len(x) - first
-                ]
+                left = len(x) - first
+                yield np.asarray(self._run(self.task, model, padded, left))[:left]
 
     def _inputs(self, rows: Any) -> Iterator[np.ndarray]:
         """The model's inputs. Pictures that are resized come a batch at a time."""

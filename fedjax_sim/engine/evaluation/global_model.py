@@ -124,7 +124,8 @@ class GlobalScorer:
                 most = min(most, rows_within(self._devices.backend.slice_outputs, self._program))
             return Slicing(self._compile(run), most)
         traced = jax.make_jaxpr(lambda *row: _outputs(task, model, Examples(*row)))(*sample)
-        steps = list(jaxprs.downstream(traced.jaxpr, traced.jaxpr.invars[:-1]))  # not of the key
+        jaxpr = jaxprs.edit(traced.jaxpr, jaxprs.without_widened)
+        steps = list(jaxprs.downstream(jaxpr, jaxpr.invars[:-1]))  # not of the key
         row_bytes = 1 + sum(trees.nbytes(jaxprs.abstract(one.outvars)) for one in steps)
         if task.batch_statistics != "always":  # as with very many classes, each row may be large
             fitting = int(_MOST_SHARE * self._devices.memory / row_bytes)
