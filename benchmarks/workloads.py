@@ -152,7 +152,7 @@ WORKLOADS = {
     "evaluation": Workload("leaf_cnn", _femnist_test, 1, 1, scores=True, **_LEAF),
     "cifar": Workload(CifarCnn, _cifar, 50, 2, pooled=("conv2",)),
     "lora4": Workload(DistilGpt2, partial(_texts, 8), 8, 1, batch_size=4, **_LORA),
-    "lora1": Workload(DistilGpt2, partial(_texts, 4), 8, 1, batch_size=1, **_LORA),
+    "lora1": Workload(DistilGpt2, partial(_texts, 2), 8, 1, batch_size=1, **_LORA),
 }
 
 

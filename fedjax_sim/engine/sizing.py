@@ -36,8 +36,7 @@ _COHORT_SHARE = 0.25  # of memory for a cohort's messages, or its state; both ge
 _MOST_TRIALS = 64  # each has an open run folder, and arguments of its own to the compiled round
 _MOST_ROUNDS, _BLOCK_INPUT_BYTES = 256, 2**22
 _SERVER_COPIES = 6  # a trial's state before and after, both stacked too, and its running sums
-_THREADED_LANE = 1e8  # bytes of a step whose products are so large that XLA gives them all cores
-_WORK_PER_FROZEN = 64  # bytes of a chunk for each frozen weight, past which width gains little
+_WORK_PER_FROZEN = 120  # bytes of all lanes for each frozen weight, past which more gain little
 
 
 class Sizing:
@@ -120,7 +119,8 @@ class Sizing:
         of its own.
         """
         model, devices, lane = self._model, self._devices, self.lane_bytes * trials
-        everyone, room = self._route.everyone, max(1, self.widest(self._program) // trials)
+        lanes = max(self.widest(self._program), self._sharing)
+        everyone, room = self._route.everyone, max(1, lanes // trials)
         work = everyone.steps * -(-everyone.batch // self._route.microbatch)
         share = math.ceil(cohort / devices.count)
         typical = np.quantile(work, 1 - (np.arange(share) + 0.5) / share)
@@ -132,14 +132,13 @@ class Sizing:
         def estimate(chunking: Chunking) -> float:
             chunks = typical[:: chunking.chunk_size] * (overhead + chunking.chunk_size * lane)
             host = (chunking.streams + _UNFUSED * (chunking.streams > 1)) * _STREAM_OVERHEAD
-            streams = 1 if self._sharing and lane > _THREADED_LANE else chunking.streams
-            return max(chunks[0], chunks.sum() / streams) + host
+            return max(chunks[0], chunks.sum() / chunking.streams) + host
 
         if chunk_size or not self._vectorizes:
             widths = [min(chunk_size or 1, share)]
         else:
             even = {math.ceil(share / chunks) for chunks in range(1, share + 1)}
-            widths = sorted(width for width in even if width <= max(room, self._sharing // trials))
+            widths = sorted(width for width in even if width <= room)
         most = devices.streams if trials == 1 else 1
         choices = (
             Chunking(width, streams, tiny)
@@ -174,8 +173,8 @@ class Sizing:
     def _sharing(self) -> int:
         """The lanes that gain by sharing their products with frozen weights, and that fit.
 
-        It is 0 unless those weights outweigh a client's own. Such a model is deep, so that few of
-        its intermediate values are in use at once, and `widest` would leave most memory idle.
+        It is 0 unless those weights outweigh a client's own. `widest` counts every intermediate
+        value of a step, which in a deep model is several times those that are in use at once.
         """
         if self._frozen_bytes <= trees.nbytes(self._shapes.costs.carries[-1]):
             return 0
