@@ -4,7 +4,7 @@ Run as a program, it computes one case on JAX's default devices and saves it: `a
 """
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -27,12 +27,14 @@ class Case(NamedTuple):
     # Of the error in what training changed. Rounding can move a unit to the other side of a ReLU.
     tolerance: float = 1e-3
     kind: str = "multiclass"
+    tuning: Mapping[str, Any] = {}
 
 
 CASES = {
     "scaffold": Case("logreg", (6,), fs.scaffold, tolerance=1e-4),
     "mocha, with a callback": Case("logreg", (6,), fs.mocha, kind="binary"),
     "lstm": Case("leaf_lstm", (8,)),
+    "lora in bfloat16": Case("mlp", (6,), tuning={"lora_rank": 2, "frozen_dtype": "bfloat16"}),
     "cnn": Case("leaf_cnn", (28, 28, 1), tolerance=1e-2),
     "cnn, default precision": Case("leaf_cnn", (28, 28, 1), precision=None, tolerance=1e-1),
 }
@@ -45,7 +47,8 @@ def compute(case: Case) -> dict[str, np.ndarray]:
     x = (rng.random((4, *case.shape))[y] * rng.random((len(y), *case.shape))).astype("float32")
     x = (20 * x).astype("int32") if "lstm" in case.model else x
     data = fs.FederatedData.from_arrays(x, y, np.repeat(np.arange(len(_SIZES)), _SIZES))
-    task, training = fs.make_task(case.model, data, case.kind), fs.Training(client_lr=0.02)
+    task = fs.make_task(case.model, data, case.kind, **case.tuning)
+    training = fs.Training(client_optimizer="sgd", client_lr=0.02)
     sim = fs.Simulation(task, data, case.algorithm(), training, precision=case.precision)
     changes = []
     for _ in range(2):

@@ -61,6 +61,16 @@ def capable():
     return fs.make_task(model, federation(SIZES)), federation(SIZES)
 
 
+@cache
+def adapted():
+    """Logistic regression whose matrix is frozen under an adapter of rank 2."""
+    model = fs.Function(
+        lambda key: {"dense": {"kernel": weights(FEATURES, 3)}, "head": {"bias": weights(3)}},
+        lambda params, x: x @ params["dense"]["kernel"] + params["head"]["bias"],
+    )
+    return fs.make_task(model, federation(SIZES), lora_rank=2), federation(SIZES)
+
+
 class Case(NamedTuple):
     down: Callable[[int], int] = lambda p: p  # numbers, from the model's number of parameters
     up: Callable[[int], int] = lambda p: p
@@ -107,6 +117,10 @@ CASES = {
         hparams={"triggers": TRIGGERS, "verification": TRIGGERS, "r0": 2, "k": 0.2}
         | {"injection_epochs": 1, "injection_lr": 0.1},
     ),
+    "ffa_lora": Case(lambda p: p - 2 * FEATURES, lambda p: p - 2 * FEATURES, adapted),
+    "fedsa_lora": Case(lambda p: 2 * FEATURES, lambda p: 2 * FEATURES, adapted),
+    "fedex_lora": Case(lambda p: p + 3 * FEATURES, problem=adapted),
+    "diloco": Case(),
     "conflicts": Case(),
     "divergence": Case(),
 }

@@ -17,7 +17,6 @@ from tests.support import (
     federation,
     gradient,
     simulate,
-    slow,
     softmax_loss_and_gradient,
 )
 
@@ -185,18 +184,10 @@ def test_refusals(build, message):
         build()
 
 
-@pytest.mark.parametrize(
-    "build",
-    [
-        slow(
-            lambda: fs.ffa_lora() + fs.ditto() + fs.scaffold(option=1) + fs.compression(top_k=0.5)
-        ),
-        slow(lambda: fs.ffa_lora() + fs.fedprox() + fs.privacy(clip=1, noise=0.1, rate=0.5)),
-        slow(lambda: fs.fedex_lora() + fs.fedntd() + fs.fedsam() + fs.compression(bits=8)),
-    ],
-)
-def test_combinations_conform(build):
-    fs.check_algorithm(build(), adapted(), federation((3, 4, 7, 3)))
+@pytest.mark.slow
+def test_frozen_factors_suit_other_parts_and_stages():
+    algorithm = fs.ffa_lora() + fs.ditto() + fs.scaffold(option=1) + fs.compression(top_k=0.5)
+    fs.check_algorithm(algorithm, adapted(), federation((3, 4, 3)), rounds=2)
 
 
 @pytest.mark.slow

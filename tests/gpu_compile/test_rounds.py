@@ -23,6 +23,8 @@ from fedjax_sim.algos.catalog import ALGORITHMS
 from fedjax_sim.engine.backend.gpu.backend import GpuBackend
 from fedjax_sim.engine.blocks import Blocks
 from fedjax_sim.models.catalog import MODELS
+from fedjax_sim.models.transformer.families import architecture_of
+from fedjax_sim.models.transformer.network import Transformer
 
 CLIENTS, VOCABULARY = 8, 12
 
@@ -48,6 +50,7 @@ class Case(NamedTuple):
     stages: tuple = ()
     kind: str | None = None
     training: dict | None = None
+    tuning: dict | None = None
 
 
 # Four cards run the kernels of one, and add exchanges. These methods have every kind of exchange.
@@ -80,6 +83,7 @@ CASES = [  # the slowest first
     Case("audio_cnn", partial(federation, (12, 8)), "fedavg"),
     Case("bag_logreg", text, "scaffold+fedgh+reptile"),
     Case("logreg", partial(vectors, classes=CLIENTS), "tramark"),
+    Case("mlp", vectors, "fedex_lora", tuning={"lora_rank": 2, "frozen_dtype": "bfloat16"}),
     Case("mlp", vectors, "qfedavg+ditto"),
     Case("logreg", binary, "mocha", kind="binary"),
     Case("leaf_logreg", vectors, "fedavg", STAGES),
@@ -118,7 +122,7 @@ def test_a_round_and_its_evaluation_compile(case, monkeypatch):
     # FLOPs are counted for the CPU whatever the target, which takes as long as tracing a round.
     monkeypatch.setattr("fedjax_sim.accounting.costs.count_flops", lambda *args: 1.0)
     data, state = case.data(), None
-    task = fs.make_task(case.model, data, case.kind)
+    task = fs.make_task(case.model, data, case.kind, **case.tuning or {})
     training = fs.Training(batch_size=4, **case.training or {})
     four = FOUR_H100._replace(compiles=case.methods in COMPILED_FOR_FOUR)
     for target in (four, TPU, H100):
@@ -177,6 +181,22 @@ def test_cudnn_gets_deep_layers_and_single_clients(monkeypatch, form, chunk_size
     targets = " ".join(one.instruction.attributes for one in step.kernels)
     assert set(re.findall(r'"__cudnn\$conv(\w+)"', targets)) == set(calls)
     assert step.scratch <= chunk_size * sim.engine.sizing.lane_bytes
+
+
+def test_a_cohort_shares_each_product_with_a_frozen_transformer():
+    class Gpt2(Transformer):
+        pretrained = True
+
+    sizes = {"model_type": "gpt2", "n_layer": 2, "n_embd": 128, "n_head": 2, "n_positions": 5}
+    data = text(sequences=True)
+    model = partial(Gpt2, architecture_of(sizes | {"vocab_size": VOCABULARY}))
+    task = fs.make_task(model, data, lora_rank=8)
+    with targeting(H100) as programs:
+        sim = fs.Simulation(task, data, fs.fedavg(), fs.Training(batch_size=4))
+        sim.step(sim.init())
+    (phase,) = (one.compiled.as_text() for one in programs if one.name == "ClientsPhase")
+    assert sim.chunk_size == CLIENTS and f"f32[{CLIENTS * 4 * 5},384]" in phase
+    assert not re.search(rf"f32\[{CLIENTS},(128,384|384,128)\]", phase)
 
 
 def test_the_host_waits_once_for_all_steps_of_equal_clients():

@@ -13,7 +13,7 @@ from flax import linen, nnx
 import fedjax_sim as fs
 from fedjax_sim.core import jaxprs
 from fedjax_sim.core.errors import UsageError
-from tests.support import federation
+from tests.support import assert_close, federation
 
 DATA = federation((4, 4, 4))
 X = DATA.splits["train"].fields["x"][:4]
@@ -109,6 +109,27 @@ def test_a_matrix_that_is_used_in_another_way_is_merged():
         fs.make_task(model, DATA, lora_rank=2)
     task = fs.make_task(model, DATA, lora_rank=2, lora_targets="hidden.w")
     check_equals_merged_weights(task, fs.make_task(function(), DATA))
+
+
+def test_bfloat16_weights_act_as_rounded_ones_and_the_gradient_keeps_no_wide_copy():
+    def apply(params, x):
+        table = params["table"]
+        x = jnp.tanh(x @ params["hidden"]["w"] + table[jnp.arange(len(x))])
+        return jnp.einsum("vd,rd->rv", table, x)[:, :3]
+
+    def differentiated(round, **options):
+        start = {"hidden": {"w": round(weights(6, 7))}, "table": round(weights(9, 7))}
+        task = fs.make_task(fs.Function(lambda key: start, apply), DATA, lora_rank=2, **options)
+        params = {"hidden/w/lora_a": weights(6, 2), "hidden/w/lora_b": weights(2, 7)}
+        return jax.vjp(partial(outputs, task), params)
+
+    found, backward = differentiated(lambda w: w, frozen_dtype="bfloat16")
+    expected, plain = differentiated(lambda w: w.astype(jnp.bfloat16).astype("float32"))
+    assert_close((found, backward(expected)), (expected, plain(expected)))
+    kept = [
+        {a.dtype.name for a in jax.tree.leaves(f) if a.shape == (9, 7)} for f in (backward, plain)
+    ]
+    assert kept == [{"bfloat16"}, {"float32"}]
 
 
 class Stock(nnx.Module):

@@ -71,6 +71,14 @@ def test_steps_scans_sweeps_and_the_plain_loop_agree(one_and_four_devices):
     assert sim.evaluate(scanned)["test_loss"] == pytest.approx(plain.evaluate(scanned)["test_loss"])
 
 
+def test_a_cpu_runs_clients_side_by_side_where_they_share_a_large_base():
+    def chunk_size(**tuning):
+        task = fs.make_task(model(4000), DATA, **tuning)
+        return simulate(fs.fedavg(), DATA, task, chunk_size=0, clients_per_round=4).chunk_size
+
+    assert chunk_size() == 1 < chunk_size(trainable="head")
+
+
 def test_a_folder_holds_only_a_fingerprint_and_refuses_another_base(tmp_path):
     settings = {"data": DATA, "trainable": "head", "out": tmp_path, "batch_size": 8}
     summary = fs.train(model=model(), rounds=1, **settings)
