@@ -43,7 +43,7 @@ def measure(name: str) -> tuple[dict[str, Result], work.Work, float]:
     rounds, turns = WORKLOADS[name].rounds_per_turn, _TURNS.value
     job, simulation = make_job(name, Path(_DATA.value) if _DATA.value else None, turns)
     asked, rates = _SYSTEMS.value, []
-    if job.scores or job.architecture == "peft":
+    if job.scores or job.architecture == "gpt2":
         asked = [system for system in asked if system.partition(":")[0] in ("ours", "pytorch")]
     asked = [*asked, *(f"ours:{algorithm}" for algorithm in WORKLOADS[name].also)]
     if _OTHER.value:

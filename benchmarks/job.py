@@ -14,9 +14,7 @@ class Job:
     """FedAvg with one local epoch of plain SGD; or, with `scores`, evaluation of every client."""
 
     workload: str
-    # "lstm", "resnet", a GPT-2 with adapters of "peft" or as plain "gpt2", or "stack": layers with
-    # ReLU after all but the last
-    architecture: str
+    architecture: str  # "lstm", "resnet", "gpt2" with adapters, or "stack": layers and ReLUs
     x: np.ndarray  # [examples, ...]: float32, with images as NHWC, or token ids
     y: np.ndarray  # [examples], or [examples, length] for the next tokens
     offsets: np.ndarray  # [clients + 1]

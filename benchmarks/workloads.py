@@ -140,7 +140,7 @@ class Workload:
 
 
 _LEAF: dict[str, Any] = {"padding": 2, "pooled": ("conv1", "conv2")}
-_LORA: dict[str, Any] = {"architecture": "peft", "task": {"kind": "next_token", "lora_rank": 8}}
+_LORA: dict[str, Any] = {"architecture": "gpt2", "task": {"kind": "next_token", "lora_rank": 8}}
 WORKLOADS = {
     "logreg": Workload("logreg", _synthetic, 100, 10),
     "mlp": Workload("mlp", _mnist, 10, 3, also=("scaffold",)),

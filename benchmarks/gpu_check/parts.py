@@ -60,11 +60,6 @@ def _blazefl(name: str) -> Part:
     return _whole(name, workload, rounds=5, epochs=5)
 
 
-def _lora(name: str) -> Part:
-    """The peer's adapters are written by hand, so that the machine needs no PEFT."""
-    return _usual(name)._replace(workload=replace(WORKLOADS[name], architecture="gpt2"))
-
-
 _FORMS = _choices("convolutions=cudnn", "convolutions=patches")
 _LOOPS = {
     "a whole train": Entry("ours_whole:1:1:0", whole_rounds=300),  # which fuses its rounds
@@ -85,8 +80,8 @@ TIMED = {
     "mlp": _usual("mlp"),
     "lstm": _usual("lstm"),
     "resnet": _usual("resnet", _FORMS),
-    "lora1": _lora("lora1"),
-    "lora4": _lora("lora4"),
+    "lora1": _usual("lora1"),
+    "lora4": _usual("lora4"),
     "blazefl_cnn": _blazefl("cifar"),
     "blazefl_resnet": _blazefl("resnet"),
 }

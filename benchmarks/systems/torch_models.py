@@ -7,9 +7,7 @@ from benchmarks.job import Job
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 torch.backends.cudnn.benchmark = True  # cuDNN times its algorithms for each new shape
-_LORA_SCALE = 2  # our default
 Params = dict[str, torch.Tensor]
-Factors = dict[str, tuple[torch.Tensor, torch.Tensor]]  # A and B, by their layer's path
 
 
 def build(job: Job) -> nn.Module:
@@ -17,10 +15,8 @@ def build(job: Job) -> nn.Module:
     params = {name: torch.tensor(array) for name, array in job.params.items()}
     if job.architecture == "stack":
         model: nn.Module = _stack(job, params)
-    elif job.architecture in ("peft", "gpt2"):
-        model = Gpt2(params, by_peft=job.architecture == "peft")
     else:
-        model = {"lstm": Lstm, "resnet": _resnet}[job.architecture](params)
+        model = {"lstm": Lstm, "resnet": _resnet, "gpt2": Gpt2}[job.architecture](params)
     # Channels-last weights are the faster layout for these convolutions.
     return model.to(DEVICE, memory_format=torch.channels_last)
 
@@ -107,10 +103,11 @@ def _resnet(params: Params) -> nn.Sequential:
 
 
 class Gpt2(nn.Module):
-    """The GPT-2 of transformers with adapters on `c_attn`, and without dropout, as ours is."""
+    """The GPT-2 of transformers with PEFT's adapters, and without dropout, as ours is."""
 
-    def __init__(self, params: Params, *, by_peft: bool) -> None:
-        import transformers  # which only this model needs
+    def __init__(self, params: Params) -> None:
+        import peft  # which only this model needs
+        import transformers
 
         super().__init__()
         layers = [name.removesuffix("/lora_a") for name in params if name.endswith("/lora_a")]
@@ -122,29 +119,13 @@ class Gpt2(nn.Module):
             kinds = ("kernel", "scale", "embedding") if kind == "weight" else (kind,)
             (own,) = {f"{layer}/{one}" for one in kinds} & params.keys()
             param.copy_(params[own])
-        factors = {
-            layer.replace("/", "."): (params[f"{layer}/lora_a"], params[f"{layer}/lora_b"])
-            for layer in layers
-        }
-        (_add_by_peft if by_peft else _add_by_hand)(self.model, factors)
+        rank = len(params[f"{layers[0]}/lora_b"])
+        lora = peft.LoraConfig(r=rank, lora_alpha=2 * rank, fan_in_fan_out=True)
+        peft.get_peft_model(self.model, lora)  # in place
+        for layer in layers:
+            adapted = self.model.get_submodule(layer.replace("/", "."))
+            adapted.lora_A["default"].load_state_dict({"weight": params[f"{layer}/lora_a"].T})
+            adapted.lora_B["default"].load_state_dict({"weight": params[f"{layer}/lora_b"].T})
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.model(input_ids=x).logits
-
-
-def _add_by_peft(model: nn.Module, factors: Factors) -> None:
-    import peft
-
-    (rank,) = {len(b) for _, b in factors.values()}
-    config = peft.LoraConfig(r=rank, lora_alpha=_LORA_SCALE * rank, fan_in_fan_out=True)
-    peft.get_peft_model(model, config)  # in place
-    for path, (a, b) in factors.items():
-        weights = {"lora_A.default.weight": a.T, "lora_B.default.weight": b.T}
-        model.get_submodule(path).load_state_dict(weights, strict=False)
-
-
-def _add_by_hand(model: nn.Module, factors: Factors) -> None:
-    for path, (a, b) in factors.items():
-        layer = model.get_submodule(path)
-        layer.a, layer.b = nn.Parameter(a), nn.Parameter(b)
-        layer.register_forward_hook(lambda own, x, y: y + x[0] @ own.a @ own.b * _LORA_SCALE)
