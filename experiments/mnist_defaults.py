@@ -4,11 +4,13 @@ from typing import Any
 
 from experiments.lab import Lab, Result, main, panels
 
+ADAPTED = ("ffa_lora", "fedsa_lora", "fedex_lora")
 # The variants of FedAvg, but for TraMark, which cannot be built without triggers.
 METHODS = (
     *("fedavg", "fedsgd", "minibatch_sgd", "fedprox", "scaffold", "fedgh", "fedsam", "fedinit"),
     *("fedntd", "fedalign", "moon", "fednova", "fedavgm", "fedadagrad", "fedadam", "fedyogi"),
-    *("reptile", "fedper", "ditto", "qfedavg"),
+    *("reptile", "fedper", "ditto", "qfedavg", "diloco"),
+    *ADAPTED,
 )
 OPTIMIZERS = ("adam", "adamw", "adagrad", "adadelta", "rmsprop", "yogi", "nadam", "lion", "lamb")
 # Each run's one setting, with its value.
@@ -30,6 +32,7 @@ def run(lab: Lab) -> Result:
     rows = []
     for setting, name in CASES:
         own = {setting: name} | (resnet if name == "fedalign" else {})
+        own |= {"lora_rank": 8} if name in ADAPTED else {}
         one = lab.train(f"{setting}-{name}", **shared | own)
         rates = one.settings["client_lr"], one.settings["server_lr"]
         rows.append((setting, name, *rates, 100 * one.summary["global_test_accuracy"]))

@@ -51,6 +51,15 @@ def test_the_text_pages_example_predicts(tmp_path, monkeypatch):
     assert names["moods"].tolist() == ["glad", "sad"]
 
 
+@pytest.mark.slow
+def test_the_page_on_lora_improves_a_model_with_little_traffic(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(python_blocks("docs/lora.md")), names := {})
+    base, tuned = names["base"], names["tuned"]
+    assert tuned["test_loss"] < base["test_loss"]
+    assert tuned["client_bytes_up"] < 0.04 * base["client_bytes_up"]
+
+
 def test_the_readmes_loop_runs_on_a_small_stand_in(monkeypatch, capsys):
     monkeypatch.setattr(fs, "load_data", lambda *args, **settings: support.federation(), False)
     (block,) = python_blocks("README.md")

@@ -31,6 +31,7 @@ from fedjax_sim.core.trees import Scalar, Tree
 
 # A part with one of these changes more than local training.
 _SERVER_HOOKS = (
+    "freeze",
     *("personal", "start", "delta", "aggregate"),
     *("scale", "server_optimizer", "client_model"),
 )

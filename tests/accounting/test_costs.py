@@ -12,7 +12,9 @@ from tests import support
 
 
 def costs_of(algorithm, data, task):
-    return Shapes(Program(algorithm, task, fs.Training(), data.splits, None)).costs
+    return Shapes(
+        Program(algorithm, task, fs.Training(client_optimizer="sgd"), data.splits, None)
+    ).costs
 
 
 @cache

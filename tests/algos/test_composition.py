@@ -167,6 +167,26 @@ REFUSED = {
     "reptile+qfedavg": "derives the length of the server's step",
     "ditto+fedper": "whole personal model",
 } | {f"{a}+{b}": "both set the server's optimizer" for a, b in combinations(FEDOPT, 2)}
+REFUSED |= {
+    f"{method}+{other}": reason
+    for method, others, reason in [
+        ("ffa_lora", ["fedex_lora"], "both set which arrays the server holds frozen"),
+        ("fedsa_lora", ["ffa_lora", "fedex_lora"], "A is all that it shares|a plain mean"),
+        ("fedsa_lora", ["fedper"], "both set which parameters stay on the client"),
+        ("fedsa_lora", ["ditto"], "whole personal model"),
+        ("fedex_lora", ["fedgh", "qfedavg"], "both set how updates are aggregated"),
+        (
+            "fedex_lora",
+            [*FEDOPT, "diloco", "fedinit", "fednova", "reptile", "fedper"],
+            "plain mean",
+        ),
+        ("diloco", FEDOPT, "both set the server's optimizer"),
+        ("diloco", ["minibatch_sgd"], "both set the clients' weights"),
+        ("diloco", ["fedsgd", "scaffold", "fednova", "qfedavg"], "defaults for client_optimizer"),
+        ("diloco", ["fedper", "fedsa_lora"], "for the shared arrays only"),
+    ]
+    for other in others
+}
 OWN_ROUND = ("centralized", "local", "mocha", "fcfl", "tramark")
 
 

@@ -24,6 +24,7 @@ RANK, SCALE, RATE, ROUNDS = 2, 1.5, 0.2, 3
 A, B, BIAS, W = "dense/lora_a", "dense/lora_b", "head/bias", "dense/kernel"
 BASE = np.random.default_rng(0).normal(size=(FEATURES, CLASSES)).astype("float32")
 SGD = fs.Training(client_optimizer="sgd", client_lr=RATE, batch_size=2)
+ONES = np.ones((2, 1, FEATURES), "float32")
 IN_A, IN_B = RANK * FEATURES, RANK * CLASSES
 
 
@@ -170,13 +171,8 @@ def test_adapters_train_with_adam_unless_the_user_or_the_method_needs_another(
         (lambda: simulate(fs.ffa_lora()), "ffa_lora needs .* lora_rank"),
         (lambda: simulate(fs.fedsa_lora()), "fedsa_lora needs .* lora_rank"),
         (lambda: simulate(fs.fedex_lora()), "fedex_lora needs .* lora_rank"),
-        (lambda: fs.ffa_lora() + fs.fedsa_lora(), "all that it shares"),
-        (lambda: fs.ffa_lora() + fs.fedex_lora(), "both set which arrays"),
-        (lambda: fs.fedex_lora() + fs.fedadam(), "plain mean"),
-        (lambda: fs.fedex_lora() + fs.robust(rule="median"), "how updates are aggregated"),
-        (lambda: fs.fedex_lora() + fs.privacy(clip=1, noise=1, rate=1), "single updates"),
+        (lambda: fs.tramark(triggers=ONES, verification=ONES) + fs.ffa_lora(), "holds frozen"),
         (lambda: tune(fs.fedex_lora(), fs.Training(server_optimizer="adam")), "no server_optim"),
-        (lambda: fs.diloco() + fs.fedper(), "shared arrays only"),
     ],
 )
 def test_refusals(build, message):

@@ -47,7 +47,8 @@ def documented_refusals():
 
 def trace(algorithm, task, data, fleet=None, sampler=None):
     """Both phases of a round and its plan, with nothing compiled."""
-    program = Program(algorithm, task, fs.Training(batch_size=4), data.splits, data.scaling)
+    training = fs.Training(batch_size=4).with_defaults(algorithm.defaults)
+    program = Program(algorithm, task, training, data.splits, data.scaling)
     shapes = Shapes(program)
     hardware = fleet and fleet.equip(data)
     Planner(program, algorithm, None, sampler or algorithm.sampler, shapes.costs, hardware).draw(

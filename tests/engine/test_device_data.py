@@ -41,7 +41,7 @@ def test_a_cohorts_table_holds_its_clients_examples_end_to_end(sizes, data):
     windows = Windows(np.arange(total + 2, dtype=np.uint8), np.arange(total), 3)
     split = Split({"x": windows, "y": np.arange(total, dtype=np.int32) + 1}, offsets_of(sizes))
     clients = data.draw(st.lists(st.integers(0, len(sizes) - 1), unique=True, min_size=1))
-    supply = DeviceData({"train": split}, Devices(None, debug=False))
+    supply = DeviceData({"train": split}, {}, Devices(None, debug=False))
     table = supply.of_clients("train", np.array(clients), total + 1)
     for name, column in table.items():
         expected = np.concatenate([split.client(client)[name] for client in clients])
@@ -82,7 +82,7 @@ def test_a_large_split_stays_whole_only_where_that_takes_no_copy(
     x = np.load(tmp_path / "x.npy", mmap_mode="r") if stored else x
     monkeypatch.setattr(Devices, "memory", x.nbytes / share)
     on = Devices(devices(count), debug=False)
-    supply = DeviceData({"train": Split({"x": x}, offsets_of([len(x)]))}, on)
+    supply = DeviceData({"train": Split({"x": x}, offsets_of([len(x)]))}, {}, on)
     assert supply.fits("train", copied=False) == fits
     assert not supply.fits("train", copied=True)
     if fits:
