@@ -8,8 +8,6 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxprs_in_params, primitives
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from fedjax_sim.core import trees
-
 
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     """All equations of a program, those inside calls, loops and branches included."""
@@ -112,18 +110,6 @@ def without_widened(equation: JaxprEqn) -> JaxprEqn:
     if equation.primitive is not primitives.jit_p or equation.params["name"] != "widened":
         return equation
     return equation.replace(outvars=[], params={})
-
-
-def live_bytes(jaxpr: Jaxpr) -> int:
-    """The most bytes of intermediate values that are in use at once, in the program's own order."""
-    sizes = {var: trees.nbytes(abstract([var])) for one in jaxpr.eqns for var in one.outvars}
-    live, most = set(variables(jaxpr.outvars)), 0
-    for equation in reversed(jaxpr.eqns):
-        live.update(variables(equation.invars), equation.outvars)
-        inner = max(map(live_bytes, jaxprs_in_params(equation.params)), default=0)
-        most = max(most, inner + sum(sizes.get(var, 0) for var in live))
-        live.difference_update(equation.outvars)
-    return most
 
 
 def abstract(variables: Any) -> list[jax.ShapeDtypeStruct]:

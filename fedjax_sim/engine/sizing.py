@@ -178,7 +178,7 @@ class Sizing:
         """
         if self._frozen_bytes <= trees.nbytes(self._shapes.costs.carries[-1]):
             return 0
-        fit = int(self.chunk_bytes / (1 + jaxprs.live_bytes(self._traced)))
+        fit = int(self.chunk_bytes / (1 + _live_bytes(self._traced)))
         entries = trees.size(self._program.task.frozen)
         return min(fit, _WORK_PER_FROZEN * entries // self.lane_bytes)
 
@@ -197,6 +197,18 @@ class Sizing:
         """The bytes of every intermediate value in one client's step, patches included."""
         workspace = sum(map(self._devices.backend.workspace_bytes, self._step))
         return 1 + workspace + sum(trees.nbytes(jaxprs.abstract(one.outvars)) for one in self._step)
+
+
+def _live_bytes(jaxpr: Jaxpr) -> int:
+    """The most bytes of intermediate values that are in use at once, in the program's own order."""
+    sizes = {var: trees.nbytes(jaxprs.abstract([var])) for one in jaxpr.eqns for var in one.outvars}
+    live, most = set(jaxprs.variables(jaxpr.outvars)), 0
+    for equation in reversed(jaxpr.eqns):
+        live.update(jaxprs.variables(equation.invars), equation.outvars)
+        inner = max(map(_live_bytes, jaxprs_in_params(equation.params)), default=0)
+        most = max(most, inner + sum(sizes.get(var, 0) for var in live))
+        live.difference_update(equation.outvars)
+    return most
 
 
 def _count_products(equations: list[JaxprEqn]) -> int:

@@ -106,7 +106,7 @@ def tuned(network: Network, model: Any, tuning: Tuning, x: jax.Array) -> Tuned:
         typed = {name: _for_use(params[name], types.params[name]) for name in frozen}
         return apply(Model(params | typed, model.buffers), *args)
 
-    own_types = Model({name: like.dtype for name, like in trains.items()}, types.buffers)
+    own_types = Model(jax.tree.map(lambda like: like.dtype, trains), types.buffers)
     return Tuned(Network(init, with_frozen, own_types), frozen, pretrained, lora)
 
 
@@ -138,7 +138,8 @@ def _head_drawers(model: Any) -> list[_Draw]:
     if not (isinstance(model, nnx.Module) and hasattr(model, "draw_head")):
         return []
     graph, state = nnx.split(model)
-    return [nnx.merge(graph, jax.eval_shape(lambda: state)).draw_head]
+    hollow: Any = nnx.merge(graph, jax.eval_shape(lambda: state))
+    return [hollow.draw_head]
 
 
 def _constant(model: Model) -> Callable[[jax.Array], Model]:

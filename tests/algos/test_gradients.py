@@ -105,7 +105,7 @@ def trained(algorithm, task, training, hparams, params):
 
 def differentiated(algorithm, kind="multiclass", **settings):
     """A compiled (hparams, initial parameters) -> (a score, its gradient), and its arguments."""
-    training = fs.Training(client_lr=0.3, server_lr=0.5, **settings)
+    training = fs.Training(client_lr=0.3, server_lr=0.5, **settings).with_defaults({})
     hparams = {
         name: jnp.float32(v) for name, v in (training.hparams(0) | algorithm.hparams).items()
     }

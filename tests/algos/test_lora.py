@@ -171,7 +171,10 @@ def test_adapters_train_with_adam_unless_the_user_or_the_method_needs_another(
         (lambda: simulate(fs.ffa_lora()), "ffa_lora needs .* lora_rank"),
         (lambda: simulate(fs.fedsa_lora()), "fedsa_lora needs .* lora_rank"),
         (lambda: simulate(fs.fedex_lora()), "fedex_lora needs .* lora_rank"),
-        (lambda: fs.tramark(triggers=ONES, verification=ONES) + fs.ffa_lora(), "holds frozen"),
+        (
+            lambda: fs.tramark(triggers=ONES, verification=ONES, r0=1) + fs.ffa_lora(),
+            "holds frozen",
+        ),
         (lambda: tune(fs.fedex_lora(), fs.Training(server_optimizer="adam")), "no server_optim"),
     ],
 )

@@ -51,9 +51,8 @@ def trace(algorithm, task, data, fleet=None, sampler=None):
     program = Program(algorithm, task, training, data.splits, data.scaling)
     shapes = Shapes(program)
     hardware = fleet and fleet.equip(data)
-    Planner(program, algorithm, None, sampler or algorithm.sampler, shapes.costs, hardware).draw(
-        0, 0
-    )
+    sampler = sampler or algorithm.sampler
+    Planner(program, algorithm, None, sampler, shapes.costs, hardware, 0).draw(0, 0)
     shapes.hparams_read(3)  # which traces every hook
 
 

@@ -6,9 +6,12 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 import fedjax_sim as fs
 from benchmarks.cross_compile import TPU, targeting
+from fedjax_sim.models.transformer.families import architecture_of
+from fedjax_sim.models.transformer.network import Transformer
 from fedjax_sim.runs.sharpness import sharpness
 from tests.support import assert_close, federation, run, run_together, simulate
 
@@ -56,6 +59,31 @@ def test_no_program_holds_the_frozen_weights(tmp_path, monkeypatch):
     wide, other = (fs.make_task(model(seed=seed), DATA, lora_rank=2) for seed in (0, 1))
     first, second = (simulate(fs.fedavg(), DATA, task).engine.digests for task in (wide, other))
     assert first["the model"] == second["the model"]
+
+
+@pytest.mark.slow
+def test_rank_8_on_distilgpt2s_blocks_sends_589824_bytes_and_the_round_does_not_grow_with_them():
+    class Gpt2(Transformer):
+        pretrained = True
+
+    def blank(sizes, spec, rngs):
+        architecture = architecture_of({"model_type": "gpt2", "n_layer": 6, "vocab_size": 16} | sizes)
+        built = nnx.eval_shape(lambda: Gpt2(architecture, spec, nnx.Rngs(0)))
+        nnx.update(built, jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), nnx.state(built)))
+        return built
+
+    tokens = np.arange(16).reshape(4, 4)
+    data = fs.FederatedData.from_arrays(tokens, tokens, [0, 0, 1, 1])
+
+    def lowered(sizes):
+        task = fs.make_task(partial(blank, sizes), data, "next_token", lora_rank=8)
+        with targeting(TPU) as programs:
+            sim = fs.Simulation(task, data, fs.fedavg(), chunk_size=2)
+            _, metrics = sim.step(sim.init())
+        return metrics["bytes_up"] / 2, sum(len(one.lowered.as_text()) for one in programs)
+
+    (sent, large), (_, small) = lowered({}), lowered({"n_embd": 24})
+    assert sent == 589_824 and large < 1.1 * small
 
 
 @pytest.mark.slow

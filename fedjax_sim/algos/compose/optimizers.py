@@ -29,8 +29,8 @@ def client_optimizer(context: Context) -> optax.GradientTransformation:
         chain.append(optax.add_decayed_weights(hparams["weight_decay"]))
     if "client_momentum" in hparams:
         chain.append(optax.trace(hparams["client_momentum"]))
-    chosen = _build("client_optimizer", context.training.client_optimizer, hparams["client_lr"])
-    return optax.chain(*chain, chosen)
+    chosen = context.training.client_optimizer or "sgd"
+    return optax.chain(*chain, _build("client_optimizer", chosen, hparams["client_lr"]))
 
 
 def server_optimizer(context: Context) -> optax.GradientTransformation:
