@@ -67,7 +67,9 @@ def test_rank_8_on_distilgpt2s_blocks_sends_589824_bytes_and_the_round_does_not_
         pretrained = True
 
     def blank(sizes, spec, rngs):
-        architecture = architecture_of({"model_type": "gpt2", "n_layer": 6, "vocab_size": 16} | sizes)
+        architecture = architecture_of(
+            {"model_type": "gpt2", "n_layer": 6, "vocab_size": 16} | sizes
+        )
         built = nnx.eval_shape(lambda: Gpt2(architecture, spec, nnx.Rngs(0)))
         nnx.update(built, jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), nnx.state(built)))
         return built
