@@ -96,9 +96,10 @@ def test_steps_scans_sweeps_and_the_plain_loop_agree(one_and_four_devices):
     trials = [sim, sim.variant(sim.algorithm, sim.training, seed=1)]
     (together, _), _ = run_together(trials, 2)
     plain = lora(debug=True)
-    for state in (scanned, together, run(plain, 2)[0]):
+    looped, _ = run(plain, 2)
+    for state in (scanned, together, looped):
         assert_close(sim.model(state), expected, 1e-4)
-    assert sim.evaluate(scanned)["test_loss"] == pytest.approx(plain.evaluate(scanned)["test_loss"])
+    assert_close(sim.evaluate(scanned)["test_loss"], plain.evaluate(looped)["test_loss"], 1e-4)
 
 
 def test_a_cpu_runs_clients_side_by_side_where_they_share_a_large_base():
