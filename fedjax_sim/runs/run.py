@@ -23,7 +23,7 @@ from fedjax_sim.runs import constant_guess, interrupts
 from fedjax_sim.runs.evaluation import Scoring
 from fedjax_sim.runs.folder import resuming
 from fedjax_sim.runs.folder.checkpoints import Checkpoints
-from fedjax_sim.runs.folder.code import check_code, describe_code
+from fedjax_sim.runs.folder.code import check_code, describe_code, without_state
 from fedjax_sim.runs.folder.description import describe, hparams_after
 from fedjax_sim.runs.folder.disk_space import check_space
 from fedjax_sim.runs.folder.dp_secret import use_folders_secret
@@ -171,6 +171,7 @@ class Run:
         if self.status is None:
             self._summary = self._summarize(status)
             if self._saver:
+                self._write_code()
                 self._saver.finish(self.state, self._settled(), self._summary)
             self.status = status
         if self.status == "finished" and self._owes_report:
@@ -232,14 +233,18 @@ class Run:
             if writes and not self.status:
                 saver = Saver(self.folder, options, simulation, self._description, self._resumes)
                 self._saver = held.enter_context(closing(saver))
-                if self._code is not None:
-                    with files.writing(self.folder):
-                        files.write_json(self.folder / files.CODE, self._code)
+                self._write_code()
                 if self._initial is not None:
                     saver.keep_initial(self._initial)
                 saver.prune(self.state, self._progress)
         if options.rounds == 0 and not (self._resumes or self.status):
             self._close_round({"round": 0})
+
+    def _write_code(self) -> None:
+        if self._code is not None:
+            code = without_state(self._code, self.simulation)
+            with files.writing(self.folder):
+                files.write_json(self.folder / files.CODE, code)
 
     def _close_round(self, row: dict[str, Any], *, has_state: bool = True) -> dict[str, Any]:
         options, progress, saver = self.options, self._progress, self._saver

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+import optax
 import pytest
 from flax import nnx
 
@@ -34,8 +36,10 @@ def sampler(generator, sizes, count):
     calls.append(count)
     return np.arange(FIRST, 4)
 
+LATE = {"rates": [np.array([0.125])]}
+
 def rate(round):
-    return 0.25 if round < 9 else 0.75
+    return 0.25 if round < 9 else 0.75 * LATE["rates"][0][0]
 
 def algo():
     return fs.compose(fs.Part(name="mine", correction=lambda p, local: fs.trees.scale(PULL, p)))
@@ -69,12 +73,31 @@ def folder(tmp_path_factory):
         ("7*m", "7+m", "the metric 'top'"),
         ("calls = 1", "calls = 2", "the sampler"),
         ("0.75", "0.85", "the schedule of client_lr"),
+        ("0.125", "0.126", "the data that the schedule of client_lr reads"),
     ],
 )
 def test_an_edit_is_refused_and_named(folder, old, new, part):
     for rounds in (0, 1):
         with pytest.raises(fs.UsageError, match=f"other code: {part}"):
             train(SOURCE.replace(old, new), folder, rounds)
+
+
+def test_a_moved_boundary_is_refused_and_a_samplers_own_log_is_not(tmp_path):
+    log = []
+
+    def sampler(generator, sizes, count):
+        log.append(count)
+        return np.arange(3)
+
+    def run(boundary, rounds):
+        rate = optax.piecewise_constant_schedule(0.1, {boundary: 0.1})
+        given = {"client_lr": rate, "sampler": sampler, "eval_every": 0, "report": False}
+        return fs.train(data=federation(), rounds=rounds, out=tmp_path, **given)
+
+    run(2, rounds=3)
+    with pytest.raises(fs.UsageError, match="the data that the schedule of client_lr reads"):
+        run(1, rounds=3)
+    assert run(2, rounds=4)["rounds"] == len(log) == 4
 
 
 def test_comments_names_and_an_upgrade_are_no_change(folder, monkeypatch):

@@ -70,6 +70,13 @@ def check_code(folder: Path, now: Mapping[str, Any] | None, advice: str) -> None
             )
 
 
+def without_state(code: Mapping[str, Any], simulation: Simulation) -> dict[str, Any]:
+    """`code` without the hashes that have changed while the run went on: those are of its state."""
+    now = _host_digests(simulation)
+    kept = {part: one for part, one in code["digests"].items() if now.get(part, one) == one}
+    return {**code, "digests": kept}
+
+
 def _host_digests(simulation: Simulation) -> dict[str, str]:
     algorithm, training = simulation.algorithm, simulation.training
     rates = {"client_lr": training.client_lr, "server_lr": training.server_lr, **algorithm.hparams}
@@ -79,7 +86,12 @@ def _host_digests(simulation: Simulation) -> dict[str, str]:
         **{f"the schedule of {name}": rate for name, rate in rates.items()},
         **{f"the metric {k!r}, on the host,": v.value for k, v in simulation.task.metrics.items()},
     }
-    return {part: bytecode_digest(one) for part, one in functions.items() if callable(one)}
+    return {
+        name: bytecode_digest(function, contents=contents)
+        for part, function in functions.items()
+        if callable(function)
+        for name, contents in ((part, False), (f"the data that {part} reads", True))
+    }
 
 
 @cache
