@@ -14,7 +14,8 @@ from fedjax_sim.core import checksums
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.records import files
 
-CLIENT_TABLES = f"{files.CLIENTS}/rounds-*.parquet"
+_ROUND = "[0-9]" * 9
+CLIENT_TABLES = f"{files.CLIENTS}/rounds-{_ROUND}-{_ROUND}.parquet"  # and no copy of one
 # What a resumed run builds on, and what a run writes anew whenever it ends.
 HISTORY = (files.ROUNDS, CLIENT_TABLES, files.INITIAL_PARAMS, files.PREPROCESSING)
 RESULTS = (files.SUMMARY, files.PARAMS, f"{files.CLIENT_PARAMS}/[!.]*")

@@ -132,7 +132,7 @@ class RunFolder:
         if not self._are_tables_checked:
             integrity.check(self.folder, [integrity.CLIENT_TABLES])
             self._are_tables_checked = True
-        return sorted((self.folder / files.CLIENTS).glob("[!.]*.parquet"))
+        return sorted(self.folder.glob(integrity.CLIENT_TABLES))
 
     @cached_property
     def _rounds(self) -> pa.Table:

@@ -202,7 +202,7 @@ class RunWriter:
                 path.unlink()
 
     def _client_files(self) -> list[Path]:
-        return sorted((self.folder / files.CLIENTS).glob(f"rounds-{'[0-9]' * 9}-*.parquet"))
+        return sorted(self.folder.glob(integrity.CLIENT_TABLES))
 
     def _write_rounds(self) -> None:
         path = self.folder / files.ROUNDS

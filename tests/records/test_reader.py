@@ -23,6 +23,8 @@ def with_rounds(tmp_path, text, status="finished"):
 def test_clients_are_filtered_by_column_phase_and_round(tmp_path):
     run = RunFolder(write_run(tmp_path / "run"))
     (run.folder / "clients" / ".draft-rounds-2.parquet").write_bytes(b"half")
+    first = min(run.folder.glob("clients/rounds-*"))
+    first.with_stem(f"{first.stem} copy").write_bytes(first.read_bytes())
     table = run.clients(["client", "flops", "never"], phase="training", rounds=[2])
     assert table.to_pydict() == {"client": ["c", "d"], "flops": [300, 1400], "never": [None] * 2}
     assert len(run.clients()) == len(run.clients(["never"])) == 6 * 2 + 3 * 4

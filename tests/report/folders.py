@@ -75,7 +75,7 @@ def write_run(
         types |= dict.fromkeys(("phase", "client", "group"), "string")
         types |= dict.fromkeys(("flops", metric, "loss"), "double")
         table = pa.Table.from_pylist(clients, pa.schema(types))
-        pq.write_table(table, folder / "clients" / "rounds-1.parquet")
+        pq.write_table(table, folder / "clients" / f"rounds-{1:09}-{1:09}.parquet")
     defaults = {"dataset": "made-up", "partition": None, "algorithm": "fedavg", "hparams": None}
     defaults |= {"seed": 0, "data_seed": 0, "out": str(folder), "client_lr": 0.1}
     config = {"format_version": 1, "settings": defaults | settings, "resolved": resolved or {}}
