@@ -12,7 +12,7 @@ from fedjax_sim.data.federated import FederatedData
 
 SETTINGS = ("positive_label", "padding_id", "unknown_id")
 NO_ID = -1
-_AFFIRMATIVE = ("1", "true", "yes")
+_AFFIRMATIVE = ("1", "true", "yes", "positive")
 
 
 def with_settings(data: FederatedData, config: DataConfig) -> FederatedData:
@@ -46,12 +46,14 @@ def class_names(data: FederatedData) -> tuple[str, ...]:
 def positive_class(data: FederatedData) -> int:
     """The number of the positive one of two classes.
 
-    That is the chosen one, or the one named 1, true or yes, or else the rarer in training.
+    That is the chosen one, or the one named 1, true, yes or positive, or Y beside N, or else the
+    rarer in training.
     """
     names = class_names(data)
     if data.preprocessing.positive_label in names:
         return names.index(data.preprocessing.positive_label)
-    affirmative = [name.casefold() in _AFFIRMATIVE for name in names]
+    words = [name.casefold() for name in names]
+    affirmative = [word in _AFFIRMATIVE or (word == "y" and "n" in words) for word in words]
     if sum(affirmative) == 1:
         return affirmative.index(True)
     return int(data.splits["train"].fields["y"][:].mean() <= 0.5)

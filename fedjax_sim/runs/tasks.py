@@ -72,7 +72,7 @@ def make_task(
             raise UsageError(f"The Task is {model.kind}, and cannot be made {kind}.")
         more = _metrics(metrics, lambda: _objective(model.kind, data))
         return _revised(model, _sample(data), loss, more, summed_loss)
-    kind = kind or _default_kind(data)
+    kind = kind or _default_kind(data, has_own_loss=loss is not None)
     standard = objective = _objective(kind, data, standardize_targets=loss is None)
     more = _metrics(metrics, lambda: standard)
     # A kind's own way to report its loss does not hold for the user's loss.
@@ -113,9 +113,14 @@ def _sample(data: FederatedData) -> Examples:
     return Examples(decode(blank, data.scaling), jax.random.key(0))
 
 
-def _default_kind(data: FederatedData) -> str:
+def _default_kind(data: FederatedData, *, has_own_loss: bool) -> str:
     y = data.splits["train"].fields["y"]
     if (data.num_classes or 2) <= 2 and data.vocabulary is None and are_indicators(y):
+        if not has_own_loss and (y[:].sum(axis=1) == 1).all():
+            raise UsageError(
+                "Each label is one-hot. If it stands for one class, give the class's number, as "
+                "from y.argmax(axis=1). If each column is a label, choose the task multilabel."
+            )
         return "multilabel"
     if data.num_classes is None:
         return "regression"

@@ -111,6 +111,9 @@ def test_an_array_of_floats_is_standardized_only_if_it_is_off_scale(tmp_path, sc
         ("case", "control", None, "case"),
         ("sick", "healthy", None, "sick"),
         ("No", "YES", None, "YES"),
+        ("negative", "Positive", None, "Positive"),
+        ("N", "Y", None, "Y"),
+        ("x", "y", None, "x"),
         ("0", "1", None, "1"),
         ("2", "1", None, "1"),
         ("2", "4", None, "2"),
@@ -138,6 +141,22 @@ def test_the_positive_class_is_class_one(table, tmp_path, rare, common, given, p
 def test_a_positive_label_that_is_no_class_is_refused(table):
     with pytest.raises(fs.UsageError, match="'ill', and the classes are 'case' and 'control'"):
         table({"a": range(10), "y": ["case", "control"] * 5}, positive_label="ill")
+
+
+def test_one_hot_labels_need_their_task_said(tmp_path):
+    x, y, client = np.zeros((20, 2)), np.eye(3, dtype=int)[np.arange(20) % 3], np.arange(20) % 2
+    np.savez(file := tmp_path / "one_hot.npz", x=x, y=y, client=client)
+    data = fs.load_data("custom", file)
+    with pytest.raises(fs.UsageError, match="one-hot"):
+        fs.train(dataset="custom", data=file, out=tmp_path / "run")
+    assert fs.make_task("logreg", data, "multilabel").kind == "multilabel"
+
+
+def test_targets_that_float32_cannot_tell_apart_are_refused(table):
+    for y in ([0.1] * 20, 1e6 + np.arange(20) / 3):
+        assert table({"a": range(20), "y": y}, task="regression").num_examples == 20
+    with pytest.raises(fs.UsageError, match=r"around 1\.7e\+09"):
+        table({"a": range(20), "y": 1.7e9 + 10 * np.arange(20)}, task="regression")
 
 
 def test_names_of_ids():

@@ -62,7 +62,7 @@ def number_labels(pool: Pool, config: DataConfig) -> Pool:
         if isinstance(labels, Categorical):
             raise UsageError(f"--task=regression needs numbers, not the label {labels.names[0]!r}.")
         pool = replace(pool.with_preprocessing(label_names=None), num_classes=None)
-        return pool.with_fields(y=as_numbers(labels, "y").astype(np.float32))
+        return pool.with_fields(y=_as_targets(labels))
     if isinstance(labels, Categorical):
         ordered = labels.sorted()
         labels, names = ordered.codes, ordered.names
@@ -113,6 +113,21 @@ def number_labels(pool: Pool, config: DataConfig) -> Pool:
         names = (*names, *map(str, range(len(names), count)))[:count]
     pool = pool.with_fields(y=labels).with_preprocessing(label_names=names)
     return replace(pool, num_classes=int(count))
+
+
+def _as_targets(labels: Any) -> np.ndarray:
+    """The labels in float32, unless rounding to it would take a tenth of their spread."""
+    targets = as_numbers(labels, "y").astype(np.float32)
+    exact = np.asarray(labels, np.float64)
+    if not np.isfinite(targets).all():
+        return targets  # which are refused later, with their client
+    spread, rounding = (np.std(one - one[0], axis=0).max() for one in (exact, targets - exact))
+    if rounding > 0.1 * spread:
+        raise UsageError(
+            f"The targets vary by {spread:.3g} around {exact.mean():.3g}, which is too little "
+            "for float32 to tell them apart. Subtract a constant from them."
+        )
+    return targets
 
 
 def _counts_classes(pool: Pool, config: DataConfig) -> bool:
