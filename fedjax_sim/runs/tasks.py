@@ -103,7 +103,7 @@ def make_task(
                 "Give them to make_task with the model."
             )
         return _revised(with_base(model, base), _sample(data), loss, more, summed_loss)
-    kind = kind or _default_kind(data)
+    kind = kind or _default_kind(data, has_own_loss=loss is not None)
     if name := hub_name(model):
         model = pretrained.builder(name, data)
         data = pretrained.with_all_tokens(data, model) if kind == "next_token" else data
@@ -161,9 +161,14 @@ def _sample(data: FederatedData) -> Examples:
     return Examples(decode(blank, data.scaling), jax.random.key(0))
 
 
-def _default_kind(data: FederatedData) -> str:
+def _default_kind(data: FederatedData, *, has_own_loss: bool) -> str:
     y = data.splits["train"].fields["y"]
     if (data.num_classes or 2) <= 2 and data.vocabulary is None and are_indicators(y):
+        if not has_own_loss and (y[:].sum(axis=1) == 1).all():
+            raise UsageError(
+                "Each label is one-hot. If it stands for one class, give the class's number, as "
+                "from y.argmax(axis=1). If each column is a label, choose the task multilabel."
+            )
         return "multilabel"
     if data.num_classes is None:
         return "regression"
