@@ -2,7 +2,9 @@
 
 import importlib
 import json
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -54,7 +56,8 @@ def checkpoint_file(name: str, file: str) -> Path | None:
         cached = hub.try_to_load_from_cache(repository, file, revision=revision or None)
         if cached is not None:  # a path, or the cache's note that there is no such file
             return Path(cached) if isinstance(cached, str) else None
-        return Path(hub.hf_hub_download(repository, file, revision=revision or None))
+        with _without_warnings():
+            return Path(hub.hf_hub_download(repository, file, revision=revision or None))
     except hub.errors.HFValidationError as error:
         raise UsageError(f"There is no folder {folder}.") from error
     except hub.errors.GatedRepoError as error:
@@ -76,6 +79,18 @@ def checkpoint_file(name: str, file: str) -> Path | None:
             f"Cannot download {file} of {name} from the Hugging Face Hub: {reason.rstrip('.')}. "
             "Check the network, or give a folder that holds the checkpoint."
         ) from error
+
+
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    """Without a network, the Hub's client would print two lines for each of its tries."""
+    logger = logging.getLogger("huggingface_hub")
+    level = logger.level
+    logger.setLevel(logging.ERROR if level == logging.WARNING else level)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def checkpoint_folder(name: str, *choices: Sequence[str]) -> Path:

@@ -314,8 +314,9 @@ class LoadedRun(RunFolder):
                 f"The {name} of {self.folder} was made in Python ({value}), and a folder holds no "
                 f"code. Give it to load_run as {name}=, or give the run's simulation=."
             )
-        imports = name in _NAME_CODE and ":" in str(value)
-        if imports and not (self._allow_imports or (name == "model" and hub_name(value))):
+        if name == "model" and (given := hub_name(value)):  # whose path may have been relative
+            return f"hf:{self.config['resolved'].get('checkpoint') or given}"
+        if name in _NAME_CODE and ":" in str(value) and not self._allow_imports:
             raise UsageError(
                 f"The {name} of {self.folder} is {value!r}, and importing that runs its code. Give "
                 f"it to load_run as {name}=, or allow_imports=True if you trust the folder."

@@ -59,7 +59,7 @@ def hub(use_port):
         server.shutdown()
 
 
-def test_without_a_network_only_what_was_downloaded_is_found(hub, use_port):
+def test_without_a_network_only_what_was_downloaded_is_found(hub, use_port, caplog):
     assert checkpoint_json("us/model", "config.json") == {"model_type": "gpt2"}
     assert checkpoint_file("us/model", "vocab.txt") is None
     with socket.socket() as deaf:  # bound and not listening, so it refuses connections
@@ -71,6 +71,7 @@ def test_without_a_network_only_what_was_downloaded_is_found(hub, use_port):
             UsageError, match=r"Cannot download tokenizer\.json .* Check the network"
         ):
             checkpoint_file("us/model", "tokenizer.json")
+    assert not caplog.text
 
 
 def test_a_mirrors_plain_404_is_an_absent_file(hub):

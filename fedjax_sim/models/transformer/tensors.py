@@ -66,7 +66,7 @@ def checkpoint_tensors(name: str) -> dict[str, np.ndarray]:
         )
     if not isinstance(shards := index.get("weight_map"), dict):
         raise UsageError(f"The model.safetensors.index.json of {name} has no weight_map.")
-    tensors = {}
+    tensors: dict[str, np.ndarray] = {}
     for shard in sorted(set(map(str, shards.values()))):
         if Path(shard).name != shard or not (path := checkpoint_file(name, shard)):
             raise UsageError(f"{name} lacks the file {shard}, which its index names.")

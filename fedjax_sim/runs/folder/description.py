@@ -60,6 +60,7 @@ def describe(
             "schedules": {"client": training.lr_schedule, "server": training.server_lr_schedule},
             "init_from": initial and fingerprint(initial),
             "frozen": frozen_fingerprint(simulation.task),
+            "checkpoint": simulation.task.checkpoint and simulation.task.checkpoint.name,
             "lora": lora and {"rank": lora.rank, "alpha": lora.alpha, "layers": list(lora.kernels)},
             "fleet": hardware and hardware.fingerprint,
             "deadline": hardware and {"seconds": hardware.deadline, "partial": hardware.partial},
