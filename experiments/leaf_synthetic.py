@@ -6,22 +6,11 @@ which is about as many examples as each of the others sees, and each client's co
 
 from typing import Any
 
-import numpy as np
-
 import fedjax_sim as fs
 from experiments import scores
 from experiments.lab import Lab, Result, main, panels
 
 PUBLISHED = {("FedAvg", "leaf_logreg"): 71.89, ("Local", "leaf_logreg"): 87.34}
-
-
-def commonest_label_accuracy(data: fs.FederatedData) -> float:
-    train, test = data.splits["train"], data.splits["test"]
-    hits = sum(
-        np.sum(test.client(i)["y"] == np.bincount(train.client(i)["y"]).argmax())
-        for i in range(data.num_clients)
-    )
-    return float(100 * hits / len(test))
 
 
 def run(lab: Lab) -> Result:
@@ -49,7 +38,7 @@ def run(lab: Lab) -> Result:
         client_lr=0.1,
         eval_every=0,
     )
-    baseline = commonest_label_accuracy(fs.load_data(**source, split="0.6,0.2,0.2"))
+    baseline = scores.commonest_label_accuracy(fs.load_data(**source, split="0.6,0.2,0.2"))
 
     rows: list[tuple] = []
     figure, (axes,) = panels(1)

@@ -43,3 +43,13 @@ def final(sweep: Any, arm: str, **condition: Any) -> Any:
         if row.arm == arm and row.condition == condition:
             return row
     raise fs.UsageError(f"Every setting of {arm} diverged in {sweep.folder}. Lower its rates.")
+
+
+def commonest_label_accuracy(data: fs.FederatedData) -> float:
+    """The test accuracy, in percent, if each client guesses its commonest training label."""
+    train, test = data.splits["train"], data.splits["test"]
+    hits = sum(
+        np.sum(test.client(i)["y"] == np.bincount(train.client(i)["y"]).argmax())
+        for i in range(data.num_clients)
+    )
+    return float(100 * hits / len(test))

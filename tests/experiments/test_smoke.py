@@ -178,3 +178,9 @@ def test_hypergradient(table):
 def test_spoken_digits(table):
     accuracies = column(table, "Accuracy %", by="Run")
     assert list(accuracies) == ["seed 0", "a", "b"] and min(accuracies.values()) > 80
+
+
+def test_lora_methods(table):
+    fedsa, head, guess = table
+    assert (fedsa["Bytes up"], head["Bytes down"]) == (4 * 8 * (784 + 200), 4 * 201 * 10)
+    assert fedsa["Accuracy %"] > head["Accuracy %"] > guess["Accuracy %"] > 10
