@@ -1,12 +1,16 @@
 """Logits against those of transformers, on one published checkpoint of each family."""
 
+import jax
 import numpy as np
 import pytest
 from flax import nnx
 
+import fedjax_sim as fs
+from fedjax_sim.core import trees
 from fedjax_sim.core.hub import checkpoint_file
 from fedjax_sim.models.transformer.tensors import tensor_name
-from tests.models.transformer.checkpoints import load
+from fedjax_sim.runs.adapter import write_adapter
+from tests.models.transformer.checkpoints import L, data_of, load, logits, trained
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("hub_access")]
 
@@ -54,6 +58,22 @@ def test_class_logits(name, special, new_layers, torch, transformers):
     expected = reference(torch.tensor(theirs), attention_mask=torch.tensor(real)).logits.numpy()
     assert np.ptp(expected, axis=0).max() > 0.02
     np.testing.assert_allclose(model(ours)["outputs"], expected, atol=1e-3, rtol=0)
+
+
+def test_an_adapter_of_rank_8_on_distilgpt2(tmp_path, torch, transformers, peft):
+    name, (ours, theirs, real) = "distilbert/distilgpt2", ids(1, 13, 0)
+    task = fs.make_task(f"hf:{name}", data_of("gpt2", "next_token"), lora_rank=8)
+    model = jax.tree.map(lambda array: array / 10, trained(task))
+    assert trees.nbytes(model) == 589_824
+    write_adapter(tmp_path, task, model)
+    base = transformers.AutoModelForCausalLM.from_pretrained(folder_of(name))
+    adapted, inputs = peft.PeftModel.from_pretrained(base, tmp_path), torch.tensor(theirs[:, :L])
+    expected, real = adapted(inputs).logits.numpy(), real[:, :L]
+    np.testing.assert_allclose(
+        logits(task, model, ours[:, :L])[real], expected[real], atol=1e-3, rtol=0
+    )
+    with adapted.disable_adapter():
+        assert np.abs(adapted(inputs).logits.numpy() - expected).max() > 0.1
 
 
 def test_picture_logits(torch, transformers):
