@@ -7,11 +7,11 @@ from pathlib import Path
 import fedjax_sim as fs
 
 ROOT = Path(__file__).parents[1]
-OF_NAMED_TUPLES = {"_replace", "_fields", "_asdict", "_make"}
+DOCUMENTED = {"_replace", "_fields", "_asdict", "_make", "_exit"}  # of named tuples, and of os
 
 
 def is_private(name):
-    return name.startswith("_") and not name.startswith("__") and name not in OF_NAMED_TUPLES
+    return name.startswith("_") and not name.startswith("__") and name not in DOCUMENTED
 
 
 def foreign_members(source):

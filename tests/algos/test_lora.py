@@ -183,6 +183,17 @@ def test_refusals(build, message):
         build()
 
 
+def test_ffa_lora_has_its_own_rate_and_yields_to_a_method_of_plain_steps():
+    def chosen(algorithm):
+        training = fs.Training().with_defaults(algorithm.defaults, adapted().defaults)
+        return training.client_optimizer, training.client_lr
+
+    assert chosen(fs.fedavg()) == ("adam", 0.001)
+    assert chosen(fs.ffa_lora()) == ("adam", 0.01)
+    for algorithm in (fs.ffa_lora() + fs.scaffold(), fs.scaffold() + fs.ffa_lora()):
+        assert chosen(algorithm) == ("sgd", 0.01)
+
+
 @pytest.mark.slow
 def test_frozen_factors_suit_other_parts_and_stages():
     algorithm = fs.ffa_lora() + fs.ditto() + fs.scaffold(option=1) + fs.compression(top_k=0.5)

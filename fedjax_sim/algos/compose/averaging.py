@@ -105,7 +105,7 @@ def compose(*parts: Part) -> Algorithm:
         client_model=hooks.client_model if hooks.personal or own_models else None,
         hparams=combining.hparams(parts),
         hparam_checks=combining.hparam_checks(parts),
-        defaults={name: value for part in parts for name, value in part.defaults.items()},
+        defaults=combining.defaults(parts),
         needs=frozenset().union(*(part.needs for part in parts)),
         needs_each=any(part.needs_each for part in parts),
         sampler=hooks.owner("sampler").sampler or uniform,

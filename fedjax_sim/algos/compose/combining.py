@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import permutations
+from typing import Any
 
 import jax
 
@@ -12,6 +13,7 @@ from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.hooks import Hparams
 from fedjax_sim.core.hparams import Check
 from fedjax_sim.core.schedules import Schedule
+from fedjax_sim.core.training import BY_SGD
 
 
 def check(parts: Sequence[Part]) -> None:
@@ -29,11 +31,19 @@ def check(parts: Sequence[Part]) -> None:
             if getattr(a, hook) is not None and _differs(b, a, hook):
                 raise UsageError(f"{a.name} cannot be combined with {b.name}: both set {what}.")
         for name, value in a.defaults.items():
-            if b.defaults.get(name, value) != value:
+            theirs = b.defaults.get(name, value)
+            if theirs != value and BY_SGD.get(name) not in (value, theirs):
                 raise UsageError(
                     f"{a.name} cannot be combined with {b.name}: they have different defaults for "
                     f"{name}."
                 )
+
+
+def defaults(parts: Sequence[Part]) -> dict[str, Any]:
+    """All parts' defaults. One that is defined by plain SGD overrules another's optimizer."""
+    merged = {name: value for part in parts for name, value in part.defaults.items()}
+    needs_sgd = any(BY_SGD.items() <= part.defaults.items() for part in parts)
+    return merged | BY_SGD if needs_sgd else merged
 
 
 def check_serverless(name: str, context: Context) -> None:
