@@ -91,7 +91,7 @@ def assert_as_in_debugging(build):
 def test_uneven_clients_epochs_dropouts_and_chunks(seed, kept, monkeypatch):
     rng = np.random.default_rng(seed)
     monkeypatch.setattr(CpuBackend, "history_block", (8, None, 1)[seed])
-    monkeypatch.setattr(Sizing, "_block", lambda *args: (1, 4, 3)[seed])
+    monkeypatch.setattr(Sizing, "_inner_steps", lambda *args: (1, 4, 3)[seed])
     settings = {"batch_size": int(rng.choice([2, 4])), "local_epochs": int(rng.integers(2, 5))}
     options = {"chunk_size": (1, 3, 2)[seed], "clients_per_round": len(SIZES)}
     fleet = fs.Fleet(dropout=0.2)
