@@ -11,8 +11,11 @@ _COUNTS = ("clients_per_round", "local_epochs", "local_steps", "batch_size", "co
 
 
 def is_equal(one: float, other: float) -> bool:
-    """Whether two means of scores are equal but for the rounding of their sums."""
-    return math.isclose(one, other, rel_tol=1e-9)
+    """Whether two means of scores are equal but for rounding.
+
+    Even equal trials differ by that: each place under `vmap` may round in float32 in its own way.
+    """
+    return math.isclose(one, other, rel_tol=1e-6)
 
 
 def edges(winners: Sequence[Settings], tried: Sequence[Settings]) -> tuple[str, ...]:

@@ -17,6 +17,7 @@ from PIL import Image
 from scipy.io import savemat
 
 import fedjax_sim as fs
+from fedjax_sim.data import download
 from tests.release.commands import command
 from tests.release.expected import HERE
 
@@ -43,13 +44,14 @@ def run_page(page, **names):
 def write_femnist_download():
     """Puts 60 made-up writers of 100 pictures where FEMNIST is downloaded to. 5% are 3 writers."""
     pictures = []
-    for label in range(4):
-        pixels = np.full((28, 28), 255, np.uint8)
+    for row in range(6000):
+        pixels, label = np.full((28, 28), 255, np.uint8), row % 4
         pixels[7 * label : 7 * label + 7] = 0
+        pixels[7 * label, :2] = divmod(row, 100)  # so that none is a copy of another
         Image.fromarray(pixels).save(png := io.BytesIO(), "PNG")
         pictures.append({"bytes": png.getvalue(), "path": f"{label}.png"})
     columns = {
-        "image": pictures * 1500,
+        "image": pictures,
         "character": [0, 1, 2, 3] * 1500,
         "writer_id": [f"writer {row // 100}" for row in range(6000)],
     }
@@ -78,8 +80,12 @@ def test_every_page_has_a_test():
     assert [page for page in pages if f"test_{page}" not in globals()] == []
 
 
-def test_readme(capsys):
+def test_readme(capsys, monkeypatch):
     write_femnist_download()
+    (real,) = download.SOURCES["femnist"]["huggingface"]  # whose checksum no stand-in has
+    monkeypatch.setitem(
+        download.SOURCES["femnist"], "huggingface", (download.RemoteFile(real.url),)
+    )
     # The CNN's 100 rounds take minutes, so the example gets a `range` that ends after two.
     names = run_page("README", range=lambda stop: range(min(stop, 2)))
     *rounds, accuracy = capsys.readouterr().out.splitlines()

@@ -128,7 +128,7 @@ def test_each_clients_own_model_gives_the_score_that_was_logged(settings, tmp_pa
         own = run.probabilities(x, logged["client"])
         assert -np.log(own[np.arange(len(y)), y]).mean() == pytest.approx(logged["loss"], rel=1e-4)
         support.assert_close(own, softmax(support.matrix(run.model(index).params), x))
-        assert np.abs(own - run.probabilities(x, (index + 1) % 7)).max() > 1e-4
+        assert not np.allclose(own, run.probabilities(x, (index + 1) % 7), rtol=1e-3, atol=0)
     for rows, message in ((x[:, :5], r"rows of shape \(6,\)"), (x * np.nan, "Row 0")):
         with pytest.raises(fs.UsageError, match=message):
             run.predict(rows, 0)

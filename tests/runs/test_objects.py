@@ -83,7 +83,8 @@ def test_objects_as_settings_build_the_simulation_that_they_describe():
     sim = make_simulation(RunConfig.from_settings(settings))
     assert sim.task is task
     assert sim.algorithm.hparams["tau"] == 0.5
-    assert sim.training_in_force == fs.Training(client_lr=0.3, batch_size=4, server_lr=0.01)
+    defaults = {"server_lr": 0.01, "client_optimizer": "sgd"}
+    assert sim.training_in_force == fs.Training(client_lr=0.3, batch_size=4, **defaults)
     expected = fs.Fleet("lognormal", dropout=0.25, seed=3).equip(sim.data)
     assert sim.hardware.fingerprint == expected.fingerprint
     assert sim.engine.devices.mesh.devices.tolist() == [device]

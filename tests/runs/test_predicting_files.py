@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 import fedjax_sim as fs
+from fedjax_sim.data.config import DataConfig
 from fedjax_sim.records.migration import migrated
 
 pytestmark = pytest.mark.slow
@@ -57,7 +58,7 @@ def test_the_settings_of_a_format_1_run_read_its_folder_as_then(tmp_path):
         "examples": {"num_classes": 3},
     }
     settings = migrated(config, {})["settings"]
-    data = fs.load_data(**{name: value for name, value in settings.items() if name != "client_lr"})
+    data = fs.load_data(**{name: settings[name] for name in settings.keys() & vars(DataConfig())})
     assert data.client_ids.tolist() == ["1", "1.0", "Total"]
     assert data.preprocessing.feature_names == ("v=-", "v=f")
     assert data.splits["train"].fields["y"].tolist() == [1, 2, 2]

@@ -13,7 +13,6 @@ from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.hooks import Hparams
 from fedjax_sim.core.hparams import Check
 from fedjax_sim.core.schedules import Schedule
-from fedjax_sim.core.training import BY_SGD
 
 
 def check(parts: Sequence[Part]) -> None:
@@ -30,9 +29,8 @@ def check(parts: Sequence[Part]) -> None:
         for hook, what in EXCLUSIVE_HOOKS.items():
             if getattr(a, hook) is not None and _differs(b, a, hook):
                 raise UsageError(f"{a.name} cannot be combined with {b.name}: both set {what}.")
-        for name, value in a.defaults.items():
-            theirs = b.defaults.get(name, value)
-            if theirs != value and BY_SGD.get(name) not in (value, theirs):
+        for name, value in _defaults_among(a, parts).items():
+            if _defaults_among(b, parts).get(name, value) != value:
                 raise UsageError(
                     f"{a.name} cannot be combined with {b.name}: they have different defaults for "
                     f"{name}."
@@ -40,10 +38,16 @@ def check(parts: Sequence[Part]) -> None:
 
 
 def defaults(parts: Sequence[Part]) -> dict[str, Any]:
-    """All parts' defaults. One that is defined by plain SGD overrules another's optimizer."""
-    merged = {name: value for part in parts for name, value in part.defaults.items()}
-    needs_sgd = any(BY_SGD.items() <= part.defaults.items() for part in parts)
-    return merged | BY_SGD if needs_sgd else merged
+    """All the parts' defaults."""
+    return {name: value for part in parts for name, value in _defaults_among(part, parts).items()}
+
+
+def _defaults_among(part: Part, parts: Sequence[Part]) -> Mapping[str, Any]:
+    """A part's defaults. An optimizer that comes with a rate yields to one that comes alone."""
+    others = [one.defaults for one in parts if "client_lr" not in one.defaults]
+    if "client_lr" in part.defaults and any("client_optimizer" in one for one in others):
+        return {name: value for name, value in part.defaults.items() if name != "client_optimizer"}
+    return part.defaults
 
 
 def check_serverless(name: str, context: Context) -> None:
