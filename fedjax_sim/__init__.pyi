@@ -6,6 +6,7 @@ from fedjax_sim.algos.compose import descent as descent
 from fedjax_sim.algos.compose.averaging import compose as compose
 from fedjax_sim.algos.compose.part import Local as Local
 from fedjax_sim.algos.compose.part import Part as Part
+from fedjax_sim.algos.dfedavgm import dfedavgm as dfedavgm
 from fedjax_sim.algos.diagnostics import conflicts as conflicts
 from fedjax_sim.algos.diagnostics import divergence as divergence
 from fedjax_sim.algos.diloco import diloco as diloco
@@ -14,8 +15,10 @@ from fedjax_sim.algos.fcfl import fcfl as fcfl
 from fedjax_sim.algos.fedadagrad import fedadagrad as fedadagrad
 from fedjax_sim.algos.fedadam import fedadam as fedadam
 from fedjax_sim.algos.fedalign import fedalign as fedalign
+from fedjax_sim.algos.fedasync import fedasync as fedasync
 from fedjax_sim.algos.fedavg import fedavg as fedavg
 from fedjax_sim.algos.fedavgm import fedavgm as fedavgm
+from fedjax_sim.algos.fedbuff import fedbuff as fedbuff
 from fedjax_sim.algos.fedex_lora import fedex_lora as fedex_lora
 from fedjax_sim.algos.fedgh import fedgh as fedgh
 from fedjax_sim.algos.fedinit import fedinit as fedinit
@@ -23,11 +26,17 @@ from fedjax_sim.algos.fednova import fednova as fednova
 from fedjax_sim.algos.fedntd import fedntd as fedntd
 from fedjax_sim.algos.fedper import fedper as fedper
 from fedjax_sim.algos.fedprox import fedprox as fedprox
+from fedjax_sim.algos.fedrolex import fedrolex as fedrolex
 from fedjax_sim.algos.fedsa_lora import fedsa_lora as fedsa_lora
 from fedjax_sim.algos.fedsam import fedsam as fedsam
 from fedjax_sim.algos.fedsgd import fedsgd as fedsgd
 from fedjax_sim.algos.fedyogi import fedyogi as fedyogi
 from fedjax_sim.algos.ffa_lora import ffa_lora as ffa_lora
+from fedjax_sim.algos.flexlora import flexlora as flexlora
+from fedjax_sim.algos.gossip_sgd import gossip_sgd as gossip_sgd
+from fedjax_sim.algos.gradient_tracking import gradient_tracking as gradient_tracking
+from fedjax_sim.algos.heterofl import heterofl as heterofl
+from fedjax_sim.algos.hierfavg import hierfavg as hierfavg
 from fedjax_sim.algos.local import local as local
 from fedjax_sim.algos.minibatch_sgd import minibatch_sgd as minibatch_sgd
 from fedjax_sim.algos.mocha import mocha as mocha
@@ -35,6 +44,8 @@ from fedjax_sim.algos.moon import moon as moon
 from fedjax_sim.algos.qfedavg import qfedavg as qfedavg
 from fedjax_sim.algos.reptile import reptile as reptile
 from fedjax_sim.algos.scaffold import scaffold as scaffold
+from fedjax_sim.algos.selectors import oort as oort
+from fedjax_sim.algos.selectors import power_of_choice as power_of_choice
 from fedjax_sim.algos.stages.compression import compression as compression
 from fedjax_sim.algos.stages.faults import faults as faults
 from fedjax_sim.algos.stages.privacy import privacy as privacy
@@ -53,6 +64,8 @@ from fedjax_sim.core.batch import Gradient as Gradient
 from fedjax_sim.core.errors import DivergedError as DivergedError
 from fedjax_sim.core.errors import UsageError as UsageError
 from fedjax_sim.core.plan import Plan as Plan
+from fedjax_sim.core.selection import Pool as Pool
+from fedjax_sim.core.selection import Selector as Selector
 from fedjax_sim.core.task import Examples as Examples
 from fedjax_sim.core.task import Forward as Forward
 from fedjax_sim.core.task import Metric as Metric

@@ -15,6 +15,10 @@ from fedjax_sim.engine.trials import Trials
 
 SIZES = (1, 3, 4, 7, 12, 13, 30)
 FEATURES, CLASSES = 6, 3
+STRUCTURES = (
+    *("fedbuff", "fedasync", "gossip_sgd", "dfedavgm", "gradient_tracking", "hierfavg"),
+    *("heterofl", "fedrolex", "flexlora"),
+)
 
 
 @cache

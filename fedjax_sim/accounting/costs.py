@@ -55,6 +55,20 @@ class ClientCosts:
             total += a * taken + b * seen
         return np.round(total)
 
+    @cached_property
+    def flops_of_a_loss(self) -> float:
+        """The FLOPs that one more example adds to the model's loss."""
+
+        def loss(model: Tree, examples: Examples, client: Client) -> jax.Array:
+            return Batch.of(client.task, [examples]).loss(model)
+
+        model = jax.eval_shape(self.client.task.init, self.client.key)
+        cheap, dear = (
+            count_flops(loss, model, *self.step(self.algorithm.main, rows)[2:])
+            for rows in _FITTED_SIZES
+        )
+        return round((dear - cheap) / (_FITTED_SIZES[1] - _FITTED_SIZES[0]), 0)
+
     def step_memory(self, rows: int) -> Memory:
         """The memory of one compiled training step on `rows` examples."""
         return measure_memory(*self.step(self.algorithm.main, rows))

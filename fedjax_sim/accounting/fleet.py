@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fedjax_sim.core.availability import Availability
+
 
 class Speeds(NamedTuple):
     """Arrays by client index. The names are also those of the flags and of a table's columns."""
@@ -19,12 +21,20 @@ class Speeds(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Hardware:
-    """The speed and dropout rate of every client's device, and the server's deadline."""
+    """Every client's device, and the server's rules for ending a round."""
 
     speeds: Speeds | None  # None if only dropout is simulated
     dropout: np.ndarray  # by client index, the chance that an update is lost
     deadline: float | None
     partial: bool  # a straggler stops early and sends what it has
+    availability: Availability | None = None
+    over_selection: float | None = None
+
+    @property
+    def cutoffs(self) -> tuple[str, ...]:
+        """The settings in force that can end a client's work early."""
+        names = ("deadline", "over_selection", "availability")
+        return tuple(name for name in names if getattr(self, name) is not None)
 
     def seconds(
         self, clients: np.ndarray, flops: ArrayLike, bytes_down: ArrayLike, bytes_up: ArrayLike
@@ -49,4 +59,7 @@ class Hardware:
     def fingerprint(self) -> str:
         """A hash of the devices, in float32 so that it ignores how a machine rounds `exp`."""
         figures = np.array([self.dropout, *(self.speeds or ())], np.float32)
-        return hashlib.sha256(figures.tobytes()).hexdigest()[:16]
+        digest = hashlib.sha256(figures.tobytes())
+        for more in (*(self.availability or ()), *filter(None, [self.over_selection])):
+            digest.update(np.asarray(more).tobytes())
+        return digest.hexdigest()[:16]

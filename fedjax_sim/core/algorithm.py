@@ -12,7 +12,7 @@
 Every hook also takes a context, as its last argument.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from numbers import Real
 from types import MappingProxyType
@@ -23,9 +23,10 @@ import numpy as np
 
 from fedjax_sim.core import keys, trees
 from fedjax_sim.core.errors import UsageError, check_kind
+from fedjax_sim.core.federation import Federation, Roster
 from fedjax_sim.core.hooks import check_hooks
 from fedjax_sim.core.hparams import Check, check_changes, check_defaults, check_hparams
-from fedjax_sim.core.plan import Plan, Sampler, uniform
+from fedjax_sim.core.plan import Charges, Plan, Sampler, uniform
 from fedjax_sim.core.schedules import Schedule
 from fedjax_sim.core.settings import check_number
 from fedjax_sim.core.task import Examples, Model, Task
@@ -46,6 +47,8 @@ _ARGUMENTS = {
     "diagnose": "server, context",
     "revise_plan": "plan, generator",
     "check_client": "name, examples",
+    "schedule": "federation, seed",
+    "charge": "federation, round, charges",
 }
 
 
@@ -70,10 +73,14 @@ class Context:
     key: jax.Array  # depends on the seed and the round
     sample: Examples  # one example of zeros, for working out shapes
     noise_seed: Any = None  # two int32 for privacy's noise; unlike `key` they may be secret
+    roster: Roster = field(metadata={"static": True})
+    # The plan's, in its order and then padding. A client has only its own entry of each.
+    fields: Mapping[str, jax.Array]
 
-    def client(self, index: jax.Array, size: jax.Array, steps: jax.Array) -> "Client":
-        """The context of one client in this round, before it has received anything."""
-        shared = {**vars(self), "key": keys.derive(self.key, "client", index)}
+    def client(self, index: Any, size: Any, steps: Any, place: Any = 0) -> "Client":
+        """The context of the client at a `place` in the plan, before it has received anything."""
+        own = {name: column[place] for name, column in self.fields.items()}
+        shared = {**vars(self), "key": keys.derive(self.key, "client", index), "fields": own}
         return Client(**shared, index=index, size=size, steps=steps)
 
 
@@ -182,6 +189,13 @@ class Guarantee:
             object.__setattr__(self, name, float(value))
 
 
+class Tiers(NamedTuple):
+    """Kinds of client that differ in their shapes, and so in their FLOPs and bytes."""
+
+    algorithms: tuple["Algorithm", ...]  # what a client of each tier runs, the largest first
+    assign: Callable[[Roster], np.ndarray]  # -> each client's position among those
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Algorithm:
     """A federated algorithm. Most are easier to write as a `Part` of federated averaging.
@@ -218,6 +232,12 @@ class Algorithm:
         sampler: How its cohorts are drawn, unless the simulation is given another sampler.
         revise_plan: (a round's plan, generator) -> the plan with the method's own step budgets
             or dropped clients.
+        schedule: (federation, seed) -> the plans of all rounds in turn, with their charges, in
+            place of synchronous rounds. Time is then always simulated.
+        plan_fields: The names of the `fields` of those plans, which hooks read from their context.
+        charge: (federation, round, a star's charges) -> the charges on the method's own links.
+        tiers: What each client is charged for, where clients differ in size.
+        default_cohort: Its own default for `clients_per_round`.
         check_client: (a client's name, its training examples as stored) -> None. It may raise
             UsageError to refuse the data.
         full_participation: Every client must take part in every round.
@@ -251,6 +271,11 @@ class Algorithm:
     pads_each: bool = False
     sampler: Sampler = uniform
     revise_plan: Callable[[Plan, np.random.Generator], Plan] | None = None
+    schedule: Callable[[Federation, int], Iterator[Plan]] | None = None
+    plan_fields: tuple[str, ...] = ()
+    charge: Callable[[Federation, int, Charges], Charges] | None = None
+    tiers: Tiers | None = None
+    default_cohort: int | None = None
     check_client: Callable[[str, Mapping[str, np.ndarray]], None] | None = None
     full_participation: bool = False
     everyone_by_default: bool = False

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedjax_sim.core.algorithm import Algorithm
-from fedjax_sim.core.errors import UsageError, check_kind
+from fedjax_sim.core.errors import UsageError, check_choice, check_kind
 from fedjax_sim.core.settings import check_count
 from fedjax_sim.core.task import Model, Params, Task
 from fedjax_sim.core.training import Training
-from fedjax_sim.data.federated import FederatedData
+from fedjax_sim.data.federated import FederatedData, Fields, Split
 from fedjax_sim.engine.compiled import Engine
 from fedjax_sim.engine.inputs import Fixed, Inputs
 from fedjax_sim.engine.plan.fleet import Fleet
@@ -50,6 +50,23 @@ def check_clients(algorithm: Algorithm, data: FederatedData) -> None:
         train = data.splits["train"]
         for index in np.flatnonzero(train.sizes).tolist():
             algorithm.check_client(str(data.client_ids[index]), train.client(index))
+
+
+def named_split(data: FederatedData, name: str) -> Split:
+    """A split that has examples."""
+    if not len(data.splits.get(name, ())):
+        raise UsageError(f"The data has no {name!r} split. It has {list(data.splits)}.")
+    return data.splits[name]
+
+
+def named_test_set(data: FederatedData, name: str | None) -> Fields:
+    """One of the further test sets, or without a name the server's."""
+    if name is not None:
+        check_choice("test set", name, data.test_sets)
+        return data.test_sets[name]
+    if data.server_test is None:
+        raise UsageError("The data has no server-side test set.")
+    return data.server_test
 
 
 def check_short_batches(program: Program) -> None:

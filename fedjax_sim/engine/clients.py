@@ -41,6 +41,7 @@ class Shared(NamedTuple):
     scalars: RoundScalars
     data: dict[str, columns.Columns]  # by split
     frozen: Params  # outside the lanes' axis, so that a chunk shares each product with them
+    fields: dict[str, Any]  # the plan's
     order: Any
     room: Room
     limits: Limits | None  # with them, the phase can be differentiated in reverse mode
@@ -56,7 +57,8 @@ class Outcome(NamedTuple):
 
 def connect(program: Program, context: Context, server: Tree, lane: Lane, state: Tree) -> Client:
     """A lane's client, with its broadcast and its state."""
-    client = context.client(lane.index, lane.size, lane.batch_plans[program.main].steps)
+    steps = lane.batch_plans[program.main].steps
+    client = context.client(lane.index, lane.size, steps, lane.place)
     return replace(client, down=program.algorithm.broadcast(server, client), state=state)
 
 
@@ -118,7 +120,8 @@ class ClientsPhase:
     def _device(
         self, shared: Shared, lanes: jax.Array, states: Rows, examples: Tree, ceiling: jax.Array
     ) -> Outcome:
-        width, context = self.chunk_size, self.program.context(shared.scalars, shared.frozen)
+        width = self.chunk_size
+        context = self.program.context(shared.scalars, shared.frozen, shared.fields)
 
         # Traced once, although its shapes are needed before the loop that calls it.
         @partial(jax.jit, inline=True)

@@ -105,7 +105,7 @@ class Engine:
     @cached_property
     def costs(self) -> dict[str, float]:
         """The costs that are the same in every round."""
-        costs, program = self.shapes.costs, self.program
+        costs, program = self.shapes.billed[0], self.program
         memory = costs.step_memory(program.routes[program.main].microbatch)
         once = {"client_bytes_frozen": trees.nbytes(self.frozen)} if self.frozen else {}
         return once | {
@@ -150,7 +150,8 @@ class Engine:
     def _count_flops(self) -> None:
         """Lowers the client's hooks for their FLOPs, which counts as compiling."""
         started, none = time.perf_counter(), [np.zeros(0)] * len(self.program.routes)
-        self.shapes.costs.flops(none, none)
+        for costs in self.shapes.billed:
+            costs.flops(none, none)
         self.devices.compile_seconds += time.perf_counter() - started
 
     def _make_runner(self, program: Program, chunking: Chunking) -> Runner:

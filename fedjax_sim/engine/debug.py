@@ -28,7 +28,8 @@ class DebugPhase:
     def __call__(
         self, shared: Shared, lanes: np.ndarray, states: Rows, examples: Rows | None, ceiling: None
     ) -> Outcome:
-        program, context = self.program, self.program.context(shared.scalars, shared.frozen)
+        program = self.program
+        context = program.context(shared.scalars, shared.frozen, shared.fields)
         by_slot = states.gather()
         table = None if examples is None else jax.tree.map(np.array, examples.gather())
         total = None

@@ -47,6 +47,7 @@ class Cohort:
             rounds come one at a time.
         arrivals: If the algorithm needs each message, the slots and the indices of the delivered
             clients, repeated up to int32 [2, slots].
+        fields: The plan's, in its order, and padded to int32 [slots].
         room: From the Layout's capacity.
         cases: The forms that the server's phase takes in these rounds: how many single messages it
             gets, which is a shape, or None where it is skipped because nothing arrives.
@@ -60,6 +61,7 @@ class Cohort:
     example_rows: ExampleRows | None
     streamed: dict[str, Columns]
     arrivals: Any
+    fields: dict[str, Any]
     room: Room
     cases: tuple[int | None, ...] = field(metadata={"static": True})
     case: Any = None
@@ -87,8 +89,12 @@ class Cohort:
         ]
         cases = tuple(dict.fromkeys(forms))
         case = np.array([cases.index(form) for form in forms])
+        fields = {
+            name: np.array([np.resize(one.fields[name], slots) for one in layout.plans], np.int32)
+            for name in algorithm.plan_fields
+        }
         tables = (layout.lanes, layout.order, layout.example_rows)
-        return cls(*tables, streamed, arrivals, Room(layout.capacity.steps), cases, case)
+        return cls(*tables, streamed, arrivals, fields, Room(layout.capacity.steps), cases, case)
 
     def at(self, round: Any) -> "Cohort":
         """The cohort of the round at this position, which may be traced."""

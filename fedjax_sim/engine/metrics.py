@@ -7,15 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedjax_sim.accounting.costs import ClientCosts
-from fedjax_sim.accounting.fleet import Hardware
 from fedjax_sim.accounting.privacy import epsilon_after
 from fedjax_sim.core.algorithm import Guarantee
+from fedjax_sim.core.plan import SECONDS, Table
 from fedjax_sim.engine.plan.layout import Layout
-from fedjax_sim.engine.program import Program
+from fedjax_sim.engine.plan.tariff import COSTS, Tariff
 
-_TIMED = ("flops", "bytes_down", "bytes_up")
-_SECONDS = "simulated_seconds"
+_SUMMED = (*COSTS, "delivered")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,46 +53,44 @@ class Spending(NamedTuple):
 class Ledger:
     """Turns what rounds returned into their Metrics."""
 
-    def __init__(
-        self,
-        program: Program,
-        costs: ClientCosts,
-        hardware: Hardware | None,
-        guarantee: Guarantee | None,
-    ) -> None:
-        self._program, self._costs = program, costs
-        self._hardware, self._guarantee = hardware, guarantee
+    def __init__(self, tariff: Tariff, guarantee: Guarantee | None) -> None:
+        self._tariff, self._guarantee = tariff, guarantee
 
     def spending(self, layout: Layout, rounds: int) -> Spending:
         """What the clients spend in a layout of so many rounds."""
-        costs, main, plan, owners = self._costs, self._program.main, layout.plan, layout.owners
-        steps = [batches.steps for batches in layout.batch_plans]
-        examples = [batches.examples for batches in layout.batch_plans]
-        spent = {
-            "local_steps": steps[main],
-            "examples_trained": examples[main],
-            "flops": costs.flops(steps, examples),
-            "bytes_down": np.full(len(plan.clients), costs.bytes_down),
-            "bytes_up": costs.bytes_up * plan.delivered,
-        }
+        plan, tariff = layout.plan, self._tariff
+        if charges := [one.charges for one in layout.plans if one.charges is not None]:
+            tables = [one.by_client for one in charges]
+            table = {name: np.concatenate([own[name] for own in tables]) for name in _SUMMED}
+            more = [one.totals for one in charges]
+        else:
+            table = tariff.table(plan, layout.batch_plans)
+            ends = itertools.accumulate(len(one.clients) for one in layout.plans)
+            ranges = itertools.pairwise([0, *ends])
+            tables = [{name: column[a:b] for name, column in table.items()} for a, b in ranges]
+            more = [self._time(own) for own in tables]
+        cohorts = [len(own["client"]) for own in tables]
+        owners = np.arange(rounds).repeat(cohorts)
 
         def sums(values: np.ndarray) -> list[Any]:
             found = np.bincount(owners, values, rounds)
             return found.astype(float if values.dtype.kind == "f" else np.int64).tolist()
 
-        sizes = self._program.splits["train"].sizes[plan.clients]
-        table = {"client": plan.clients, "num_examples": sizes, "delivered": plan.delivered} | spent
-        cohorts = np.bincount(owners, minlength=rounds).tolist()
-        ranges = itertools.pairwise([0, *itertools.accumulate(cohorts)])
-        tables = [{name: column[a:b] for name, column in table.items()} for a, b in ranges]
-        by_round = zip(*map(sums, spent.values()), strict=True)
-        totals = [dict(zip(spent, row, strict=True)) for row in by_round]
-        if (hardware := self._hardware) and hardware.speeds:
-            for own, total in zip(tables, totals, strict=True):
-                needed = hardware.seconds(own["client"], *(own[name] for name in _TIMED))
-                own[_SECONDS], total[_SECONDS] = hardware.durations(needed, own["delivered"])
-        counts = list(zip(cohorts, sums(plan.delivered), strict=True))
-        return Spending(layout, examples[main] * plan.delivered, counts, totals, tables)
+        by_round = zip(*(sums(table[name]) for name in COSTS), strict=True)
+        totals = [
+            {**dict(zip(COSTS, row, strict=True)), **own}
+            for row, own in zip(by_round, more, strict=True)
+        ]
+        counts = list(zip(cohorts, sums(table["delivered"]), strict=True))
+        weights = layout.batch_plans[tariff.program.main].examples * plan.delivered
+        return Spending(layout, weights, counts, totals, tables)
+
+    def _time(self, table: Table) -> dict[str, float]:
+        """A round's duration, if time is simulated. It adds each client's to `table`."""
+        if (needed := self._tariff.seconds(table)) is None or self._tariff.hardware is None:
+            return {}
+        table[SECONDS], duration = self._tariff.hardware.durations(needed, table["delivered"])
+        return {SECONDS: duration}
 
     def account(
         self,
@@ -130,7 +126,11 @@ class Ledger:
             overall |= {**spending.totals[at], **measured}
             if self._guarantee:  # last, so that no metric can pose as it
                 overall["epsilon"] = epsilon_after(self._guarantee, round)
-            table = {name: values[first : first + clients] for name, values in found.items()}
+            simulated = len(layout.plans[at].clients)
+            table = {name: values[first : first + simulated] for name, values in found.items()}
+            if simulated < clients:  # the others are only charged, and have measured nothing
+                blank = np.full(clients - simulated, np.nan, np.float32)
+                table = {name: np.append(values, blank) for name, values in table.items()}
             metrics.append(Metrics(overall, spending.tables[at] | table))
-            first += clients
+            first += simulated
         return metrics

@@ -3,18 +3,21 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fedjax_sim.accounting.fleet import Hardware
 from fedjax_sim.core import keys
 from fedjax_sim.core.algorithm import TRAIN, Algorithm, Client, Context, Pass, Population
 from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.federation import Roster
 from fedjax_sim.core.task import Examples, Params, Task
 from fedjax_sim.core.training import TRACED, Batches, Training
-from fedjax_sim.data.federated import Scaling, Split
+from fedjax_sim.data.federated import FederatedData, Scaling, Split
 from fedjax_sim.engine import columns
 from fedjax_sim.engine.batches import Route
 from fedjax_sim.engine.scalars import RoundScalars, hparams_at
@@ -30,6 +33,28 @@ class Program:
     training: Training
     splits: Mapping[str, Split]
     scaling: Scaling | None
+    roster: Roster
+
+    @classmethod
+    def on(
+        cls,
+        data: FederatedData,
+        algorithm: Algorithm,
+        task: Task,
+        training: Training,
+        hardware: Hardware | None = None,
+    ) -> "Program":
+        """The program on all of `data`."""
+
+        def read_edges(file: Path) -> np.ndarray:
+            from fedjax_sim.data.readers import device_table  # pyarrow is slow to load
+
+            return device_table.read_edges(file, data.client_ids)
+
+        speeds = hardware.speeds.flops_per_second if hardware and hardware.speeds else None
+        sizes = data.splits["train"].sizes
+        roster = Roster(data.client_ids, sizes, data.groups, speeds, read_edges)
+        return cls(algorithm, task, training, data.splits, data.scaling, roster)
 
     def __post_init__(self) -> None:
         name = self.algorithm.name
@@ -77,11 +102,14 @@ class Program:
         """The names of the numbers in `RoundScalars.hparams`."""
         return tuple(hparams_at(self.algorithm, self.training, 0))
 
-    def context(self, scalars: RoundScalars, frozen: Params) -> Context:
+    def context(
+        self, scalars: RoundScalars, frozen: Params, fields: Mapping[str, Any] | None = None
+    ) -> Context:
         """What the server's hooks know in the round that has these scalars.
 
         `frozen` is the task's frozen weights, as the compiled function has them among its
-        arguments. It may be empty only where the context's task is not applied.
+        arguments. It may be empty only where the context's task is not applied. `fields` are the
+        plan's, and outside a round they are zero.
         """
         seed, round, *noise_seed = jnp.asarray(scalars.counters)
         key = keys.derive(jax.random.key(seed), "round", round)
@@ -96,6 +124,11 @@ class Program:
             key=key,
             sample=Examples(columns.decode(blank, self.scaling), key),
             noise_seed=noise_seed,
+            roster=self.roster,
+            fields={
+                name: jnp.asarray(fields[name] if fields else np.zeros(1, np.int32))
+                for name in self.algorithm.plan_fields
+            },
         )
 
     def examples(

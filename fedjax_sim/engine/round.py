@@ -97,7 +97,7 @@ class Round:
                 uploads = outcome.slots._replace(state=None)
                 arrivals = Arrivals(uploads, *cohort.arrivals[:, :messages])
             return self.server_phase(
-                server, outcome.uploads, arrivals, inputs.scalars, fixed.frozen
+                server, outcome.uploads, arrivals, inputs.scalars, fixed.frozen, cohort.fields
             )
 
         cases = [partial(update, messages) for messages in cohort.cases]
@@ -137,7 +137,7 @@ def run_clients(
     """The clients' phase alone."""
     cohort = inputs.cohort
     data = fixed.data | cohort.streamed
-    layout = (cohort.order, cohort.room, cohort.limits)
+    layout = (cohort.fields, cohort.order, cohort.room, cohort.limits)
     shared = Shared(carried.server, inputs.scalars, data, fixed.frozen, *layout)
     return phase(shared, cohort.lanes, carried.clients, carried.examples, ceiling)
 

@@ -65,9 +65,11 @@ def server_phase(
     arrivals: Arrivals | None,
     scalars: RoundScalars,
     frozen: Params,
+    fields: Mapping[str, Any],
 ) -> Update:
     """Applies a round's uploads. It compiles once for each length of `arrivals`."""
-    new, metrics = update(program, server, uploads, arrivals, program.context(scalars, frozen))
+    context = program.context(scalars, frozen, fields)
+    new, metrics = update(program, server, uploads, arrivals, context)
     # The sum of the delivered clients' losses is finite only if each of them is.
     loss = None if program.algorithm.contains_divergence else uploads.metrics.get("train_loss")
     return Update(new, metrics, ~_is_finite((new, loss)))

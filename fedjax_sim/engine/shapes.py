@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from fedjax_sim.accounting.costs import ClientCosts
+from fedjax_sim.accounting.fleet import Hardware
 from fedjax_sim.accounting.flops import count_flops
 from fedjax_sim.core import trees
 from fedjax_sim.core.algorithm import Client, Context, Upload, Uploads
@@ -18,6 +19,7 @@ from fedjax_sim.core.task import Model, Params, Task
 from fedjax_sim.core.trees import Tree
 from fedjax_sim.engine import server
 from fedjax_sim.engine.clients import contribution, receive
+from fedjax_sim.engine.plan.tariff import Tariff
 from fedjax_sim.engine.program import Program
 from fedjax_sim.engine.scalars import RoundScalars
 from fedjax_sim.records.resolved import INITIAL_WEIGHTS
@@ -41,7 +43,8 @@ class Shapes:
         initial: The initial states.
         upload: One client's upload, as received.
         uploads: Their sum.
-        costs: What a client's round costs.
+        costs: What a client's round costs, as it is simulated.
+        billed: What a client of each tier is charged for. Without tiers that is `costs`.
     """
 
     def __init__(self, program: Program) -> None:
@@ -53,6 +56,10 @@ class Shapes:
         client = jax.eval_shape(_any_client, self._context)
         client = replace(client, down=found.down, state=self.initial.client)
         self.costs = ClientCosts(algorithm, client, self.initial.example, found.carries, found.sent)
+        tiers = algorithm.tiers.algorithms if algorithm.tiers else ()
+        self.billed = [Shapes(replace(program, algorithm=one)).costs for one in tiers] or [
+            self.costs
+        ]
         what = f"{algorithm.name}'s client state"
         server.check_same_shapes(what, self.initial.client, self.upload.state)
         if algorithm.guarantee:  # what its server reads may void it
@@ -77,6 +84,12 @@ class Shapes:
         shared = jax.eval_shape(algorithm.global_model, self.initial.server, self._context)
         count, whole = (len(jax.tree.leaves(model)) for model in (shared, self._model))
         return "all" if count == whole else "some" if count else "none"
+
+    def tariff(self, hardware: Hardware | None) -> Tariff:
+        """The prices of the clients' work."""
+        program, tiers = self._program, self._program.algorithm.tiers
+        assigned = tiers.assign(program.roster) if tiers else None
+        return Tariff(program, self.billed, assigned, hardware, trees.nbytes(self._model))
 
     def server_flops(self, delivered: int) -> float:
         """The FLOPs of receiving, adding up and applying this many uploads, or NaN."""

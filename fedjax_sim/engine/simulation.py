@@ -13,8 +13,9 @@ from numpy.typing import ArrayLike
 
 from fedjax_sim.core import keys
 from fedjax_sim.core.algorithm import Algorithm
-from fedjax_sim.core.errors import UsageError, check_choice, check_kind
+from fedjax_sim.core.errors import UsageError, check_kind
 from fedjax_sim.core.plan import Plan, Sampler
+from fedjax_sim.core.selection import Selector
 from fedjax_sim.core.settings import check_count
 from fedjax_sim.core.task import Model, Task
 from fedjax_sim.core.training import Batches, Training
@@ -30,6 +31,7 @@ from fedjax_sim.engine.inputs import Fixed, Inputs
 from fedjax_sim.engine.metrics import Ledger, Metrics
 from fedjax_sim.engine.plan.fleet import Fleet
 from fedjax_sim.engine.plan.sampling import Planner
+from fedjax_sim.engine.plan.selecting import first_selection
 from fedjax_sim.engine.program import Program
 from fedjax_sim.engine.rates import default_client_lr
 from fedjax_sim.engine.round import Outputs
@@ -56,9 +58,9 @@ class Simulation:
         seed: Draws the initial model, the cohorts and the batches.
         dp_seed: Draws a private algorithm's noise and cohorts, which anyone can then reproduce. By
             default the system's entropy draws them, or `seed` on a named public data set.
-        sampler: Draws cohorts, in place of the algorithm's sampler: "uniform", "size", "poisson"
-            or a function (generator, the sizes of the clients that can train, clients_per_round)
-            -> distinct positions in those sizes.
+        sampler: Draws cohorts, in place of the algorithm's sampler: a name such as "size" or
+            "oort", a Selector, or a function (generator, the sizes of the clients that can train,
+            clients_per_round) -> distinct positions in those sizes.
         fleet: The clients' simulated devices, which give each round a duration.
         chunk_size: The clients that run side by side on a device. 0 chooses it.
         devices: The devices to divide clients over. By default all, in all processes.
@@ -90,7 +92,7 @@ class Simulation:
         clients_per_round: int | None = None,
         seed: int = 0,
         dp_seed: int | None = None,
-        sampler: Sampler | str | None = None,
+        sampler: Sampler | Selector | str | None = None,
         fleet: Fleet | None = None,
         chunk_size: int = 0,
         devices: Sequence[Any] | None = None,
@@ -110,16 +112,18 @@ class Simulation:
             raise UsageError(
                 "debug runs every step as it is written, so it takes no compute_dtype."
             )
-        program = Program(algorithm, task, self.training_in_force, data.splits, data.scaling)
-        trained = pooled(program) if algorithm.pooled else program
         if not (data.has_clients or algorithm.pooled):
             raise UsageError("The data has no clients yet. Partition it with rearrange(data, ...).")
+        timed = algorithm.schedule is not None
+        self.hardware = (fleet or Fleet()).equip(data, timed=timed) if fleet or timed else None
+        program = Program.on(data, algorithm, task, self.training_in_force, self.hardware)
+        trained = pooled(program) if algorithm.pooled else program
         on = Devices(devices, debug=debug, precision=precision, deterministic=bool(deterministic))
         if not debug:
             checks.check_short_batches(trained)
         shapes = Shapes(trained)
-        self.hardware = fleet.equip(data) if fleet else None
-        planner = self._planner(trained, shapes)
+        self._tariff = shapes.tariff(self.hardware)
+        planner = self._planner()
         self.clients_per_round = planner.count
         self.engine = Engine(
             program, trained, shapes, on, data.client_ids, planner.count, int(chunk_size)
@@ -135,7 +139,7 @@ class Simulation:
     def reseed_privacy(self, seed: keys.PrivacySeed) -> None:
         """Draws privacy's noise and cohorts from `seed` from now on. All processes must agree."""
         self._privacy_seed, self._is_seed_shared = seed, True
-        self.stepper = self._stepper(self._planner(self.engine.program, self.engine.shapes))
+        self.stepper = self._stepper(self._planner())
 
     @property
     def chunk_size(self) -> int:
@@ -177,16 +181,18 @@ class Simulation:
             model = checks.fitted_model(model, self.task)
         scalars = jax.tree.map(lambda rounds: rounds[0], self.stepper.overridden([0], hparams))
         initial, devices = engine.initialize(scalars, model), engine.devices
+        selector = self.stepper.planner.selector
         return State(
             0,
             initial.server,
             stores.make_client_store(initial.client, self.data.num_clients, devices, folder),
             stores.make_store(initial.example, len(engine.program.example_split or ()), devices),
+            selector and first_selection(selector, self.data.num_clients),
         )
 
     def plan(self, round: int) -> Plan:
         """The plan of the step from a state that has completed `round` rounds."""
-        return self.stepper.planner.draw(self.seed, *checks.listed_rounds([round]))
+        return copy.deepcopy(self.stepper.planner.draw(self.seed, *checks.listed_rounds([round])))
 
     def step(self, state: State, plan: Plan | None = None) -> tuple[State, Metrics]:
         """Runs one round, by `self.plan(state.round)` unless another plan is given.
@@ -197,7 +203,10 @@ class Simulation:
         checks.check_concrete(self.engine, state, "step", stores=True)
         if self.engine.devices.spans_processes and not self._is_seed_shared:
             self.reseed_privacy(bytes.fromhex(hosts.from_writer(keys.new_secret().hex())))
-        return self.stepper.step(state, plan)
+        losses = partial(
+            by_client.example_losses, self.task, partial(self.evaluate, state, "train")
+        )
+        return self.stepper.step(state, plan, losses)
 
     def fixed(self) -> Fixed:
         """The first argument of `round`: the data and the frozen weights, on the devices."""
@@ -243,6 +252,7 @@ class Simulation:
         *,
         finetune: Training | None = None,
         clients: ArrayLike | None = None,
+        global_model: bool = False,
     ) -> Metrics:
         """Scores every client that has examples in `split`.
 
@@ -255,14 +265,16 @@ class Simulation:
             finetune: Each client first trains a copy of its model on its own training examples
                 with these settings.
             clients: The indices of the only clients to score.
+            global_model: Scores the global model as it is, even if clients have their own.
         """
         checks.check_concrete(self.engine, state, "evaluate")
         check_kind("finetune", finetune, Training | None, "a Training")
-        if not len(self.data.splits.get(split, ())):
-            raise UsageError(f"The data has no {split!r} split. It has {list(self.data.splits)}.")
-        source = self.data.splits[split]
+        source = checks.named_split(self.data, split)
         chosen = by_client.scored_clients(source, clients, split)
-        if finetune or self.algorithm.client_model or self.task.batch_statistics == "always":
+        if global_model and (finetune or self.shared_arrays != "all"):
+            raise UsageError("global_model needs a whole global model, and takes no finetune.")
+        own = self.algorithm.client_model or self.task.batch_statistics == "always"
+        if finetune or (own and not global_model):
             check_state(state)
             finetune = finetune and self._with_rates(finetune, {})
             scorer = self.engine.client_scorer(split, finetune and by_client.form_of(finetune))
@@ -282,12 +294,7 @@ class Simulation:
         default all that have training examples.
         """
         checks.check_concrete(self.engine, state, "evaluate_server")
-        fields = self.data.server_test
-        if test_set is not None:
-            check_choice("test set", test_set, self.data.test_sets)
-            fields = self.data.test_sets[test_set]
-        if fields is None:
-            raise UsageError("The data has no server-side test set.")
+        fields = checks.named_test_set(self.data, test_set)
         prefix = f"{test_set or 'global'}_test"
         if self.shared_arrays == "all":
             found = self._score_globally(state, fields, None)
@@ -344,7 +351,7 @@ class Simulation:
         other._set(algorithm, training, seed, dp_seed)
         if (traced := tuple(hparams_at(algorithm, other.training_in_force, 0))) != self.traced:
             raise UsageError(f"A program that takes {self.traced} cannot run {traced}.")
-        other.stepper = other._stepper(other._planner(self.engine.program, self.engine.shapes))
+        other.stepper = other._stepper(other._planner())
         other.joint_scorer = None
         return other
 
@@ -374,16 +381,13 @@ class Simulation:
         filled = training.with_defaults(defaults, self.task.defaults)
         return replace(filled, client_lr=filled.client_lr or self._sgd_rate(filled.batch_size))
 
-    def _planner(self, program: Program, shapes: Shapes) -> Planner:
-        algorithm, count = self.algorithm, self._asked_cohort
-        sampler = self.sampler or algorithm.sampler
-        costs, hardware = shapes.costs, self.hardware
-        return Planner(program, algorithm, count, sampler, costs, hardware, self._privacy_seed)
+    def _planner(self) -> Planner:
+        algorithm, sampler = self.algorithm, self.sampler or self.algorithm.sampler
+        return Planner(algorithm, self._asked_cohort, sampler, self._tariff, self._privacy_seed)
 
     def _stepper(self, planner: Planner) -> Stepper:
-        engine, algorithm = self.engine, self.algorithm
-        ledger = Ledger(engine.program, engine.shapes.costs, self.hardware, algorithm.guarantee)
-        return Stepper(engine, algorithm, self.training_in_force, self.seed, planner, ledger)
+        algorithm, ledger = self.algorithm, Ledger(self._tariff, self.algorithm.guarantee)
+        return Stepper(self.engine, algorithm, self.training_in_force, self.seed, planner, ledger)
 
     def _score_globally(self, state: State, fields: Mapping[str, Any], rows: Any) -> Statistics:
         if self.joint_scorer and (found := self.joint_scorer(state, fields, rows)):

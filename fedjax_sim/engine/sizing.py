@@ -51,6 +51,12 @@ class Sizing:
     def check_fits(self, cohort: int) -> None:
         """Refuses a cohort that is too large for what a round holds of all its clients at once."""
         algorithm, allowed = self._program.algorithm, _COHORT_SHARE * self._devices.memory
+        if (needed := trees.nbytes(self._shapes.initial.server)) > allowed:
+            raise UsageError(
+                f"The server of {algorithm.name} holds {needed / 1e9:.1f} GB, of which a round "
+                f"makes copies, and {allowed / 1e9:.1f} GB fit. Choose a smaller model, or if it "
+                "holds many models, fewer nodes or a lower max_staleness."
+            )
         held = {"client states": self._shapes.initial.client}
         if algorithm.needs_each:
             held["updates"] = self._shapes.upload.message

@@ -11,12 +11,13 @@ import numpy as np
 
 from fedjax_sim.core.algorithm import Algorithm
 from fedjax_sim.core.errors import DivergedError, UsageError, check_choice, check_kind
-from fedjax_sim.core.plan import Plan
+from fedjax_sim.core.plan import SECONDS, Plan
 from fedjax_sim.core.training import TRACED, Training
 from fedjax_sim.engine.compiled import Engine
 from fedjax_sim.engine.inputs import Inputs, Limits
 from fedjax_sim.engine.metrics import Ledger, Metrics
 from fedjax_sim.engine.plan.sampling import Planner
+from fedjax_sim.engine.plan.selecting import Losses, Selecting
 from fedjax_sim.engine.round import Proposal, commit, read
 from fedjax_sim.engine.runner import Prepared
 from fedjax_sim.engine.scalars import RoundScalars, hparams_at
@@ -62,22 +63,35 @@ class Stepper:
         rates = (getattr(self._training, name) for name in TRACED)
         return any(map(callable, (*rates, *self._algorithm.hparams.values())))
 
-    def step(self, state: State, plan: Plan | None) -> tuple[State, Metrics]:
+    def step(self, state: State, plan: Plan | None, losses: Losses) -> tuple[State, Metrics]:
+        """Runs one round. `losses` are those of the state's model, for a Selector that asks."""
+        round = int(state.round)
+        self._engine.count_flops()
+        plan = None if plan is None else self.planner.given(plan, self._seed, round)
+        if self.planner.selector is None:
+            return self._run(state, plan)
+        if state.selection is None:
+            raise UsageError("This state is of a simulation with another sampler.")
+        selecting = Selecting(self.planner, state.selection, self._seed, round, losses)
+        return self._run(state, selecting.plan() if plan is None else plan, selecting)
+
+    def _run(
+        self, state: State, plan: Plan | None, selecting: Selecting | None = None
+    ) -> tuple[State, Metrics]:
         """Runs one round, and prepares the next while the devices are busy."""
         engine, round = self._engine, int(state.round)
-        engine.count_flops()
         if plan is not None:
-            prepared = engine.runner.prepare(self.planner.given(plan), self._seed, round)
+            prepared = engine.runner.prepare(plan, self._seed, round)
         else:
             prepared = self._ahead.pop(round) if round in self._ahead else self._prepare(round)
         inputs = Inputs(self.scalars(round), prepared.cohort)
         proposal = engine.round.propose(engine.runner.fixed(), read(state, inputs.cohort), inputs)
         if plan is None and self.planner.predictable:
             self._ahead = {round + 1: self._prepare(round + 1)}
-        return self._finish(state, prepared, proposal)
+        return self._finish(state, prepared, proposal, selecting)
 
     def _finish(
-        self, state: State, prepared: Prepared, proposal: Proposal
+        self, state: State, prepared: Prepared, proposal: Proposal, selecting: Selecting | None
     ) -> tuple[State, Metrics]:
         """Waits for a round's results and, unless it diverged, commits them."""
         state = replace(state, round=int(state.round))
@@ -88,7 +102,9 @@ class Stepper:
         (metrics,) = self.ledger.account(state.round, spending, by_slot, [from_server])
         if np.asarray(update.diverged):
             raise divergence(round)
-        return commit(state, cohort, proposal), metrics
+        # Before the commit, which uses up the state that a Selector may ask for losses.
+        selection = selecting and selecting.after(metrics.by_client, metrics.get(SECONDS, 0.0))
+        return replace(commit(state, cohort, proposal), selection=selection), metrics
 
     def inputs(
         self, rounds: Sequence[int], hparams: Mapping[str, Any], *, differentiable: bool

@@ -30,7 +30,8 @@ def _has_one_shape(simulation: Simulation) -> bool:
     """Whether both phases of any round can be one compiled function."""
     algorithm, steady = simulation.algorithm, simulation.stepper.planner.steady
     messages_vary = algorithm.needs_each and not (algorithm.pads_each or steady)
-    return not (simulation.engine.devices.debug or messages_vary)
+    selector = simulation.stepper.planner.selector
+    return not (simulation.engine.devices.debug or messages_vary or selector)
 
 
 class Trials:

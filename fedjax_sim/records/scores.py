@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 GLOBAL_TEST = "global_test"  # the prefix of scores on the server's own test set
+GLOBAL_MODEL = "global_model_"  # before the split, where clients have their own models too
 MAIN_METRICS = ("accuracy", "rmse", "loss")  # the first of these that a task has is its main one
 
 _SPLIT_PREFIXES = tuple(
     f"{variant}{split}"
-    for variant in ("finetuned_", "global_", "eval_", "")
+    for variant in ("finetuned_", "global_", GLOBAL_MODEL, "eval_", "")
     for split in ("train", "val", "test")
 )
 _STATISTIC = re.compile(r"(.+?)_(client_mean|client_max|(?:weighted_)?p\d\d)")
@@ -18,7 +19,7 @@ _SHARE = re.compile(r"(.*_)?(accuracy(_.*)?|verification_rate|conflict_share)")
 # For scores that no Metric declares: diagnostics, costs, and the results of other programs.
 _LOWER_IS_BETTER = re.compile(
     r"(.*_)?(loss|error|rmse|mse|mae|gap|disparity|forgetting|sharpness|divergence|perplexity"
-    r"|epsilon|flops|bytes(_up|_down)?|seconds|conflict_share)"
+    r"|epsilon|flops|bytes(_up|_down)?|seconds|conflict_share|distance|staleness)"
 )
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
-from fedjax_sim.report import clients, comparison, curves
+from fedjax_sim.report import clients, comparison, curves, staleness
 from fedjax_sim.report.view import View
 
 LEARNING, COSTS, CLIENTS, DIAGNOSTICS = "Learning", "Costs", "Clients", "Diagnostics"
@@ -98,6 +98,12 @@ FIGURES = {
         lambda view: any(one.clients_by_group for _, one in clients.scored(view)),
         clients.groups,
         "The mean of the clients' scores in each group, with the worst group at the top.",
+    ),
+    "staleness": FigureSpec(
+        CLIENTS,
+        staleness.asynchronous,
+        staleness.staleness,
+        "How stale the applied updates were, and each client's share of them, in the first run.",
     ),
     "diagnostics": _other_columns(
         False, DIAGNOSTICS, "What the algorithms and diagnostics logged."

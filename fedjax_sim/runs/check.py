@@ -235,7 +235,7 @@ def _watched(name: str, one: Pass) -> Pass:
 def _plans(simulation: Simulation, rounds: int) -> list[Plan]:
     algorithm = simulation.algorithm
     plans = [simulation.plan(round) for round in range(rounds)]
-    if algorithm.full_participation or algorithm.pooled:
+    if algorithm.full_participation or algorithm.pooled or algorithm.schedule:
         return plans
     for round, plan in enumerate(plans):
         if len(plan.clients) > 2:

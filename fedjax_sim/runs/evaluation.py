@@ -60,6 +60,12 @@ class Scoring:
             self._score(result, state, split)
             if self._finetuning:
                 self._score(result, state, split, self._finetuning)
+            if simulation.algorithm.client_model and simulation.shared_arrays == "all":
+                found = simulation.evaluate(
+                    state, split, clients=self._samples[split], global_model=True
+                )
+                names = (f"{split}_{name}" for name in simulation.task.metrics)
+                result.scores.update({scores.GLOBAL_MODEL + name: found[name] for name in names})
         if simulation.data.server_test is not None:
             found = simulation.evaluate_server(state, clients=self._owners)
             result.scores.update(found, **self.diagnostics.of_evaluation(SERVER, found, SERVER))

@@ -33,6 +33,7 @@ from fedjax_sim.runs.folder.code import check_code, describe_code
 from fedjax_sim.runs.folder.description import constants_of, describe
 from fedjax_sim.runs.frozen import frozen_fingerprint, frozen_weights_in
 from fedjax_sim.runs.model_files import read_model
+from fedjax_sim.runs.names import names_code
 from fedjax_sim.runs.new_scores import new_examples, score_model
 from fedjax_sim.runs.predicting import Predictor, stand_in
 from fedjax_sim.runs.settings.build import make_simulation, settings_of
@@ -316,7 +317,7 @@ class LoadedRun(RunFolder):
             )
         if name == "model" and (given := hub_name(value)):  # whose path may have been relative
             return f"hf:{self.config['resolved'].get('checkpoint') or given}"
-        if name in _NAME_CODE and ":" in str(value) and not self._allow_imports:
+        if name in _NAME_CODE and names_code(str(value)) and not self._allow_imports:
             raise UsageError(
                 f"The {name} of {self.folder} is {value!r}, and importing that runs its code. Give "
                 f"it to load_run as {name}=, or allow_imports=True if you trust the folder."

@@ -1,10 +1,16 @@
 """Finds what a user names: an entry of a catalog, or "module:function"."""
 
 import importlib
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from fedjax_sim.core.errors import UsageError, check_choice
+
+
+def names_code(text: str) -> bool:
+    """Whether a setting has a "module:function" in it. A number after a colon is an argument."""
+    return re.search(r":(?!\d+$)", text) is not None
 
 
 def resolve(what: str, name: str, catalog: Mapping[str, Any]) -> Any:

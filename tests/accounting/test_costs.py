@@ -12,9 +12,7 @@ from tests import support
 
 
 def costs_of(algorithm, data, task):
-    return Shapes(
-        Program(algorithm, task, fs.Training(client_optimizer="sgd"), data.splits, None)
-    ).costs
+    return Shapes(Program.on(data, algorithm, task, fs.Training(client_optimizer="sgd"))).costs
 
 
 @cache

@@ -257,9 +257,7 @@ def test_flops_follow_the_method_on_leafs_cnn():
     task = fs.make_task("leaf_cnn", data)
 
     def flops(algorithm):
-        costs = Shapes(
-            Program(algorithm, task, fs.Training(client_optimizer="sgd"), data.splits, None)
-        ).costs
+        costs = Shapes(Program.on(data, algorithm, task, fs.Training(client_optimizer="sgd"))).costs
         return costs.flops([np.array([5])], [np.array([50])])[0]
 
     base = flops(fs.fedavg())

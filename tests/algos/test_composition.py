@@ -27,6 +27,7 @@ from tests.algos.formulas import (
 from tests.algos.loops import LR, ROUNDS, follow, sgd, vector
 from tests.support import (
     SIZES,
+    STRUCTURES,
     assert_close,
     batches,
     examples,
@@ -192,7 +193,7 @@ OWN_ROUND = ("centralized", "local", "mocha", "fcfl", "tramark")
 
 def test_every_pair_combines_in_either_order_or_is_refused_with_its_reason():
     reasons = {frozenset(pair.split("+")): reason for pair, reason in REFUSED.items()}
-    for pair in combinations(ALGORITHMS.keys() - OWN_ROUND, 2):
+    for pair in combinations(ALGORITHMS.keys() - OWN_ROUND - set(STRUCTURES), 2):
         for chosen in ("+".join(pair), "+".join(pair[::-1])):
             if frozenset(pair) in reasons:
                 with pytest.raises(fs.UsageError, match=reasons[frozenset(pair)]):

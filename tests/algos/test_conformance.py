@@ -62,6 +62,16 @@ def capable():
 
 
 @cache
+def layered():
+    """A smooth model with four hidden units."""
+    model = fs.Function(
+        lambda key: {"first": weights(FEATURES, 4), "bias": weights(4), "head": weights(4, 3)},
+        lambda params, x: jnp.tanh(x @ params["first"] + params["bias"]) @ params["head"],
+    )
+    return fs.make_task(model, federation(SIZES)), federation(SIZES)
+
+
+@cache
 def adapted():
     """Logistic regression whose matrix is frozen under an adapter of rank 2."""
     model = fs.Function(
@@ -121,6 +131,16 @@ CASES = {
     "fedsa_lora": Case(lambda p: 2 * FEATURES, lambda p: 2 * FEATURES, adapted),
     "fedex_lora": Case(lambda p: p + 3 * FEATURES, problem=adapted),
     "diloco": Case(),
+    "fedbuff": Case(hparams={"concurrency": 4}),
+    "fedasync": Case(hparams={"concurrency": 4}),
+    # Of the five nodes that are drawn, one is dropped, so each of the others has three neighbours.
+    "gossip_sgd": Case(lambda p: 3 * p, lambda p: 3 * p, hparams={"topology": "complete"}),
+    "dfedavgm": Case(lambda p: 2 * p, lambda p: 2 * p, server_rows=lambda nodes: nodes.models),
+    "gradient_tracking": Case(lambda p: 6 * p, lambda p: 6 * p, hparams={"topology": "complete"}),
+    "hierfavg": Case(hparams={"edges": 2}),
+    "heterofl": Case(problem=layered, hparams={"capacities": (1, 0.5)}),
+    "fedrolex": Case(problem=layered, hparams={"capacities": (1, 0.5)}),
+    "flexlora": Case(problem=adapted, hparams={"capacities": (1, 0.5)}),
     "conflicts": Case(),
     "divergence": Case(),
 }

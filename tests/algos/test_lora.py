@@ -202,9 +202,12 @@ def test_frozen_factors_suit_other_parts_and_stages():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", sorted(ALGORITHMS.keys() - {"mocha", "fcfl", "tramark", "moon", "fedalign"})
+    "name",
+    sorted(
+        ALGORITHMS.keys() - {"mocha", "fcfl", "tramark", "moon", "fedalign", "heterofl", "fedrolex"}
+    ),
 )
 def test_each_method_takes_adapters_with_its_own_defaults(name):
-    hparams = {"fedper": {"personal": "bias"}, "minibatch_sgd": {"f": 0.5}}.get(name, {})
+    hparams = {"fedper": {"personal": "bias"}, "hierfavg": {"edges": 2}}.get(name, {})
     sim = fs.Simulation(adapted(), federation(), ALGORITHMS[name](**hparams))
-    assert sim.engine.shapes.costs.bytes_up <= 2 * 4 * (IN_A + IN_B + CLASSES)
+    assert sim.engine.shapes.billed[0].bytes_up <= 2 * 4 * (IN_A + IN_B + CLASSES)

@@ -48,11 +48,10 @@ def documented_refusals():
 def trace(algorithm, task, data, fleet=None, sampler=None):
     """Both phases of a round and its plan, with nothing compiled."""
     training = fs.Training(batch_size=4).with_defaults(algorithm.defaults)
-    program = Program(algorithm, task, training, data.splits, data.scaling)
-    shapes = Shapes(program)
-    hardware = fleet and fleet.equip(data)
-    sampler = sampler or algorithm.sampler
-    Planner(program, algorithm, None, sampler, shapes.costs, hardware, 0).draw(0, 0)
+    timed = algorithm.schedule is not None
+    hardware = (fleet or fs.Fleet()).equip(data, timed=timed) if fleet or timed else None
+    shapes = Shapes(Program.on(data, algorithm, task, training, hardware))
+    Planner(algorithm, None, sampler or algorithm.sampler, shapes.tariff(hardware), 0).draw(0, 0)
     shapes.hparams_read(3)  # which traces every hook
 
 

@@ -13,7 +13,7 @@ from tests import support
 def program_of(sizes, training):
     split = Split({"x": np.zeros(sum(sizes))}, np.cumsum([0, *sizes]))
     task = support.logreg(support.federation())
-    return Program(fs.fedavg(), task, training, {"train": split}, None)
+    return Program(fs.fedavg(), task, training, {"train": split}, None, None)
 
 
 def plan_of(program, count):

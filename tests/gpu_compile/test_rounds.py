@@ -85,6 +85,10 @@ CASES = [  # the slowest first
     Case("logreg", partial(vectors, classes=CLIENTS), "tramark"),
     Case("mlp", vectors, "fedex_lora", tuning={"lora_rank": 2, "frozen_dtype": "bfloat16"}),
     Case("mlp", vectors, "qfedavg+ditto"),
+    Case("mlp", vectors, "heterofl"),
+    Case("mlp", vectors, "flexlora", tuning={"lora_rank": 4}),
+    Case("logreg", vectors, "fedbuff"),
+    Case("logreg", vectors, "gradient_tracking"),
     Case("logreg", binary, "mocha", kind="binary"),
     Case("leaf_logreg", vectors, "fedavg", STAGES),
 ]
@@ -96,6 +100,9 @@ KINDS = {
     "models of clients' own": lambda one: one.client_model,
     "several passes": lambda one: len(one.passes) > 1,
     "state for each example": lambda one: any(each.per_example for each in one.passes),
+    "a schedule": lambda one: one.schedule,
+    "links of its own": lambda one: one.charge,
+    "tiers": lambda one: one.tiers,
     "a guarantee": lambda one: one.guarantee,
 }
 

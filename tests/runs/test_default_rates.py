@@ -10,7 +10,7 @@ import pytest
 
 import fedjax_sim as fs
 from fedjax_sim.algos.catalog import ALGORITHMS
-from fedjax_sim.algos.compose.averaging import Composed
+from fedjax_sim.algos.compose.composite import Composite
 from fedjax_sim.cli.main import execute
 from fedjax_sim.core.optimizer_rates import RATES
 from fedjax_sim.runs.settings.build import with_training_defaults
@@ -49,7 +49,7 @@ def test_the_three_entry_points_train_the_same_model(settings, tmp_path):
 
 def test_every_method_and_optimizer_has_the_same_rates_in_the_flags_and_in_a_simulation():
     plain = {name: make for name, make in ALGORITHMS.items() if name != "tramark"}
-    cases = [{"algorithm": name} for name, make in plain.items() if isinstance(make(), Composed)]
+    cases = [{"algorithm": name} for name, make in plain.items() if isinstance(make(), Composite)]
     cases += [{f"{side}_optimizer": name} for side in ("client", "server") for name in RATES]
     base = simulation(federation(), logreg(federation()))
     for case in cases:

@@ -1,5 +1,6 @@
-"""Compression of uploads."""
+"""Compression of uploads and downloads."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,7 @@ from fedjax_sim.algos.compose.averaging import Composed, Payload
 from fedjax_sim.algos.stages import stage
 from fedjax_sim.algos.stages.codecs import Encoded, Sketch, TopK
 from fedjax_sim.core import keys, trees
-from fedjax_sim.core.algorithm import Algorithm, Client, Context, Upload
+from fedjax_sim.core.algorithm import Algorithm, Aside, Client, Context, Upload
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.settings import check_count, check_number
 from fedjax_sim.core.task import Model
@@ -27,6 +28,7 @@ def compression(
     keep: float | None = None,
     bits: int | None = None,
     top_k: float | None = None,
+    download_bits: int | None = None,
 ) -> Algorithm:
     """Each client encodes each array of its update, and the server decodes it before averaging.
 
@@ -34,14 +36,19 @@ def compression(
     biased, so a client keeps what it left out and adds that to its next update. Vectors of up to
     1,024 entries, such as biases, travel as they are.
 
+    With `download_bits` each client also starts from a rounded copy of the model, drawn anew for
+    it. The server adds the updates to its exact one.
+
     Konecny et al., "Federated Learning: Strategies for Improving Communication Efficiency",
-    arXiv:1610.05492.
+    arXiv:1610.05492; Caldas et al., "Expanding the Reach of Federated Learning by Reducing Client
+    Resource Requirements", arXiv:1812.07210.
 
     Args:
         rotate: Pads to a power of two, and multiplies by random signs and the Hadamard matrix.
         keep: The share of the entries that is sent, chosen at random and scaled up to match.
         bits: Rounds each entry at random to one of 2^bits levels from the least to the greatest.
         top_k: Instead of those three, the share of the entries that is sent, the largest first.
+        download_bits: As `bits`, for the parameters that a client downloads. `rotate` applies too.
 
     >>> compression(rotate=True, keep=0.25, bits=4).name
     'fedavg+compression(rotate=1, keep=0.25, bits=4)'
@@ -51,6 +58,7 @@ def compression(
         if callable(share):
             raise UsageError(f"{name} sets the size of a message, so it cannot be a schedule.")
     check_count("compress_bits", bits, least=1, most=_MOST_BITS)
+    check_count("compress_download_bits", download_bits, least=1, most=_MOST_BITS)
     if rotate not in (True, False):
         raise UsageError(f"compress_rotate is true or false, not {rotate!r}.")
     if top_k is not None and (rotate or keep or bits):
@@ -112,11 +120,44 @@ def compression(
             return inner.receive(stage.with_update_arrays(message, arrays), client)
 
         start = init_client if feeds_back else inner.init_client
-        return replace(inner, init_client=start, end=end, receive=receive)
+        compressed = replace(inner, init_client=start, end=end, receive=receive)
+        if download_bits is None:
+            return compressed
+        if not isinstance(method, Composed):
+            stage.refuse(_NAME, method, "only federated averaging's downloads can be compressed")
+        return _with_small_downloads(compressed, Sketch(rotate, None, download_bits))
 
     chosen = {"rotate": rotate, "keep": keep, "bits": bits, "top_k": top_k}
+    chosen["download_bits"] = download_bits
     options = ", ".join(f"{name}={float(value):g}" for name, value in chosen.items() if value)
     return stage.staged(stage.Stage(stage.Kind.COMPRESSION, wrap, options))
+
+
+def _with_small_downloads(inner: Algorithm, codec: Sketch) -> Algorithm:
+    """The broadcast is then (what is sent, an Aside of what the client decodes it to)."""
+
+    def coded(code: Callable[..., Any], down: Payload, client: Client) -> Payload:
+        arrays = [
+            one
+            if not isinstance(one, Encoded) and _is_small(one)
+            else code(one, keys.derive(client.key, "download", position))
+            for position, one in enumerate(stage.update_arrays(down))
+        ]
+        return stage.with_update_arrays(down, arrays)
+
+    def broadcast(server: Tree, client: Client) -> tuple[Payload, Aside]:
+        sent = coded(codec.encode, inner.broadcast(server, client), client)
+        return sent, Aside(coded(codec.decode, sent, client))
+
+    def begin(carry: Tree, client: Client) -> Tree:
+        """Decodes for itself, so that the client is charged for that once."""
+        down = coded(codec.decode, client.down[0], client)
+        return inner.passes[inner.main].begin(carry, replace(client, down=down))
+
+    decoding = stage.with_client(inner, lambda client: replace(client, down=client.down[1].value))
+    passes = list(decoding.passes)
+    passes[inner.main] = replace(passes[inner.main], begin=begin)
+    return replace(decoding, broadcast=broadcast, passes=tuple(passes))
 
 
 def _is_small(array: jax.Array) -> bool:

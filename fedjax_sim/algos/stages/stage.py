@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from fedjax_sim.algos.compose.averaging import Payload, compose
 from fedjax_sim.algos.compose.composite import Composite, fields_of
-from fedjax_sim.core.algorithm import Algorithm, Aside, check_addend
+from fedjax_sim.core.algorithm import Algorithm, Aside, Client, check_addend
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.hparams import Check
 from fedjax_sim.core.schedules import Schedule
@@ -24,6 +24,7 @@ class Kind(IntEnum):
     COMPRESSION = auto()
     ROBUST = auto()
     PRIVACY = auto()
+    STRUCTURE = auto()  # a method that changes who trains what, and when: a buffer, a graph, tiers
 
 
 class Stage(NamedTuple):
@@ -34,7 +35,7 @@ class Stage(NamedTuple):
         wrap: (inner, method) -> `inner` inside this stage. `method` is the bare method, and
             `inner` is the method inside the earlier stages, with this stage's hyperparameters.
         options: Its choices that are not hyperparameters. They become part of the algorithm's
-            name, so that run folders record them.
+            name, so that run folders record them. A STRUCTURE has its method's name instead.
         hparams, hparam_checks: As in `Algorithm`.
     """
 
@@ -88,14 +89,16 @@ def staged(*stages: Stage, method: Algorithm | None = None) -> Algorithm:
     wrapped = Algorithm(**fields_of(bare))
     for stage in sorted(stages, key=lambda stage: stage.kind):
         name = stage.kind.name.lower()
+        is_structure = stage.kind is Kind.STRUCTURE
         if kinds.count(stage.kind) > 1:
+            if is_structure:
+                raise UsageError(f"{bare.name} has two methods that set the structure of a round.")
             raise UsageError(f"The {name} stage is given twice.")
         if bare.pooled:
             refuse(name, bare, "it has no clients")
         label = f"{name}({stage.options})" if stage.options else name
-        wrapped = replace(
-            stage.wrap(_add_hparams(wrapped, stage), bare), name=f"{wrapped.name}+{label}"
-        )
+        name = wrapped.name if is_structure else f"{wrapped.name}+{label}"
+        wrapped = replace(stage.wrap(_add_hparams(wrapped, stage), bare), name=name)
     return Staged(**fields_of(wrapped), method=method, stages=stages)
 
 
@@ -119,6 +122,18 @@ def check_alterable(stage: str, method: Algorithm) -> None:
     """Refuses a method whose results would be false if a stage altered its updates."""
     if any(one.per_example for one in method.passes):
         refuse(stage, method, "the server's sums must match its clients' variables exactly")
+
+
+def with_client(inner: Algorithm, change: Callable[[Client], Client]) -> Algorithm:
+    """`inner`, whose passes and `end` are given `change(client)` in place of the client."""
+
+    def changed(hook: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *arguments: hook(*arguments[:-1], change(arguments[-1]))
+
+    passes = (
+        replace(one, begin=changed(one.begin), step=changed(one.step)) for one in inner.passes
+    )
+    return replace(inner, passes=tuple(passes), end=changed(inner.end))
 
 
 def update_arrays(message: Tree) -> list[Any]:

@@ -1,11 +1,13 @@
-"""A user's table of the clients' devices: a row for each client, and a number in each cell."""
+"""A user's tables about the clients' devices: their speeds, their times online and their links."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
+from fedjax_sim.core.availability import Availability
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data.columns import Categorical
 from fedjax_sim.data.readers import roles
@@ -14,6 +16,8 @@ from fedjax_sim.data.tables.rows import Expected
 from fedjax_sim.data.tables.table import Table
 
 CLIENT, DROPOUT = "client", "dropout"
+_TIMES, _PERIOD, _ENDS = ("start", "end"), "period", ("source", "target")
+_SHORTEST = 1e-3  # seconds online
 # The readers end some messages with flags that apply to the examples' table and not to this one.
 _OTHER_FLAGS = r", list the column in --.*|, or name its encoding.*|\. Say what the decimal mark.*"
 _OTHER_FLAGS += r"|, or name the columns with.*"
@@ -30,7 +34,7 @@ def read_devices(
         client_ids: The data's clients.
         needed: Whether each client must have a row. Any other client without a row gets NaN.
     """
-    try:
+    with _own_advice():
         table = _table(file, speeds)
         names = {name: table.require(name) for name in speeds}
         if found := table.find(DROPOUT):
@@ -41,10 +45,83 @@ def read_devices(
         columns = {
             name: _column(table, spelled, name == DROPOUT) for name, spelled in names.items()
         }
-    except UsageError as error:
-        raise UsageError(re.sub(_OTHER_FLAGS, ".", str(error))) from None
     rows = _rows(table, client_ids, needed)
     return {name: np.append(column, np.nan)[rows] for name, column in columns.items()}
+
+
+def read_trace(file: Path, client_ids: np.ndarray, needed: np.ndarray) -> Availability:
+    """Reads a row for each interval in which a client is online. The arguments are as above.
+
+    A client's intervals repeat after its "period", or without that column after the latest end.
+    """
+    with _own_advice():
+        table = _table(file, _TIMES)
+        names = [*map(table.require, _TIMES), *filter(None, [table.find(_PERIOD)])]
+        table = cells.with_plain_numbers(table, names, None)
+        starts, ends, *given = (_filled(table, name) for name in names)
+    periods = given[0] if given else np.full(len(table), ends.max(initial=0) or 1.0)
+    assert table.clients is not None
+    firsts = np.unique(table.clients.codes, return_index=True, return_inverse=True)
+    for wrong, rule in (
+        (starts < 0, "start cannot be negative"),
+        (ends < starts, "end cannot be before start"),
+        ((starts < ends) & (ends < starts + _SHORTEST), "an interval must last a millisecond"),
+        ((periods <= 0) | (periods < ends), "period must be above 0, and at least the end"),
+        (periods != periods[firsts[1][firsts[2]]], "a client's rows must have the same period"),
+    ):
+        if wrong.any():
+            raise UsageError(f"{table.where(int(wrong.argmax()))}: {rule}.")
+    clients = _indices(table.clients, client_ids)
+    known = (clients >= 0) & needed[clients]
+    by_client = np.zeros(len(client_ids))
+    by_client[clients[known]] = periods[known]
+    advice = " A client that is never online needs a row whose end equals its start."
+    _check_present(table, client_ids, needed & (by_client == 0), advice)
+    if not (starts < ends)[known].any():
+        raise UsageError(f"In {table.origin}, no client that trains is ever online.")
+    return Availability.of(clients[known], starts[known], ends[known], by_client + ~needed)
+
+
+def read_edges(file: Path, client_ids: np.ndarray) -> np.ndarray:
+    """The clients in the columns "source" and "target" of each row, as indices [rows, 2]."""
+    with _own_advice():
+        table = opening.read_table(file, Expected(_ENDS, [_ENDS]))
+        sides = [roles.with_clients(table, table.require(name)) for name in _ENDS]
+    if weights := table.find("weight"):
+        raise UsageError(
+            f"{table.origin} has a column {weights!r}, and the weights are always Metropolis's. "
+            "Remove it."
+        )
+    columns = []
+    for side in sides:
+        assert side.clients is not None
+        columns.append(_indices(side.clients, client_ids))
+        if (unknown := columns[-1] < 0).any():
+            raise UsageError(
+                f"{side.where(int(unknown.argmax()))}: the data has no such client. Its ids read "
+                f"like {str(client_ids[0])!r}."
+            )
+    return np.stack(columns, axis=1)
+
+
+@contextmanager
+def _own_advice() -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(re.sub(_OTHER_FLAGS, ".", str(error))) from None
+
+
+def _indices(clients: Categorical, client_ids: np.ndarray) -> np.ndarray:
+    """Each row's index among the data's clients, or -1."""
+    index_of = {str(name): index for index, name in enumerate(client_ids.tolist())}
+    return np.array([index_of.get(name, -1) for name in clients.names], np.int64)[clients.codes]
+
+
+def _filled(table: Table, name: str) -> np.ndarray:
+    values = cells.numbers(table, name)
+    cells.require_values(table, name, values, "Fill it in.")
+    return values
 
 
 def _table(file: Path, speeds: Sequence[str]) -> Table:
@@ -53,8 +130,7 @@ def _table(file: Path, speeds: Sequence[str]) -> Table:
 
 
 def _column(table: Table, name: str, is_chance: bool) -> np.ndarray:
-    values = cells.numbers(table, name)
-    cells.require_values(table, name, values, "Fill it in.")
+    values = _filled(table, name)
     if (wrong := (values < 0) | (values > 1) if is_chance else values <= 0).any():
         row, bounds = int(wrong.argmax()), "from 0 to 1" if is_chance else "above 0"
         raise UsageError(f"{table.where(row)}: {name!r} must be {bounds}, not {values[row]:g}.")
@@ -69,9 +145,13 @@ def _rows(table: Table, client_ids: np.ndarray, needed: np.ndarray) -> np.ndarra
         if row_of.setdefault(table.clients.names[code], row) != row:
             raise UsageError(f"{table.where(row)}: this client has a row already.")
     rows = np.array([row_of.get(str(name), -1) for name in client_ids.tolist()])
-    if (missing := needed & (rows < 0)).any():
+    _check_present(table, client_ids, needed & (rows < 0))
+    return rows
+
+
+def _check_present(table: Table, ids: np.ndarray, missing: np.ndarray, advice: str = "") -> None:
+    if missing.any():
         raise UsageError(
             f"{table.origin} has no row for {missing.sum():,} of the clients that train, such as "
-            f"{str(client_ids[missing.argmax()])!r}."
+            f"{str(ids[missing.argmax()])!r}.{advice}"
         )
-    return rows

@@ -165,6 +165,14 @@ def values(task: Task, name: str, found: np.ndarray, offsets: np.ndarray) -> np.
     return result
 
 
+def example_losses(task: Task, evaluate: Callable[..., Metrics], clients: np.ndarray) -> list[Any]:
+    """For each of these clients, the loss on each example that `evaluate` scores."""
+    found = evaluate(clients=clients)
+    each = found.by_example["loss"]
+    losses = values(task, "loss", each, np.arange(len(each) + 1))
+    return np.split(losses, offsets_of(found.by_client["num_examples"])[1:-1])
+
+
 def overall(task: Task, found: Statistics, prefix: str) -> dict[str, float]:
     """Each metric on all the examples together."""
     return {

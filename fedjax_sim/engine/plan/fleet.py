@@ -10,12 +10,14 @@ from numpy.typing import ArrayLike
 
 from fedjax_sim.accounting.fleet import Hardware, Speeds
 from fedjax_sim.core import keys
-from fedjax_sim.core.errors import UsageError, check_choice
+from fedjax_sim.core.availability import Availability
+from fedjax_sim.core.errors import UsageError, check_choice, check_kind
 from fedjax_sim.core.settings import check_count, check_number
 from fedjax_sim.data.federated import FederatedData
 
 # Round figures for a phone: a GFLOP a second, 20 Mbit/s down and 5 Mbit/s up.
 _TYPICAL = (1e9, 2.5e6, 6.25e5)
+_DAY_NIGHT, _DAY, _ONLINE_SHARE = "day_night", 86_400.0, 1 / 3
 _Draw = Callable[[np.random.Generator, float, int], np.ndarray]
 # For each distribution of the factors on a speed: its default spread, its widest, and the draw.
 _DISTRIBUTIONS: dict[str, tuple[float, float, _Draw]] = {
@@ -43,7 +45,12 @@ class Fleet:
         deadline: The seconds after which the server ends a round.
         stragglers: What happens to a client that would miss it. With "drop", the default, it works
             until then in vain. With "partial" it takes as many steps as leave time to upload.
-        seed: Draws the factors.
+        seed: Draws the factors, and the clients' time zones.
+        availability: When clients are online. With "day_night:SHARE:SECONDS" each is for one
+            stretch, a share (1/3) of a day of so many seconds (86,400). Or a CSV or Parquet file
+            with the columns "client", "start", "end" and optionally "period", in seconds.
+        over_selection: A round starts this many times its cohort, and ends once a cohort's worth
+            of updates has arrived.
 
     >>> Fleet("lognormal:0.5", deadline=30, stragglers="partial").deadline
     30
@@ -57,6 +64,8 @@ class Fleet:
     deadline: float | None = None
     stragglers: str | None = None
     seed: int = 0
+    availability: str | os.PathLike[str] | None = None
+    over_selection: float | None = None
 
     def __post_init__(self) -> None:
         for name in (*Speeds._fields, "dropout"):
@@ -67,6 +76,11 @@ class Fleet:
             raise UsageError("seed must be a whole number, not None.")
         if callable(self.deadline):
             raise UsageError("deadline must be one number of seconds.")
+        check_number("over_selection", self.over_selection, least=1)
+        if callable(self.over_selection):
+            raise UsageError("over_selection must be one number.")
+        check_kind("availability", self.availability, str | os.PathLike | None, "a name or a file")
+        self._day_night()
         if self.stragglers is not None:
             check_choice("rule for stragglers", self.stragglers, ("drop", "partial"))
             if self.deadline is None:
@@ -78,9 +92,10 @@ class Fleet:
         elif self._given_speeds:
             raise UsageError(f"{self._given_speeds[0]} is given twice: the fleet's table has it.")
 
-    def equip(self, data: FederatedData) -> Hardware:
-        """The device of each of the data's clients."""
+    def equip(self, data: FederatedData, *, timed: bool = False) -> Hardware:
+        """The device of each of the data's clients. If `timed`, they have speeds in any case."""
         count, figures = data.num_clients, {}
+        timed |= self.availability is not None or self.over_selection is not None
         if self._table is not None:
             from fedjax_sim.data.readers.device_table import read_devices  # pyarrow is slow to load
 
@@ -88,14 +103,47 @@ class Fleet:
             figures = read_devices(self._table, Speeds._fields, data.client_ids, trains)
             if "dropout" in figures and self.dropout is not None:
                 raise UsageError(f"The dropout is given twice: {self._table} has it too.")
-        elif self.devices is not None or self._given_speeds:
+        elif timed or self.devices is not None or self._given_speeds:
             draw, spread = self._distribution()
             for name, typical in zip(Speeds._fields, _TYPICAL, strict=True):
                 factors = draw(keys.generator(self.seed, 0, name), spread, count)
                 figures[name] = factors * self._by_client(name, typical, count)
         dropout = figures.pop("dropout", self._by_client("dropout", 0.0, count))
         speeds = Speeds(**figures) if figures else None
-        return Hardware(speeds, dropout, self.deadline, self.stragglers == "partial")
+        partial, online = self.stragglers == "partial", self._online(data)
+        return Hardware(speeds, dropout, self.deadline, partial, online, self.over_selection)
+
+    def _online(self, data: FederatedData) -> Availability | None:
+        if self.availability is None:
+            return None
+        if not (pattern := self._day_night()):
+            from fedjax_sim.data.readers.device_table import read_trace
+
+            trains = data.splits["train"].sizes > 0
+            return read_trace(Path(self.availability).expanduser(), data.client_ids, trains)
+        (share, day), count = pattern, data.num_clients
+        starts = day * keys.generator(self.seed, 0, "availability").random(count) * (share < 1)
+        ends = starts + share * day  # what lies past midnight is a second interval
+        pieces = np.append(starts, 0 * starts), np.append(np.minimum(ends, day), ends - day)
+        return Availability.of(np.tile(np.arange(count), 2), *pieces, np.full(count, day))
+
+    def _day_night(self) -> tuple[float, float] | None:
+        """The share of a day for which a client is online, and the day's seconds."""
+        name, *given = str(self.availability).split(":")
+        if name != _DAY_NIGHT:
+            if self.availability is not None and not (Path(name).suffix or Path(name).exists()):
+                check_choice("availability", name, [_DAY_NIGHT, "a table's file"])
+            return None
+        try:
+            share, day = [*map(float, given), *(_ONLINE_SHARE, _DAY)[len(given) :]]
+        except ValueError:
+            raise UsageError(
+                f"The availability {self.availability!r} should read like day_night:0.5:3600."
+            ) from None
+        check_number("The share of a day that a client is online", share, most=1, positive=True)
+        check_number("The seconds of a day", day, least=1)
+        check_number("The seconds of a day that a client is online", share * day, least=1e-3)
+        return share, day
 
     @property
     def _given_speeds(self) -> list[str]:

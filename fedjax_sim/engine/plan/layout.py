@@ -29,6 +29,7 @@ class Lane(NamedTuple):
     delivered: Any
     index: Any
     size: Any
+    place: Any  # its position in the plan
     batch_plans: tuple[BatchPlan, ...]  # one for each pass
 
     @classmethod
@@ -37,7 +38,7 @@ class Lane(NamedTuple):
         head, width = len(cls._fields) - 1, len(BatchPlan._fields)
         starts = range(head, len(row), width)
         batch_plans = tuple(BatchPlan._make(row[at + i] for i in range(width)) for at in starts)
-        return cls(row[0], row[1], row[2], row[3], batch_plans)
+        return cls(row[0], row[1], row[2], row[3], row[4], batch_plans)
 
 
 class Capacity(NamedTuple):
@@ -65,6 +66,7 @@ class Layout(NamedTuple):
     order: np.ndarray  # int32 [rounds, capacity]: every client's shuffled epochs, end to end
     example_rows: ExampleRows | None
     capacity: Capacity
+    plans: Sequence[Plan]  # of each round, with their charges and fields
     # The rest has an entry for each client of each plan, end to end.
     plan: Plan
     owners: np.ndarray  # the position of its plan among the rounds
@@ -172,17 +174,18 @@ class Arranger:
         ranges = itertools.pairwise(bounds.tolist())
         slots = np.concatenate([self._deal(work[a:b], capacity.chunks) for a, b in ranges])
 
-        lane: tuple[Any, ...] = (1, plan.delivered, clients, program.splits["train"].sizes[clients])
+        sizes, places = program.splits["train"].sizes[clients], np.arange(len(clients))
+        lane: tuple[Any, ...] = (1, plan.delivered, clients, sizes, places - bounds[owners])
         # An empty slot takes no steps, and has sizes of 1 so that nothing divides by zero.
         idle = BatchPlan(first=0, size=1, drawn=1, batch=1, steps=0)
-        empty = np.array((0, 0, 0, 1, *idle * len(batch_plans)), np.int32)
+        empty = np.array((0, 0, 0, 1, 0, *idle * len(batch_plans)), np.int32)
         occupied = np.empty((len(empty), len(clients)), np.int32)
         for column, values in enumerate(itertools.chain(lane, *batch_plans)):
             occupied[column] = values
         lanes = np.tile(empty, (len(plans), self.slots(capacity), 1))
         lanes[owners, slots] = occupied.T
         rows = self._example_rows(joined, slots, capacity)
-        return Layout(lanes, order, rows, capacity, plan, owners, slots, tuple(batch_plans))
+        return Layout(lanes, order, rows, capacity, plans, plan, owners, slots, tuple(batch_plans))
 
     def _join(self, plans: Sequence[Plan]) -> _Joined:
         plan = Plan(*map(np.concatenate, zip(*plans, strict=True)))

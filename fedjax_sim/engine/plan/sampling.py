@@ -1,20 +1,24 @@
 """Draws each round's plan, and checks the plans that users make."""
 
 import inspect
+import itertools
 import math
+from collections.abc import Iterator
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from fedjax_sim.accounting.costs import ClientCosts
-from fedjax_sim.accounting.fleet import Hardware
+from fedjax_sim.algos.selectors import named_sampler
 from fedjax_sim.core import keys
 from fedjax_sim.core.algorithm import Algorithm
-from fedjax_sim.core.errors import UsageError, check_choice, check_kind
-from fedjax_sim.core.plan import SAMPLERS, Plan, Sampler, poisson
+from fedjax_sim.core.errors import UsageError, check_kind
+from fedjax_sim.core.plan import SAMPLERS, SECONDS, Charges, Plan, Sampler, Table, poisson
+from fedjax_sim.core.selection import Pool, Selector
 from fedjax_sim.core.settings import check_count
 from fedjax_sim.engine.plan.stragglers import Stragglers
-from fedjax_sim.engine.program import Program
+from fedjax_sim.engine.plan.tariff import Tariff
+from fedjax_sim.engine.plan.timeline import Timeline
 
 _DEFAULT_COHORT = 10
 _VOID = (
@@ -23,12 +27,14 @@ _VOID = (
 
 
 class Planner:
-    """Draws cohorts from the clients that have training examples.
+    """Draws cohorts from the clients that have training examples. It is a `Federation` too.
 
     Attributes:
         count: The size of a cohort, or its mean.
+        started: The clients that start a round; with over-selection, more than `count`.
         predictable: Whether a plan follows from the seed and the round alone. A user's sampler may
             look at earlier rounds' results, so it is never asked ahead of time.
+        selector: Set where a plan depends on the State. `Selecting` then draws it, and not `draw`.
         dp_seed: Draws the cohorts and the noise of an algorithm with a privacy guarantee.
         steady: Whether every plan has `count` clients, and all their updates arrive.
         large_cohort: A size that a cohort seldom exceeds.
@@ -37,58 +43,191 @@ class Planner:
 
     def __init__(
         self,
-        program: Program,
         algorithm: Algorithm,
         count: int | None,
-        sampler: Sampler | str,
-        costs: ClientCosts,
-        hardware: Hardware | None,
+        sampler: Sampler | Selector | str,
+        tariff: Tariff,
         dp_seed: keys.PrivacySeed,
     ) -> None:
         check_count("clients_per_round", count, least=1)
-        self._algorithm, self.dp_seed = algorithm, dp_seed
+        program, hardware = tariff.program, tariff.hardware
+        self._algorithm, self.tariff, self.dp_seed = algorithm, tariff, dp_seed
+        self.roster, self.model_bytes, self.seconds = (
+            program.roster,
+            tariff.model_bytes,
+            tariff.seconds,
+        )
         self._route, self._sizes = program.routes[program.main], program.splits["train"].sizes
         self._eligible = np.flatnonzero(self._sizes)
         self._eligible_sizes = self._sizes[self._eligible]
-        self._sampler = _resolved(algorithm, sampler)
+        self.dropout = hardware.dropout if hardware else np.broadcast_to(0.0, len(self._sizes))
+        self.availability = hardware.availability if hardware else None
+        self.cutoffs = hardware.cutoffs if hardware else ()
+        self._sampler: Any = _resolved(algorithm, sampler, self.cutoffs)
         self._mean: Any = _mean_cohort(algorithm, count, len(self._eligible))
         self.count = max(1, round(self._mean))
-        self._stragglers = hardware and Stragglers(program, costs, hardware)
+        self._factor = hardware.over_selection if hardware else None
+        # Rounded first, since 1.1 * 10 is just above 11.
+        self.started = math.ceil(round((self._factor or 1) * self.count, 9))
+        if hardware:
+            Stragglers(tariff).check()
         self.predictable = self._sampler in SAMPLERS.values()
+        self.selector = self._sampler if isinstance(self._sampler, Selector) else None
+        self._timeline = None
+        if algorithm.schedule:
+            self._timeline = Timeline(partial(algorithm.schedule, self))
+        elif self.availability and self.predictable:
+            self._timeline = Timeline(self._by_the_clock)
+        elif self.availability and not self.selector:  # whose clock cannot be worked out again
+            self.selector = Selector(name="the sampler", choose=self._sample_from)
         drawn_by = self._sampler if self.predictable else self
         random_size = self._sampler is poisson
-        revised = self._stragglers or algorithm.revise_plan
+        revised = (hardware and not algorithm.schedule) or algorithm.revise_plan
         self.steady = self.predictable and not (random_size or revised)
         spare = math.ceil(3 * math.sqrt(self._mean)) if random_size else 0  # three deviations
         self.large_cohort = min(self.count + spare, len(self._eligible))
-        self.rule = (drawn_by, self._mean, algorithm.revise_plan, dp_seed)
+        hooks = (algorithm.revise_plan, algorithm.schedule, algorithm.charge)
+        self.rule = (drawn_by, self._mean, *hooks, dp_seed)
+        # So that these hooks can refuse the settings before anything is compiled.
+        if algorithm.schedule:
+            algorithm.schedule(self, 0)
+        if algorithm.charge:
+            self._priced(self._whole(self._eligible[:1]), 0)
 
     def draw(self, seed: int, round: int) -> Plan:
-        own = keys.round_seed(self.dp_seed, round, "cohort") if self._algorithm.guarantee else seed
-        generator = keys.generator(own, round, "cohort")
-        drawn = self._sampler(generator, self._eligible_sizes, self._mean)
-        positions = _distinct("The sampler's positions", drawn, len(self._eligible))
-        if self._algorithm.full_participation and len(positions) < len(self._eligible):
+        if self.selector:
             raise UsageError(
-                f"{self._algorithm.name} needs every client, and the sampler left some."
+                f"The cohorts of {self.selector.name} depend on the results of earlier rounds, so "
+                "no plan is known ahead. Use step or train."
             )
-        clients = self._eligible[np.sort(positions)]
-        plan = Plan(clients, self._route.plan_batches(clients).steps, np.ones(len(clients), bool))
-        if revise := self._algorithm.revise_plan:
-            plan = self._checked(revise(plan, generator))
-        if self._stragglers:
-            plan = self._stragglers.revise(plan, keys.generator(seed, round, "dropout"))
-        return plan
+        return self._timeline.at(seed, round) if self._timeline else self._round(seed, round, 0.0)
 
-    def given(self, plan: Plan) -> Plan:
-        """Checks a plan that the user made."""
+    def given(self, plan: Plan, seed: int, round: int) -> Plan:
+        """Checks a plan that the user gave. Unless it is the round's own, it is only timed."""
         check_kind("plan", plan, Plan, "a Plan, as from sim.plan(round)")
         if self._algorithm.guarantee:
             raise UsageError(_VOID.format("A plan of your own", self._algorithm.name))
-        return self._checked(plan)
+        checked = self._checked(plan)
+        if self.predictable and (self._timeline or self._factor):
+            own = self.draw(seed, round)
+            if all(map(np.array_equal, own, checked)):
+                return own
+        if self._algorithm.schedule:
+            raise UsageError(
+                f"{self._algorithm.name} has its own schedule, and takes no other plan."
+            )
+        return self._priced(checked, round) if self._algorithm.charge else checked
+
+    def generator(self, seed: int, round: int) -> np.random.Generator:
+        """The one that draws a round's cohort."""
+        own = keys.round_seed(self.dp_seed, round, "cohort") if self._algorithm.guarantee else seed
+        return keys.generator(own, round, "cohort")
+
+    def online(self, clock: float) -> tuple[float, np.ndarray]:
+        """The seconds until any client that can train is online, and those that are by then."""
+        everyone, availability, wait = self._eligible, self.availability, 0.0
+        if availability is None:
+            return wait, everyone
+        while not (stays := availability.stays(everyone, clock + wait)).any():
+            wait += availability.waits(everyone, clock + wait).min()
+        return wait, everyone[stays > 0]
+
+    def sample(
+        self, generator: np.random.Generator, count: float, among: np.ndarray | None = None
+    ) -> np.ndarray:
+        """As in `Federation`."""
+        among = self._eligible if among is None else among
+        sizes = self._eligible_sizes if among is self._eligible else self._sizes[among]
+        drawn = self._sampler(generator, sizes, min(count, len(among)))
+        return among[distinct("The sampler's positions", drawn, len(among))]
+
+    def attempts(self, clients: np.ndarray, arrives: np.ndarray, stays: np.ndarray) -> Table:
+        """As in `Federation`."""
+        return Stragglers(self.tariff).until(
+            self._whole(clients)._replace(delivered=arrives), stays
+        )
+
+    @cached_property
+    def whole_seconds(self) -> np.ndarray | None:
+        """By client index, the time that its work in a round takes if nothing cuts it short."""
+        return self.seconds(self.tariff.table(self._whole(np.arange(len(self._sizes)))))
+
+    def charged(
+        self,
+        clients: np.ndarray,
+        seed: int,
+        round: int,
+        generator: np.random.Generator,
+        clock: float,
+        wait: float,
+        tariff: Tariff,
+    ) -> Plan:
+        """The plan, with its charges, of clients that start `wait` seconds after `clock`."""
+        plan = self._revised(clients, seed, round, generator, tariff)
+        online = self.availability
+        stays = online.stays(plan.clients, clock + wait) if online else np.inf
+        table, totals = self._charges(plan, round, tariff, stays, self._factor and self.count)
+        if SECONDS in totals:
+            totals = {**totals, SECONDS: totals[SECONDS] + wait}
+        if not self._factor:
+            return Plan.of(Charges(table, totals), len(plan.clients))
+        order = np.argsort(~table["delivered"], kind="stable")  # the others need not be simulated
+        table = {name: column[order] for name, column in table.items()}
+        return Plan.of(Charges(table, totals), table["delivered"].sum())
+
+    def _by_the_clock(self, seed: int) -> Iterator[Plan]:
+        clock = 0.0
+        for round in itertools.count():
+            plan: Any = self._round(seed, round, clock)
+            clock += plan.charges.totals[SECONDS]
+            yield plan
+
+    def _round(self, seed: int, round: int, clock: float) -> Plan:
+        generator, (wait, online) = self.generator(seed, round), self.online(clock)
+        clients = np.sort(
+            self.sample(generator, self.started if self._factor else self._mean, online)
+        )
+        if self.availability or self._factor or self._algorithm.charge:
+            return self.charged(clients, seed, round, generator, clock, wait, self.tariff)
+        return self._revised(clients, seed, round, generator, self.tariff)
+
+    def _sample_from(self, state: None, pool: Pool) -> np.ndarray:
+        return self.sample(pool.generator, pool.count, pool.clients)
+
+    def _whole(self, clients: np.ndarray) -> Plan:
+        return Plan(clients, self._route.plan_batches(clients).steps, np.ones(len(clients), bool))
+
+    def _revised(
+        self,
+        clients: np.ndarray,
+        seed: int,
+        round: int,
+        generator: np.random.Generator,
+        tariff: Tariff,
+    ) -> Plan:
+        if self._algorithm.full_participation and len(clients) < len(self._eligible):
+            raise UsageError(
+                f"{self._algorithm.name} needs every client, and the sampler left some."
+            )
+        plan = self._whole(clients)
+        if revise := self._algorithm.revise_plan:
+            plan = self._checked(revise(plan, generator))
+        if tariff.hardware:
+            plan = Stragglers(tariff).revise(plan, keys.generator(seed, round, "dropout"))
+        return plan
+
+    def _priced(self, plan: Plan, round: int) -> Plan:
+        return plan.having(self._charges(plan, round, self.tariff, np.inf, None))
+
+    def _charges(self, plan: Plan, round: int, tariff: Tariff, stays: Any, enough: Any) -> Charges:
+        if tariff.hardware and tariff.hardware.speeds:
+            charges = Stragglers(tariff).timed(plan, stays, enough)
+        else:
+            charges = Charges(tariff.table(plan), {})
+        return self._algorithm.charge(self, round, charges) if self._algorithm.charge else charges
 
     def _checked(self, plan: Plan) -> Plan:
-        clients = _distinct("A plan's clients", plan.clients, len(self._sizes))
+        clients = distinct("A plan's clients", plan.clients, len(self._sizes))
         steps, delivered = np.asarray(plan.steps, np.int64), np.asarray(plan.delivered, bool)
         if not clients.shape == steps.shape == delivered.shape:
             raise UsageError("A plan's clients, steps and delivered must have the same length.")
@@ -99,18 +238,28 @@ class Planner:
         return Plan(clients, steps, delivered)
 
 
-def _resolved(algorithm: Algorithm, sampler: Sampler | str) -> Sampler:
-    if isinstance(sampler, str):
-        check_choice("sampler", sampler, SAMPLERS)
-        sampler = SAMPLERS[sampler]
+def _resolved(
+    algorithm: Algorithm, sampler: Sampler | Selector | str, cutoffs: tuple[str, ...]
+) -> Sampler | Selector:
+    sampler = named_sampler(sampler) if isinstance(sampler, str) else sampler
     try:
-        inspect.signature(sampler).bind(None, None, None)
+        if not isinstance(sampler, Selector):
+            inspect.signature(sampler).bind(None, None, None)
     except (TypeError, ValueError):
-        raise UsageError("A sampler is a function of (generator, sizes, count).") from None
+        raise UsageError(
+            "A sampler is a function of (generator, sizes, count), or a Selector."
+        ) from None
     if algorithm.guarantee and sampler is not poisson:
         raise UsageError(_VOID.format("Another sampler", algorithm.name))
+    for name in cutoffs if algorithm.guarantee else ():
+        if name != "deadline":  # with the others, one client's presence displaces another's
+            raise UsageError(_VOID.format(name, algorithm.name))
     if algorithm.pooled and sampler is not algorithm.sampler:
         raise UsageError(f"A sampler cannot be combined with {algorithm.name}: it has no clients.")
+    if algorithm.schedule and (sampler is poisson or sampler not in SAMPLERS.values()):
+        raise UsageError(
+            f"{algorithm.name} draws clients one at a time, so its sampler is uniform or size."
+        )
     return sampler
 
 
@@ -130,7 +279,7 @@ def _mean_cohort(algorithm: Algorithm, count: int | None, everyone: int) -> floa
         return min(mean, everyone)
     if count is None or algorithm.pooled:
         whole = algorithm.full_participation or algorithm.everyone_by_default
-        count = everyone if whole else min(_DEFAULT_COHORT, everyone)
+        count = everyone if whole else min(algorithm.default_cohort or _DEFAULT_COHORT, everyone)
     if algorithm.full_participation and count < everyone:
         raise UsageError(
             f"{algorithm.name} needs all {everyone} clients in every round, and "
@@ -139,7 +288,8 @@ def _mean_cohort(algorithm: Algorithm, count: int | None, everyone: int) -> floa
     return int(count)
 
 
-def _distinct(what: str, given: Any, limit: int) -> np.ndarray:
+def distinct(what: str, given: Any, limit: int) -> np.ndarray:
+    """`given` as indices below `limit`, of which none may repeat. `what` names them."""
     indices = np.asarray(given)
     whole = indices.ndim == 1 and (indices.dtype.kind in "iu" or not len(indices))
     within = whole and ((indices >= 0) & (indices < limit)).all()

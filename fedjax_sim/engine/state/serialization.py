@@ -29,6 +29,7 @@ _METADATA_BYTES = 2**16
 def save(state: State, folder: Path) -> None:
     """Writes a state into an empty folder."""
     parts = {"server": state.server, "examples": all_rows(state.examples)}
+    parts["selection"] = state.selection
     if disk := on_disk(state.clients):
         np.save(folder / _ROWS, disk.pin(), allow_pickle=False)
         files.sync(folder / _ROWS)
@@ -79,9 +80,10 @@ def restore(fresh: State, folder: Path, rows: Path, *, writes: bool) -> State:
         clients = Offloaded(disk)
     elif (index := saved.pop("client_index", None)) is not None:
         clients = _written(clients, "clients", index, saved)
+    selection = _filled("selection", fresh.selection, saved)
     if saved:
         raise UsageError(f"The checkpoint has {next(iter(saved))}, and this run's state does not.")
-    return State(round, server, clients, examples)
+    return State(round, server, clients, examples, selection)
 
 
 def pinned_rows(folder: Path) -> np.ndarray | None:

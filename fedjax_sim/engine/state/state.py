@@ -23,12 +23,14 @@ class State:
         server: The algorithm's server state.
         clients: Its state on all clients. `Simulation.client_state` reads one client's.
         examples: Its state for each example. `Simulation.example_state` reads it.
+        selection: With a Selector for a sampler, its `state` and the simulated `clock`.
     """
 
     round: Any
     server: Tree
     clients: Store
     examples: Store
+    selection: Any = None
 
 
 def check_state(state: State, *, stores: bool = True) -> None:

@@ -19,6 +19,7 @@ import numpy as np
 import fedjax_sim
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.hub import hub_name
+from fedjax_sim.core.selection import Selector
 from fedjax_sim.engine.simulation import Simulation
 from fedjax_sim.records.files import CODE
 from fedjax_sim.records.reader import read_json
@@ -84,8 +85,11 @@ def without_state(code: Mapping[str, Any], simulation: Simulation) -> dict[str, 
 def _host_digests(simulation: Simulation) -> dict[str, str]:
     algorithm, training = simulation.algorithm, simulation.training
     rates = {"client_lr": training.client_lr, "server_lr": training.server_lr, **algorithm.hparams}
+    sampler = simulation.sampler or algorithm.sampler
+    hooks = vars(sampler) if isinstance(sampler, Selector) else {}
     functions = {
-        "the sampler": simulation.sampler or algorithm.sampler,
+        "the sampler": sampler,
+        **{f"the sampler's {name}": hook for name, hook in hooks.items()},
         "the algorithm's revise_plan": algorithm.revise_plan,
         **{f"the schedule of {name}": rate for name, rate in rates.items()},
         **{f"the metric {k!r}, on the host,": v.value for k, v in simulation.task.metrics.items()},

@@ -10,7 +10,7 @@ from fedjax_sim.records import files
 from fedjax_sim.records.reader import read_json
 
 _COSTS = ("flops", "bytes_up", "bytes_down", "local_steps", "examples_trained")
-_SUMMED = (*_COSTS, "simulated_seconds")
+_SUMMED = (*_COSTS, "simulated_seconds", "edge_bytes_up", "edge_bytes_down")
 _CUMULATIVE = ("epsilon",)
 _CLOCKS = ("compile_seconds", "train_seconds", "eval_seconds")
 

@@ -1,9 +1,9 @@
-"""Builds the algorithm that the settings `algorithm`, `hparams` and `personal` describe."""
+"""Builds the algorithm that `algorithm`, `hparams` and settings such as `personal` describe."""
 
 import inspect
 import keyword
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial, reduce
 from typing import Any
 
@@ -20,7 +20,7 @@ from fedjax_sim.runs.tramark import triggers
 def make_algorithm(
     chosen: str | Algorithm | Callable[..., Algorithm],
     hparams: str | Mapping[str, Any] | None,
-    personal: str | None,
+    settings: Mapping[str, Any],
     data: Callable[[], FederatedData] | None = None,
     rounds: int = 0,
     defaults: Mapping[str, Mapping[str, Any]] | None = None,
@@ -30,11 +30,13 @@ def make_algorithm(
     Names joined by "+" are combined, and each takes the hyperparameters that it knows. One that
     several of them know is given as "moon.mu". With `data`, which is called only then, and
     `rounds`, "tramark" makes its own triggers. `defaults` are arguments for the factories of
-    those names, where `hparams` gives none.
+    those names, where `hparams` gives none. `settings` are a RunConfig's `method_settings`.
     """
-    given = parse_hparams(hparams)
+    given, arguments = parse_hparams(hparams), dict(settings)
+    personal = arguments.pop("personal", None)
     if not isinstance(chosen, str):
-        method = _from_object(chosen, given)
+        _check_arguments(arguments, given, [] if isinstance(chosen, Algorithm) else [chosen])
+        method = _from_object(chosen, given | arguments)
         return method if personal is None else method + fedper(personal=personal)
     names = _names(chosen)
     if personal is not None:
@@ -52,7 +54,8 @@ def make_algorithm(
             raise UsageError(f"{name} must be a function that returns an Algorithm.")
     if needs_data(chosen) and data is not None:
         factories["tramark"] = partial(triggers.tramark, data(), rounds)
-    shares = _share_out(given, factories)
+    _check_arguments(arguments, given, factories.values())
+    shares = _share_out(given | arguments, factories)
     built = (
         _build(name, factory, {**(defaults or {}).get(name, {}), **shares[name]})
         for name, factory in factories.items()
@@ -63,6 +66,26 @@ def make_algorithm(
 def needs_data(chosen: Any) -> bool:
     """Whether `make_algorithm` needs the run's data to build this algorithm."""
     return isinstance(chosen, str) and "tramark" in _names(chosen)
+
+
+def _check_arguments(
+    settings: Mapping[str, Any], hparams: Mapping[str, Any], factories: Iterable[Any]
+) -> None:
+    """Refuses a setting that is an argument of none of the factories."""
+
+    def takes(factory: Any, name: str) -> bool:
+        return callable(factory) and name in inspect.signature(factory).parameters
+
+    for name in settings:
+        if name in hparams:
+            raise UsageError(f"{name} is given twice: as a setting, and in hparams.")
+        if not any(takes(factory, name) for factory in factories):
+            owners = [owner for owner, factory in ALGORITHMS.items() if takes(factory, name)]
+            raise UsageError(
+                f"{name} is a setting of {', '.join(owners)}. Name one of those as the algorithm, "
+                f"alone or as in fedprox+{owners[0]}. An Algorithm that is built already takes it "
+                f"from its own call, as in {owners[0]}({name}=...)."
+            )
 
 
 def _names(chosen: str) -> list[str]:

@@ -46,7 +46,7 @@ def make_simulation(config: RunConfig, data: FederatedData | None = None) -> Sim
     data = _for_finetuning(config, loaded()) if config.options.finetune_steps else loaded()
     task, cohort = _task(config, data), config.clients_per_round
     sets_own = algorithm.full_participation or algorithm.everyone_by_default or algorithm.guarantee
-    if cohort is None and not sets_own:
+    if cohort is None and not (sets_own or algorithm.default_cohort):
         cohort = min(training_defaults(config.data.dataset)["clients_per_round"], _trainers(data))
     simulation = Simulation(
         task,
@@ -91,7 +91,9 @@ def with_training_defaults(
     config = replace(config, **{k: v for k, v in of_adapter.items() if getattr(config, k) is None})
     defaults = {name: value for name, value in (earlier or {}).items() if name in TRACED}
     if not needs_data(config.algorithm):
-        defaults |= make_algorithm(config.algorithm, config.hparams, config.personal).defaults
+        defaults |= make_algorithm(
+            config.algorithm, config.hparams, config.method_settings
+        ).defaults
     return replace(config, training=_filled(config, defaults))
 
 
@@ -167,7 +169,7 @@ def _training(config: RunConfig, algorithm: Algorithm) -> Training:
 
 
 def _algorithm(config: RunConfig, data: Callable[[], FederatedData]) -> Algorithm:
-    chosen = config.algorithm, config.hparams, config.personal
+    chosen = config.algorithm, config.hparams, config.method_settings
     method = make_algorithm(*chosen, data, config.options.rounds, config.factory_defaults)
     return stages.with_stages(method, config)
 

@@ -1,7 +1,6 @@
 """The settings for real-world conditions, which apply to any algorithm. Needs no JAX."""
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +31,9 @@ class Conditions:
     compress_top_k: float | None = setting(
         None, "Instead, upload this share of the entries, the largest, with error feedback."
     )
+    compress_download_bits: int | None = setting(
+        None, "Round the entries of the downloaded model at random to 1 to 16 bits."
+    )
     fault: str | None = setting(None, "What faulty clients do: labels, flip, scale or noise.")
     fault_fraction: float | None = setting(None, "The share of the clients that is faulty (0.2).")
     fault_scale: float | None = setting(
@@ -52,9 +54,16 @@ class Conditions:
     stragglers: str | None = setting(
         None, "drop (default) clients that would miss the deadline, or take their partial work."
     )
-    sampler: str | Callable[..., Any] | None = setting(
+    availability: str | os.PathLike[str] | None = setting(
+        None, "When clients are online: day_night:SHARE:SECONDS, or a table's file."
+    )
+    over_selection: float | None = setting(
+        None, "Start this many times the cohort, and keep the first updates to arrive."
+    )
+    sampler: str | Any = setting(
         None,
-        "Draws cohorts: uniform, size, poisson or module:function (default: the method's).",
+        "Draws cohorts: uniform, size, poisson, power_of_choice:CANDIDATES, oort or "
+        "module:function (default: the method's).",
         imports=True,
     )
 

@@ -85,7 +85,19 @@ class RunConfig:
     personal: str | None = setting(
         None, "A regular expression for the parameters that stay on each client."
     )
-    clients_per_round: int | None = setting(None, "The size of a cohort.")
+    concurrency: int | None = setting(
+        None, "For fedbuff and fedasync, the clients at work at once."
+    )
+    topology: str | os.PathLike[str] | None = setting(
+        None,
+        "For a decentralized method: ring, torus, complete, random:DEGREE or a table of edges.",
+    )
+    capacities: str | Sequence[float] | Any = setting(
+        None, "For heterofl, fedrolex and flexlora, the clients' shares of the width, as 1,0.5."
+    )
+    clients_per_round: int | None = setting(
+        None, "The size of a cohort; with concurrency, the updates in a buffer."
+    )
     seed: int = setting(0, "Draws the initial model, the cohorts and the batches.")
     dp_seed: int | None = setting(
         None,
@@ -179,6 +191,12 @@ class RunConfig:
             training=filled(self.training),
             factory_defaults=defaults.get("factories", {}),
         )
+
+    @property
+    def method_settings(self) -> dict[str, Any]:
+        """The settings that are arguments of some methods, and are given."""
+        names = ("personal", "concurrency", "topology", "capacities")
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
 
     def values(self) -> dict[str, Any]:
         """The flat settings, with their defaults."""

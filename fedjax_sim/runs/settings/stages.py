@@ -4,14 +4,16 @@ from dataclasses import replace
 
 from fedjax_sim.accounting.fleet import Speeds
 from fedjax_sim.accounting.privacy import calibrate_noise
+from fedjax_sim.algos.selectors import named_sampler
 from fedjax_sim.algos.stages.compression import compression
 from fedjax_sim.algos.stages.faults import faults
 from fedjax_sim.algos.stages.privacy import privacy
 from fedjax_sim.algos.stages.robust import robust
 from fedjax_sim.core.algorithm import Algorithm
-from fedjax_sim.core.plan import SAMPLERS, Sampler
+from fedjax_sim.core.plan import Sampler
+from fedjax_sim.core.selection import Selector
 from fedjax_sim.engine.plan.fleet import Fleet
-from fedjax_sim.runs.names import resolve
+from fedjax_sim.runs.names import names_code, resolve
 from fedjax_sim.runs.settings.config import RunConfig
 
 
@@ -42,9 +44,8 @@ def with_privacy(algorithm: Algorithm, config: RunConfig, rate: float) -> Algori
 
 def make_fleet(config: RunConfig) -> Fleet | None:
     conditions = config.conditions
-    options = {
-        name: getattr(conditions, name) for name in (*Speeds._fields, "deadline", "stragglers")
-    }
+    names = (*Speeds._fields, "deadline", "stragglers", "availability", "over_selection")
+    options = {name: getattr(conditions, name) for name in names}
     options["dropout"] = conditions.client_dropout
     given = {name: value for name, value in options.items() if value is not None}
     if isinstance(conditions.fleet, Fleet):
@@ -54,6 +55,8 @@ def make_fleet(config: RunConfig) -> Fleet | None:
     return Fleet(conditions.fleet, **given, seed=config.data.data_seed)
 
 
-def make_sampler(config: RunConfig) -> Sampler | None:
+def make_sampler(config: RunConfig) -> Sampler | Selector | None:
     chosen = config.conditions.sampler
-    return resolve("sampler", chosen, SAMPLERS) if isinstance(chosen, str) else chosen
+    if not isinstance(chosen, str):
+        return chosen
+    return resolve("sampler", chosen, {}) if names_code(chosen) else named_sampler(chosen)

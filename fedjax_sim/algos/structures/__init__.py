@@ -1,0 +1,1 @@
+"""Rounds other than a synchronous star of equal clients: buffers, graphs and tiers."""
