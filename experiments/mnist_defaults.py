@@ -4,12 +4,14 @@ from typing import Any
 
 from experiments.lab import Lab, Result, main, panels
 
-ADAPTED = ("ffa_lora", "fedsa_lora", "fedex_lora")
+ADAPTED = ("ffa_lora", "fedsa_lora", "fedex_lora", "flexlora")
 # The variants of FedAvg, but for TraMark, which cannot be built without triggers.
 METHODS = (
     *("fedavg", "fedsgd", "minibatch_sgd", "fedprox", "scaffold", "fedgh", "fedsam", "fedinit"),
     *("fedntd", "fedalign", "moon", "fednova", "fedavgm", "fedadagrad", "fedadam", "fedyogi"),
     *("reptile", "fedper", "ditto", "qfedavg", "diloco"),
+    *("fedbuff", "fedasync", "gossip_sgd", "dfedavgm", "gradient_tracking", "hierfavg"),
+    *("heterofl", "fedrolex"),
     *ADAPTED,
 )
 OPTIMIZERS = ("adam", "adamw", "adagrad", "adadelta", "rmsprop", "yogi", "nadam", "lion", "lamb")
@@ -33,6 +35,7 @@ def run(lab: Lab) -> Result:
     for setting, name in CASES:
         own = {setting: name} | (resnet if name == "fedalign" else {})
         own |= {"lora_rank": 8} if name in ADAPTED else {}
+        own |= {"hparams": "edges=2"} if name == "hierfavg" else {}
         one = lab.train(f"{setting}-{name}", **shared | own)
         rates = one.settings["client_lr"], one.settings["server_lr"]
         rows.append((setting, name, *rates, 100 * one.summary["global_test_accuracy"]))

@@ -60,6 +60,14 @@ def test_the_page_on_lora_improves_a_model_with_little_traffic(tmp_path, monkeyp
     assert tuned["client_bytes_up"] < 0.04 * base["client_bytes_up"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["asynchronous", "topologies", "uneven-clients", "cohorts"])
+def test_the_examples_beyond_the_synchronous_star_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(python_blocks(f"docs/{page}.md")), names := {})
+    assert names.get("summary", names.get("metrics"))["bytes_up"] > 0
+
+
 def test_the_readmes_loop_runs_on_a_small_stand_in(monkeypatch, capsys):
     monkeypatch.setattr(fs, "load_data", lambda *args, **settings: support.federation(), False)
     (block,) = python_blocks("README.md")

@@ -12,7 +12,7 @@ import fedjax_sim as fs
 from experiments import leaf_statistics, mnist_defaults, mocha_multitask, stand_ins
 from experiments.lab import Lab, Result, conduct, panels
 from fedjax_sim.algos.catalog import ALGORITHMS
-from fedjax_sim.algos.compose.averaging import Composed
+from fedjax_sim.algos.compose.composite import Composite
 from fedjax_sim.core.optimizer_rates import RATES
 
 ROOT = Path(__file__).parents[2]
@@ -44,7 +44,7 @@ def test_the_scripts_use_only_public_names():
 def test_the_script_of_default_rates_has_every_variant_of_fedavg_and_every_optimizer():
     left_out = ("tramark", "conflicts", "divergence")  # one needs triggers, and two only measure
     methods = {name: ALGORITHMS[name]() for name in ALGORITHMS if name not in left_out}
-    variants = {name for name, method in methods.items() if isinstance(method, Composed)}
+    variants = {name for name, method in methods.items() if isinstance(method, Composite)}
     assert set(mnist_defaults.METHODS) == variants
     assert {"sgd", *mnist_defaults.OPTIMIZERS} == set(RATES)
 

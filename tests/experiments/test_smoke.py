@@ -184,3 +184,15 @@ def test_lora_methods(table):
     fedsa, head, guess = table
     assert (fedsa["Bytes up"], head["Bytes down"]) == (4 * 8 * (784 + 200), 4 * 201 * 10)
     assert fedsa["Accuracy %"] > head["Accuracy %"] > guess["Accuracy %"] > 10
+
+
+def test_femnist_time(table):
+    seconds = column(table, "Seconds to it")
+    assert seconds["FedBuff"] < seconds["FedAvg"] and seconds["Over-selection"] < seconds["FedAvg"]
+
+
+def test_mnist_topologies(table):
+    model, sent = 4 * 7850, column(table, "Bytes", by="Network")
+    assert sent["Star"] == sent["Ring"] == 10 * 8 * 2 * model
+    assert sent["Hierarchy"] == sent["Star"] + 2 * 4 * 2 * model
+    assert min(row["Accuracy %"] for row in table) > 50
