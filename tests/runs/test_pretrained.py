@@ -42,6 +42,8 @@ def test_a_runs_adapter_starts_another_run_where_it_ended(settings, tmp_path):
     again = settings | {"init_from": first / "adapter", "out": second}
     assert fs.train(**again, rounds=0)["test_loss"] == pytest.approx(ended["test_loss"], 1e-5)
     np.testing.assert_equal(load_file(second / WEIGHTS), load_file(first / WEIGHTS))
+    other = again | {"out": tmp_path / "rescaled", "lora_alpha": 12, "rounds": 0}
+    assert fs.train(**other)["test_loss"] == pytest.approx(ended["test_loss"], 1e-5)
     texts = [counting(0, 3), counting(2, 4)]
     expected = fs.load_run(first).probabilities(texts)
     shutil.rmtree(first)
@@ -94,6 +96,11 @@ def test_the_docs_classifier_learns_on_a_small_stand_in(tmp_path, monkeypatch):
     (tmp_path / "reviews.csv").write_text("\n".join(["user,review,stars", *rows]))
     (block,) = python_blocks("docs/pretrained.md")
     exec(block.replace("distilbert/distilbert-base-uncased", "base"), {})
+    (tmp_path / "other.csv").write_text((tmp_path / "reviews.csv").read_text().replace(",1", ",9"))
+    columns = {"client_column": "user", "text_column": "review", "label_column": "stars"}
+    start = {"model": "hf:base", "init_from": "runs/reviews/adapter", "rounds": 0}
+    with pytest.raises(fs.UsageError, match="class number 0 is '1' in"):
+        fs.train(dataset="custom", data="other.csv", task="multiclass", **columns, **start)
     monkeypatch.chdir(tmp_path / "runs")  # from where the checkpoint's relative path leads nowhere
     assert fs.load_run("reviews").predict(["good w1", "bad w1"]).tolist() == [5, 1]
     assert "base_model.model.pre_classifier.weight" in load_file(f"reviews/{WEIGHTS}")

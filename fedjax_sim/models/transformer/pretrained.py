@@ -98,7 +98,10 @@ class Pretrained:
             if name.rpartition(".")[0] in new:
                 continue
             if (tensor := find(name)) is None:
-                raise UsageError(f"{self.name} lacks the tensor {name}, or it holds no floats.")
+                raise UsageError(
+                    f"{self.name} lacks the tensor {name}, which its config.json calls for, as "
+                    "floats and with or without the model's prefix. Download it again."
+                )
             found[array] = in_other_layout(array, tensor, architecture)
             if found[array].shape != shape:
                 needed = in_other_layout(array, np.broadcast_to(0, shape), architecture).shape

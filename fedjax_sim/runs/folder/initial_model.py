@@ -50,6 +50,9 @@ def initial_model(source: Any, simulation: Simulation, out: Path | None) -> Mode
             "and no init_from. To start from its model, choose another out."
         )
     if adapter := adapter_at(source):
+        run = (path if path.is_dir() else path.parent).resolve().parent
+        if path.exists() and (run / files.PREPROCESSING).exists():
+            _check_coding(run, "a copy of the adapter elsewhere", preprocessing_of(simulation))
         return _adapted(adapter, simulation)
     if not path.exists():
         if out is None or not (out / files.INITIAL_PARAMS).exists():
@@ -97,7 +100,7 @@ def _completed(model: Model, simulation: Simulation) -> Model:
     return Model(params, buffers | {k: v for k, v in task.frozen.items() if k in given})
 
 
-def _check_coding(run: Path, file: Path, own: Preprocessing) -> None:
+def _check_coding(run: Path, file: Path | str, own: Preprocessing) -> None:
     """Refuses a run whose inputs or outputs have this model's shapes and other meanings."""
     theirs = Preprocessing.from_dict(read_json(run / files.PREPROCESSING))
     for what, name in _CODINGS.items():

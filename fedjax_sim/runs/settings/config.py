@@ -125,7 +125,11 @@ class RunConfig:
         check_count("seed", self.seed)
         check_count("dp_seed", self.dp_seed, most=2**63 - 1)
         check_count("chunk_size", self.chunk_size)
-        check_tuning(self.lora_rank, self.lora_alpha, self.lora_targets, self.frozen_dtype)
+        # An adapter brings its own rank. The task checks these again once that is known.
+        rank = (
+            1 if self.lora_rank is None and self.options.init_from is not None else self.lora_rank
+        )
+        check_tuning(rank, self.lora_alpha, self.lora_targets, self.frozen_dtype)
         check_count("clients_per_round", self.clients_per_round, least=1)
         check_number("finetune_fraction", self.finetune_fraction, most=1, positive=True)
         if self.finetune_fraction is not None and not self.options.finetune_steps:
