@@ -23,7 +23,7 @@ def dfedavgm(
 
         x_i = sum(W_ij * y_j)
 
-    Momentum lengthens the steps, so `client_lr` is 0.01 by default.
+    Momentum lengthens the steps, so the default `client_lr` is a fifth of the usual.
 
     Sun, Li and Wang, "Decentralized Federated Averaging", IEEE TPAMI 2022.
 
@@ -51,6 +51,10 @@ def dfedavgm(
         name="dfedavgm",
         hparams={"momentum": momentum},
         hparam_checks={"momentum": zero_to_one},
-        defaults=BY_SGD | {"client_lr": 0.01},
+        defaults=BY_SGD,
     )
-    return gossip(part, topology, rule, local=lambda inner: with_client(inner, with_momentum))
+
+    def local(inner: Algorithm) -> Algorithm:
+        return replace(with_client(inner, with_momentum), rate_factor=0.2)
+
+    return gossip(part, topology, rule, local=local)

@@ -14,7 +14,8 @@ def heterofl(*, capacities: Capacities = (1, 0.5, 0.25)) -> Algorithm:
     """A client of capacity r trains the first ceil(r * n) of each hidden layer's n units.
 
     In its training those units' outputs are divided by r. Each entry of the global model becomes
-    its mean over the clients that held it, or stays if none did.
+    its mean over the clients that held it, or stays if none did. The default `client_lr` is the
+    usual one times the least capacity.
 
     Diao, Ding and Tarokh, "HeteroFL: Computation and Communication Efficient Federated Learning
     for Heterogeneous Clients", ICLR 2021.

@@ -60,7 +60,8 @@ def hierfavg(
         elif roster.groups is None:
             raise UsageError(
                 "hierfavg gives each of the data's groups an edge server, and these clients have "
-                "no groups. Give group_column, or a number of edges, as in --hparams=edges=5."
+                "no groups, or several each. Give a group_column that is the same in all of a "
+                "client's rows, or a number of edges, as in --hparams=edges=5."
             )
         else:
             own[trainers] = np.unique(roster.groups[trainers], return_inverse=True)[1]

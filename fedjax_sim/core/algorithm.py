@@ -223,6 +223,8 @@ class Algorithm:
         hparam_checks: For any of `hparams`, (name, value) -> None, which raises UsageError to
             refuse the value. `with_hparams` applies the checks to new values too.
         defaults: Values for fields of `Training`, which apply where the user leaves them at None.
+        rate_factor: A factor on the default `client_lr` of SGD, if its steps are longer than plain
+            ones. A rate that the user gives is left alone.
         constants: What else is built into it, as numbers or text. A run folder records them, and
             is not resumed with others.
         needs: The task's capabilities that it uses.
@@ -265,6 +267,7 @@ class Algorithm:
     hparams: Mapping[str, float | Schedule] = field(default_factory=dict)
     hparam_checks: Mapping[str, Check] = field(default_factory=dict)
     defaults: Mapping[str, Any] = field(default_factory=dict)
+    rate_factor: float = 1.0
     constants: Mapping[str, float | str] = field(default_factory=dict)
     needs: frozenset[str] = frozenset()
     needs_each: bool = False

@@ -10,6 +10,7 @@ import numpy as np
 
 from fedjax_sim.core.availability import Availability
 from fedjax_sim.core.plan import Table
+from fedjax_sim.core.selection import Selector
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +47,7 @@ class Federation(Protocol):
         dropout: By client index, the chance that an update is lost.
         availability: When clients are online, or None for always.
         cutoffs: The settings in force that end a client's work early, such as "deadline".
+        selector: The run's sampler, if that is a Selector.
     """
 
     roster: Roster
@@ -54,6 +56,7 @@ class Federation(Protocol):
     dropout: np.ndarray
     availability: Availability | None
     cutoffs: tuple[str, ...]
+    selector: Selector | None
 
     def sample(
         self, generator: np.random.Generator, count: float, among: np.ndarray | None = None

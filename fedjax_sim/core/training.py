@@ -16,6 +16,11 @@ USUAL_RATE = 0.05  # of SGD on the clients, unless the data calls for another
 BY_SGD = {"client_optimizer": "sgd"}
 
 
+def scaled_rate(rate: float, factor: float) -> float:
+    """A default rate under an algorithm's `rate_factor`, to two digits."""
+    return rate if factor == 1 else float(f"{rate * factor:.2g}")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Batches:
     """How a pass goes through a client's examples. The default is all of them as one batch.

@@ -18,7 +18,7 @@ from fedjax_sim.core.plan import Plan, Sampler
 from fedjax_sim.core.selection import Selector
 from fedjax_sim.core.settings import check_count
 from fedjax_sim.core.task import Model, Task
-from fedjax_sim.core.training import Batches, Training
+from fedjax_sim.core.training import Batches, Training, scaled_rate
 from fedjax_sim.core.trees import Tree
 from fedjax_sim.data.federated import FederatedData
 from fedjax_sim.engine import checks
@@ -368,7 +368,9 @@ class Simulation:
         checks.check_kinds(algorithm=algorithm, training=training)
         check_count("seed", seed)
         self.algorithm, self.training, self.seed = algorithm, training, seed
-        self.training_in_force = self._with_rates(training, algorithm.defaults)
+        self.training_in_force = self._with_rates(
+            training, algorithm.defaults, algorithm.rate_factor
+        )
         check_count("dp_seed", dp_seed, most=2**63 - 1)
         if dp_seed is not None and not algorithm.guarantee:
             raise UsageError(f"dp_seed has no effect on {algorithm.name}, which is not private.")
@@ -377,9 +379,12 @@ class Simulation:
         known = seed if dp_seed is None else dp_seed
         self._privacy_seed = keys.new_secret() if is_secret else known
 
-    def _with_rates(self, training: Training, defaults: Mapping[str, Any]) -> Training:
+    def _with_rates(
+        self, training: Training, defaults: Mapping[str, Any], factor: float = 1
+    ) -> Training:
         filled = training.with_defaults(defaults, self.task.defaults)
-        return replace(filled, client_lr=filled.client_lr or self._sgd_rate(filled.batch_size))
+        rate = filled.client_lr or scaled_rate(self._sgd_rate(filled.batch_size), factor)
+        return replace(filled, client_lr=rate)
 
     def _planner(self) -> Planner:
         algorithm, sampler = self.algorithm, self.sampler or self.algorithm.sampler

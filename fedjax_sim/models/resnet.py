@@ -97,7 +97,7 @@ class ResNet(nnx.Module):
         self.stage1 = BlockGroup(64, 64, 1, self.depth, self._unit(rngs))
         self.stage2 = BlockGroup(64, 128, 2, self.depth, self._unit(rngs))
         self.stage3 = BlockGroup(128, 256, 2, self.depth, self._unit(rngs))
-        self.stage4 = self._last_stage(1, rngs)
+        self.stage4 = self._last_stage(256, 512, rngs)
         self.head = nnx.Linear(512, spec.num_outputs, kernel_init=TORCH, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> NamedOutputs:
@@ -108,11 +108,12 @@ class ResNet(nnx.Module):
         after = self.stage4(before)
         features = after.mean(axis=(1, 2))
         # Compilation drops this pair unless an algorithm reads it.
-        narrow = stop_local_gradient(before[..., : int(_NARROW * before.shape[-1])])
+        inputs, outputs = (max(1, int(_NARROW * one.shape[-1])) for one in (before, after))
+        narrow = stop_local_gradient(before[..., :inputs])
         return {
             "outputs": self.head(features),
             "features": features,
-            "last_stage": (before, after, narrow, self._narrow_stage()(narrow)),
+            "last_stage": (before, after, narrow, self._narrow_stage(inputs, outputs)(narrow)),
         }
 
     def norm(self, features: int, rngs: nnx.Rngs) -> nnx.Module:
@@ -121,12 +122,13 @@ class ResNet(nnx.Module):
     def _unit(self, rngs: nnx.Rngs) -> Callable[..., ConvNorm]:
         return partial(ConvNorm, norm=self.norm, initializer=type(self).initializer, rngs=rngs)
 
-    def _last_stage(self, width: float, rngs: nnx.Rngs) -> BlockGroup:
-        return BlockGroup(int(256 * width), int(512 * width), 2, self.depth, self._unit(rngs))
+    def _last_stage(self, inputs: int, outputs: int, rngs: nnx.Rngs) -> BlockGroup:
+        return BlockGroup(inputs, outputs, 2, self.depth, self._unit(rngs))
 
-    def _narrow_stage(self) -> BlockGroup:
+    def _narrow_stage(self, inputs: int, outputs: int) -> BlockGroup:
         """The last stage at a reduced width: each array is the leading slice of the full one."""
-        graph, shapes = nnx.split(nnx.eval_shape(lambda: self._last_stage(_NARROW, nnx.Rngs(0))))
+        stage = nnx.eval_shape(lambda: self._last_stage(inputs, outputs, nnx.Rngs(0)))
+        graph, shapes = nnx.split(stage)
         corners = jax.tree.map(
             lambda shape, whole: whole[tuple(map(slice, shape.shape))],
             nnx.to_pure_dict(shapes),

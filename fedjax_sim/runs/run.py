@@ -1,5 +1,6 @@
 """Run: a Simulation with its folder. It evaluates, saves and resumes what the run loop runs."""
 
+import logging
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
@@ -295,6 +296,11 @@ class Run:
         frozen = trees.size(simulation.task.frozen)
         progress, positive = self._settled(), self._description["resolved"]["positive_label"]
         best = {"best_round": progress.best_round, f"best_{key}": progress.best_score}
+        if costs.get("client_bytes_up") and progress.round and not progress.totals["bytes_up"]:
+            logging.getLogger(__name__).warning(
+                "No update arrived in any round: every client dropped out, went offline, missed "
+                "the deadline or had no active neighbour."
+            )
         if guarantee := simulation.algorithm.guarantee:
             costs = {
                 "epsilon": progress.totals.get("epsilon", 0.0),

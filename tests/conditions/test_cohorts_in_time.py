@@ -210,6 +210,19 @@ def test_a_wrong_trace_is_refused(rows, message, tmp_path):
         fleet.equip(federation((4, 4)))
 
 
+def test_a_misnamed_period_is_refused(tmp_path):
+    fleet = fs.Fleet(availability=trace(tmp_path, "c0,0,1,9", "client,start,end,Period (s)"))
+    with pytest.raises(fs.UsageError, match="Name it 'period'"):
+        fleet.equip(federation((4,)))
+
+
+@pytest.mark.slow
+def test_a_run_in_which_nothing_arrives_says_so(tmp_path, caplog):
+    settings = {"data": federation(), "model": "logreg", "rounds": 2, "flops_per_second": 1}
+    fs.train(availability="day_night:0.5:1", out=tmp_path, **settings)
+    assert "No update arrived in any round" in caplog.text
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -223,7 +236,9 @@ def test_what_would_void_privacys_accounting_is_refused(options):
         simulate(fs.privacy(clip=1.0, noise=1.0, rate=4 / 7), **options)
 
 
-@pytest.mark.parametrize("given", ["day_night:0", "day_night:x", "day_night:1:2:3", "daynight"])
+@pytest.mark.parametrize(
+    "given", ["day_night:0", "day_night:x", "day_night:1:2:3", "daynight", "0.5"]
+)
 def test_a_wrong_pattern_is_refused(given):
     with pytest.raises(fs.UsageError, match="day"):
         fs.Fleet(availability=given)

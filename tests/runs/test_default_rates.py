@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -57,6 +58,7 @@ def test_every_method_and_optimizer_has_the_same_rates_in_the_flags_and_in_a_sim
         algorithm = ALGORITHMS[case.pop("algorithm", "fedavg")]()
         # Only the settings are compared, so FedAvg's hooks serve for every method.
         method = fs.compose(fs.Part(name="defaults", defaults=algorithm.defaults))
+        method = replace(method, rate_factor=algorithm.rate_factor)
         assert base.variant(method, fs.Training(**case), 0).training_in_force == config.training
 
 

@@ -264,6 +264,7 @@ def test_a_wrong_table_of_edges_is_refused(rows, message, tmp_path):
         (fs.gossip_sgd, {"fleet": fs.Fleet("equal", deadline=1)}, "no server ends its rounds"),
         (fs.gossip_sgd, {"training": fs.Training(server_lr=2)}, "has no server step"),
         (fs.dfedavgm, {"training": fs.Training(client_momentum=0.5)}, "its own momentum"),
+        (fs.gossip_sgd, {"sampler": "power_of_choice"}, "no server hears from its nodes"),
         (fs.hierfavg, {}, "have no groups"),
         (lambda: fs.hierfavg(edges=8), {}, "only 7 clients"),
     ],

@@ -134,7 +134,7 @@ def test_units_are_followed_through_norms_residuals_and_flattening():
     assert readers == {"up/kernel", "down/kernel", "head/kernel"}
 
 
-@pytest.mark.parametrize("model", ["small_cnn", slow("moon_cnn"), slow("mlp")])
+@pytest.mark.parametrize("model", ["small_cnn", slow("moon_cnn"), slow("mlp"), slow("resnet10")])
 def test_a_cut_model_computes_what_the_whole_one_does_with_its_other_units_zero(model):
     data = federation(shape=(16, 16, 3))
     task = fs.make_task(model, data)
@@ -161,6 +161,12 @@ def test_a_network_with_running_statistics_and_compression_learns():
     assert after < 0.5 * before
     assert (sim.model(state).buffers["norm/var"] > 0).all()
     assert rows[0].by_client["bytes_down"].max() < 2 * fs.trees.size(sim.model(state))
+
+
+@pytest.mark.slow
+def test_the_default_rate_learns_on_unscaled_features(tmp_path):
+    summary = fs.train(num_clients=30, model="mlp", algorithm="heterofl", rounds=30, out=tmp_path)
+    assert summary["test_accuracy"] > summary["constant_guess"]["test_accuracy"] + 0.1
 
 
 class Grouped(Residual):

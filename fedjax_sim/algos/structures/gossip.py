@@ -80,6 +80,11 @@ def gossip(
                 f"{federation.cutoffs[0]} cannot be combined with {name}: no server ends its "
                 "rounds. Drop nodes with client_dropout or clients_per_round."
             )
+        if federation.selector:
+            raise UsageError(
+                f"{federation.selector.name} cannot be combined with {name}: no server hears from "
+                "its nodes and chooses among them."
+            )
         table, graph = dict(star.by_client), graph_of(federation.roster)
         nodes, active = _nodes(federation.roster)[table["client"]], np.zeros(graph.nodes, bool)
         active[nodes] = table["delivered"]

@@ -89,6 +89,7 @@ def tiered(
     *,
     rolls: bool = False,
     needs_each: bool = False,
+    rescales: bool = True,
 ) -> Algorithm:
     """A method with uneven clients.
 
@@ -100,6 +101,7 @@ def tiered(
             delta has the whole model's shapes.
         rolls: The units that clients hold move on by one in each round.
         needs_each: `merge` reads `uploads.each`.
+        rescales: Whether `narrow` gives any `readers`, whose inputs are divided by the capacity.
     """
     name, listed = part.name, _parsed(capacities)
     shares = sorted(set(listed), reverse=True)
@@ -199,6 +201,7 @@ def tiered(
             receive=lambda message, client: message,
             update=update,
             tiers=Tiers(sizes, assign),
+            rate_factor=shares[-1] if rescales else 1.0,  # dividing outputs lengthens the steps
             needs_each=needs_each,
             pads_each=needs_each,
         )

@@ -57,6 +57,9 @@ def read_trace(file: Path, client_ids: np.ndarray, needed: np.ndarray) -> Availa
     with _own_advice():
         table = _table(file, _TIMES)
         names = [*map(table.require, _TIMES), *filter(None, [table.find(_PERIOD)])]
+        near = [name for name in table.columns if re.search("per.?od|cycle|finish", name, re.I)]
+        if near and len(names) == len(_TIMES):
+            raise UsageError(f"{file} has a column {near[0]!r}. Name it {_PERIOD!r}, or remove it.")
         table = cells.with_plain_numbers(table, names, None)
         starts, ends, *given = (_filled(table, name) for name in names)
     periods = given[0] if given else np.full(len(table), ends.max(initial=0) or 1.0)
@@ -75,7 +78,7 @@ def read_trace(file: Path, client_ids: np.ndarray, needed: np.ndarray) -> Availa
     known = (clients >= 0) & needed[clients]
     by_client = np.zeros(len(client_ids))
     by_client[clients[known]] = periods[known]
-    advice = " A client that is never online needs a row whose end equals its start."
+    advice = " Ids must read as in the data, and one that is never online needs an empty interval."
     _check_present(table, client_ids, needed & (by_client == 0), advice)
     if not (starts < ends)[known].any():
         raise UsageError(f"In {table.origin}, no client that trains is ever online.")
@@ -99,7 +102,7 @@ def read_edges(file: Path, client_ids: np.ndarray) -> np.ndarray:
         if (unknown := columns[-1] < 0).any():
             raise UsageError(
                 f"{side.where(int(unknown.argmax()))}: the data has no such client. Its ids read "
-                f"like {str(client_ids[0])!r}."
+                f"like {str(client_ids[0])!r}, and a header must name source and target."
             )
     return np.stack(columns, axis=1)
 

@@ -131,8 +131,9 @@ class Fleet:
         """The share of a day for which a client is online, and the day's seconds."""
         name, *given = str(self.availability).split(":")
         if name != _DAY_NIGHT:
-            if self.availability is not None and not (Path(name).suffix or Path(name).exists()):
-                check_choice("availability", name, [_DAY_NIGHT, "a table's file"])
+            is_file = Path(str(self.availability)).suffix[1:2].isalpha()
+            if self.availability is not None and not (is_file or Path(name).exists()):
+                check_choice("availability", name, [f"{_DAY_NIGHT}:SHARE", "a table's file"])
             return None
         try:
             share, day = [*map(float, given), *(_ONLINE_SHARE, _DAY)[len(given) :]]

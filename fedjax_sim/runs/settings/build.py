@@ -11,7 +11,7 @@ from fedjax_sim.core.algorithm import Algorithm
 from fedjax_sim.core.errors import UsageError, check_kind
 from fedjax_sim.core.schedules import with_length
 from fedjax_sim.core.task import Task
-from fedjax_sim.core.training import TRACED, Training
+from fedjax_sim.core.training import TRACED, Training, scaled_rate
 from fedjax_sim.data.catalog import training_defaults
 from fedjax_sim.data.federated import FederatedData
 from fedjax_sim.data.finetuning import FINETUNE, set_aside
@@ -90,11 +90,11 @@ def with_training_defaults(
     of_adapter = lora_settings(config.options.init_from, config.model, config.options.out)
     config = replace(config, **{k: v for k, v in of_adapter.items() if getattr(config, k) is None})
     defaults = {name: value for name, value in (earlier or {}).items() if name in TRACED}
+    factor = 1.0
     if not needs_data(config.algorithm):
-        defaults |= make_algorithm(
-            config.algorithm, config.hparams, config.method_settings
-        ).defaults
-    return replace(config, training=_filled(config, defaults))
+        method = make_algorithm(config.algorithm, config.hparams, config.method_settings)
+        defaults, factor = defaults | dict(method.defaults), method.rate_factor
+    return replace(config, training=_filled(config, defaults, factor))
 
 
 def settings_of(simulation: Simulation) -> dict[str, Any]:
@@ -148,7 +148,7 @@ def _task(config: RunConfig, data: FederatedData) -> Task:
     return make_task(task, data, metrics=gaps, base=base)
 
 
-def _filled(config: RunConfig, defaults: Mapping[str, Any]) -> Training:
+def _filled(config: RunConfig, defaults: Mapping[str, Any], factor: float) -> Training:
     given, model = config.training, config.model
     model = MODELS.get(model, model) if isinstance(model, str) else model
     filled = given.with_defaults(defaults)
@@ -156,11 +156,14 @@ def _filled(config: RunConfig, defaults: Mapping[str, Any]) -> Training:
     if config.lora_rank or own or (isinstance(model, str) and model.startswith("hf:")):
         # The task has a say in these two, so the Simulation fills them in.
         return replace(filled, client_optimizer=given.client_optimizer, client_lr=given.client_lr)
-    return filled.with_defaults({"client_lr": config.sgd_rate})
+    return filled.with_defaults(
+        {"client_lr": config.sgd_rate and scaled_rate(config.sgd_rate, factor)}
+    )
 
 
 def _training(config: RunConfig, algorithm: Algorithm) -> Training:
-    training, rounds = _filled(config, algorithm.defaults), config.options.rounds
+    training = _filled(config, algorithm.defaults, algorithm.rate_factor)
+    rounds = config.options.rounds
     return replace(
         training,
         lr_schedule=with_length(training.lr_schedule, rounds),
