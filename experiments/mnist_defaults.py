@@ -10,6 +10,7 @@ METHODS = (
     *("fedavg", "fedsgd", "minibatch_sgd", "fedprox", "scaffold", "fedgh", "fedsam", "fedinit"),
     *("fedntd", "fedalign", "moon", "fednova", "fedavgm", "fedadagrad", "fedadam", "fedyogi"),
     *("reptile", "fedper", "ditto", "qfedavg", "diloco"),
+    *("feddyn", "fedexp", "fedlc", "fedrs", "mimelite", "apfl"),
     *("fedbuff", "fedasync", "gossip_sgd", "dfedavgm", "gradient_tracking", "hierfavg"),
     *("heterofl", "fedrolex"),
     *ADAPTED,

@@ -1,10 +1,12 @@
 # The public names. Editors and mypy read this file, and so does __init__.py.
 
 from fedjax_sim.accounting.privacy import calibrate_noise as calibrate_noise
+from fedjax_sim.algos.apfl import apfl as apfl
 from fedjax_sim.algos.centralized import centralized as centralized
 from fedjax_sim.algos.compose import descent as descent
 from fedjax_sim.algos.compose.averaging import compose as compose
 from fedjax_sim.algos.compose.part import Local as Local
+from fedjax_sim.algos.compose.part import OnServer as OnServer
 from fedjax_sim.algos.compose.part import Part as Part
 from fedjax_sim.algos.dfedavgm import dfedavgm as dfedavgm
 from fedjax_sim.algos.diagnostics import conflicts as conflicts
@@ -19,14 +21,18 @@ from fedjax_sim.algos.fedasync import fedasync as fedasync
 from fedjax_sim.algos.fedavg import fedavg as fedavg
 from fedjax_sim.algos.fedavgm import fedavgm as fedavgm
 from fedjax_sim.algos.fedbuff import fedbuff as fedbuff
+from fedjax_sim.algos.feddyn import feddyn as feddyn
 from fedjax_sim.algos.fedex_lora import fedex_lora as fedex_lora
+from fedjax_sim.algos.fedexp import fedexp as fedexp
 from fedjax_sim.algos.fedgh import fedgh as fedgh
 from fedjax_sim.algos.fedinit import fedinit as fedinit
+from fedjax_sim.algos.fedlc import fedlc as fedlc
 from fedjax_sim.algos.fednova import fednova as fednova
 from fedjax_sim.algos.fedntd import fedntd as fedntd
 from fedjax_sim.algos.fedper import fedper as fedper
 from fedjax_sim.algos.fedprox import fedprox as fedprox
 from fedjax_sim.algos.fedrolex import fedrolex as fedrolex
+from fedjax_sim.algos.fedrs import fedrs as fedrs
 from fedjax_sim.algos.fedsa_lora import fedsa_lora as fedsa_lora
 from fedjax_sim.algos.fedsam import fedsam as fedsam
 from fedjax_sim.algos.fedsgd import fedsgd as fedsgd
@@ -38,6 +44,7 @@ from fedjax_sim.algos.gradient_tracking import gradient_tracking as gradient_tra
 from fedjax_sim.algos.heterofl import heterofl as heterofl
 from fedjax_sim.algos.hierfavg import hierfavg as hierfavg
 from fedjax_sim.algos.local import local as local
+from fedjax_sim.algos.mimelite import mimelite as mimelite
 from fedjax_sim.algos.minibatch_sgd import minibatch_sgd as minibatch_sgd
 from fedjax_sim.algos.mocha import mocha as mocha
 from fedjax_sim.algos.moon import moon as moon

@@ -52,9 +52,6 @@ def dfedavgm(
         hparams={"momentum": momentum},
         hparam_checks={"momentum": zero_to_one},
         defaults=BY_SGD,
+        rate_factor=0.2,
     )
-
-    def local(inner: Algorithm) -> Algorithm:
-        return replace(with_client(inner, with_momentum), rate_factor=0.2)
-
-    return gossip(part, topology, rule, local=local)
+    return gossip(part, topology, rule, local=lambda inner: with_client(inner, with_momentum))

@@ -1,9 +1,7 @@
 """FedRolex."""
 
-from fedjax_sim.algos.compose.part import Part, equal_weight
-from fedjax_sim.algos.heterofl import mean_over_holders
-from fedjax_sim.algos.structures.tiers import Capacities, tiered
-from fedjax_sim.algos.structures.units import find_units
+from fedjax_sim.algos.heterofl import narrowed
+from fedjax_sim.algos.structures.tiers import Capacities
 from fedjax_sim.core.algorithm import Algorithm
 
 
@@ -21,5 +19,4 @@ def fedrolex(*, capacities: Capacities = (1, 0.5, 0.25)) -> Algorithm:
     >>> fedrolex(capacities=0.5).constants["capacities"]
     '0.5'
     """
-    part = Part(name="fedrolex", weight=equal_weight)
-    return tiered(part, capacities, find_units, mean_over_holders, rolls=True)
+    return narrowed("fedrolex", capacities, rolls=True)

@@ -62,7 +62,7 @@ def flexlora(*, capacities: Capacities = (1, 0.5, 0.25)) -> Algorithm:
         forbids={"server_optimizer": "its server sets the adapters, and takes no step"},
         init_server=lambda params, context: check_no_server_step("flexlora", context),
     )
-    return tiered(part, capacities, ranks, merge, needs_each=True, rescales=False)
+    return tiered(part, capacities, ranks, merge, needs_each=True)
 
 
 def _best_factors(a: jax.Array, b: jax.Array, rank: int) -> tuple[jax.Array, jax.Array]:

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_sim.algos.compose.part import Part, equal_weight
-from fedjax_sim.algos.structures.tiers import TIER, Capacities, Widths, tiered
+from fedjax_sim.algos.structures.tiers import TIER, Capacities, Widths, listed_capacities, tiered
 from fedjax_sim.algos.structures.units import find_units
 from fedjax_sim.core.algorithm import Algorithm, Context, Uploads
 from fedjax_sim.core.task import Model
@@ -27,11 +27,17 @@ def heterofl(*, capacities: Capacities = (1, 0.5, 0.25)) -> Algorithm:
     >>> len(heterofl(capacities="1,1/2,1/2").tiers.algorithms)
     2
     """
-    part = Part(name="heterofl", weight=equal_weight)
-    return tiered(part, capacities, find_units, mean_over_holders)
+    return narrowed("heterofl", capacities, rolls=False)
 
 
-def mean_over_holders(widths: Widths, model: Model, uploads: Uploads, context: Context) -> Model:
+def narrowed(name: str, capacities: Capacities, *, rolls: bool) -> Algorithm:
+    """A method whose clients train some of each hidden layer's units."""
+    # Dividing the units' outputs by a capacity lengthens the steps.
+    part = Part(name=name, weight=equal_weight, rate_factor=min(listed_capacities(capacities)))
+    return tiered(part, capacities, find_units, _mean_over_holders, rolls=rolls)
+
+
+def _mean_over_holders(widths: Widths, model: Model, uploads: Uploads, context: Context) -> Model:
     """Each entry's mean change on the clients that held it."""
     holders = widths.held(model, uploads.sum.parts[TIER])
     return jax.tree.map(lambda total, n: total / jnp.where(n > 0, n, 1), uploads.sum.model, holders)

@@ -33,7 +33,7 @@ from fedjax_sim.core.trees import Scalar, Tree
 _SERVER_HOOKS = (
     "freeze",
     *("personal", "start", "delta", "aggregate"),
-    *("scale", "server_optimizer", "client_model"),
+    *("scale", "server_optimizer", "global_params", "client_model"),
 )
 
 

@@ -39,7 +39,7 @@ from tests.support import (
 
 
 def named(chosen, hparams=None, personal=None):
-    return make_algorithm(chosen, hparams, personal)
+    return make_algorithm(chosen, hparams, {"personal": personal})
 
 
 def test_a_start_a_gradient_a_term_an_aggregation_and_optax_optimizers_combine():
@@ -181,6 +181,15 @@ REFUSED |= {
             [*FEDOPT, "diloco", "fedinit", "fednova", "reptile", "fedper"],
             "plain mean",
         ),
+        ("feddyn", ["fedinit", "fednova"], "sums the plain changes"),
+        ("feddyn", ["fedgh", "qfedavg", "fedex_lora"], "both set how updates are aggregated"),
+        ("feddyn", ["minibatch_sgd"], "both set the clients' weights"),
+        ("fedexp", ["feddyn", "fedgh", "fednova"], "extrapolates the plain updates"),
+        ("fedexp", ["qfedavg", "fedex_lora"], "extrapolates|derives the length|a plain mean"),
+        ("fedlc", ["fedrs"], "both set how the model's outputs are changed"),
+        ("apfl", ["fedper", "fedsa_lora"], "mixes a whole personal model"),
+        ("apfl", ["ditto"], "both set the model that a client is evaluated with"),
+        ("diloco", ["mimelite", "apfl"], "defaults for client_optimizer"),
         ("diloco", FEDOPT, "both set the server's optimizer"),
         ("diloco", ["minibatch_sgd"], "both set the clients' weights"),
         ("diloco", ["fedsgd", "scaffold", "fednova", "qfedavg"], "defaults for client_optimizer"),

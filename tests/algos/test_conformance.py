@@ -131,6 +131,12 @@ CASES = {
     "fedsa_lora": Case(lambda p: 2 * FEATURES, lambda p: 2 * FEATURES, adapted),
     "fedex_lora": Case(lambda p: p + 3 * FEATURES, problem=adapted),
     "diloco": Case(),
+    "feddyn": Case(),
+    "fedexp": Case(),
+    "fedlc": Case(),
+    "fedrs": Case(),
+    "mimelite": Case(lambda p: 2 * p, lambda p: 2 * p),
+    "apfl": Case(),
     "fedbuff": Case(hparams={"concurrency": 4}),
     "fedasync": Case(hparams={"concurrency": 4}),
     # Of the five nodes that are drawn, one is dropped, so each of the others has three neighbours.

@@ -26,6 +26,7 @@ STAGES = {
     "robust": partial(fs.robust, "krum"),
     "flipped labels": partial(fs.faults, "labels"),
     "faulty updates": partial(fs.faults, "noise", scale=1.0),
+    "collusion": partial(fs.faults, "alie"),
 }
 PLANS = {
     "devices": {"fleet": fs.Fleet("lognormal")},

@@ -9,7 +9,7 @@ import pytest
 import scipy.stats
 
 import fedjax_sim as fs
-from fedjax_sim.algos.stages.robust import krum, trimmed_mean
+from fedjax_sim.algos.stages.rules import krum, trimmed_mean
 from tests.algos import loops
 from tests.support import CLASSES, SIZES, federation, matrix, run, simulate
 

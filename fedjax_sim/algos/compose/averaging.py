@@ -1,5 +1,6 @@
 """The round of federated averaging, written once, with a hook wherever a Part may differ."""
 
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ import optax
 from fedjax_sim.algos.compose import combining, descent
 from fedjax_sim.algos.compose.composite import Composite
 from fedjax_sim.algos.compose.optimizers import server_optimizer
-from fedjax_sim.algos.compose.part import Local, Part
+from fedjax_sim.algos.compose.part import Local, OnServer, Part
 from fedjax_sim.core import keys, trees
 from fedjax_sim.core.algorithm import (
     Algorithm,
@@ -106,6 +107,7 @@ def compose(*parts: Part) -> Algorithm:
         hparams=combining.hparams(parts),
         hparam_checks=combining.hparam_checks(parts),
         defaults=combining.defaults(parts),
+        rate_factor=math.prod(part.rate_factor for part in parts),
         needs=frozenset().union(*(part.needs for part in parts)),
         needs_each=any(part.needs_each for part in parts),
         sampler=hooks.owner("sampler").sampler or uniform,
@@ -220,11 +222,20 @@ class _Hooks:
             extra[_FROZEN] = frozen if self.owner("freeze").refreeze else Aside(frozen)
         return Payload(self.subset(server.model, personal=False), extra)
 
+    def published(self, server: Server) -> Model:
+        """The shared arrays as they are scored and saved."""
+        shared, part = self.subset(server.model, personal=False), self.owner("global_params")
+        if part.global_params is None:
+            return shared
+        return shared._replace(
+            params=part.global_params(shared.params, server.parts.get(part.name))
+        )
+
     def global_model(self, server: Server, context: Context) -> Model:
-        return _with_frozen(self.subset(server.model, personal=False), server, context.task)
+        return _with_frozen(self.published(server), server, context.task)
 
     def client_model(self, server: Server, client: Client) -> Model:
-        model, part = _merge(server.model, client.state.model), self.owner("client_model")
+        model, part = _merge(self.published(server), client.state.model), self.owner("client_model")
         if part.client_model:
             model = part.client_model(model, client.state.parts.get(part.name))
         return _with_frozen(model, server, client.task)
@@ -253,14 +264,16 @@ class _Hooks:
 
     def step(self, carry: Carry, batch: Batch, client: Client) -> Carry:
         model, batch = carry.descent.model, replace(batch, task=_task(client))
-        locals = list(self.locals(client, carry.surveys))
+        locals = [(p, replace(own, model=model)) for p, own in self.locals(client, carry.surveys)]
 
         def objective(forward: Forward, examples: Examples) -> jax.Array:
             terms = (part.loss(forward, examples, local) for part, local in locals if part.loss)
-            return sum(terms, client.task.loss(forward.outputs, examples))
+            changed = (part.outputs(forward.outputs, own) for part, own in locals if part.outputs)
+            return sum(terms, client.task.loss(next(changed, forward.outputs), examples))
 
         def gradient_at(model: Model) -> Gradient:
-            return batch.gradient(model, objective if any(p.loss for p in self.parts) else None)
+            is_changed = any(part.loss or part.outputs for part in self.parts)
+            return batch.gradient(model, objective if is_changed else None)
 
         def correct(grads: Params) -> Params:
             for part, local in locals:
@@ -269,11 +282,8 @@ class _Hooks:
                     grads = grads | {name: grads[name] + term[name] for name in term}
             return grads
 
-        part = self.owner("gradient")
-        if part.gradient:
-            gradient = part.gradient(gradient_at, model, self.local(part, client, carry.surveys))
-        else:
-            gradient = gradient_at(model)
+        taken = (p.gradient(gradient_at, model, local) for p, local in locals if p.gradient)
+        gradient = next(taken, None) or gradient_at(model)
         own = {p.name: p.step(carry.parts[p.name], batch, local) for p, local in locals if p.step}
         moved = descent.step(carry.descent, batch, client, gradient, correct)
         return carry._replace(descent=moved, parts=carry.parts | own)
@@ -306,9 +316,10 @@ class _Hooks:
     def update(
         self, server: Server, uploads: Uploads, context: Context
     ) -> tuple[Server, dict[str, Scalar]]:
-        def own(part: Part) -> tuple[Uploads, Context]:
+        def own(part: Part, change: Params | None = None) -> tuple[Uploads, OnServer]:
             messages = _select(uploads, lambda payload: payload.parts.get(part.name))
-            return messages, self.context(part, context)
+            known, state = vars(self.context(part, context)), server.parts.get(part.name)
+            return messages, OnServer(**known, state=state, deltas=deltas, change=change)
 
         deltas = _select(uploads, lambda payload: payload.model.params)
         part = self.owner("aggregate")
@@ -323,12 +334,14 @@ class _Hooks:
         # Running statistics are averaged. An adaptive optimizer could turn a variance negative.
         buffers = _select(uploads, lambda payload: payload.model.buffers).mean
         model = _merge(server.model, trees.add(shared, Model(updates, buffers)))
-        states = {p.name: p.update(server.parts[p.name], *own(p)) for p in self.parts if p.update}
+        states = {
+            p.name: p.update(server.parts[p.name], *own(p, updates)) for p in self.parts if p.update
+        }
         if (part := self.owner("freeze")).refreeze:
             states[_FROZEN] = part.refreeze(server.parts[_FROZEN], deltas, own(part)[1])
         metrics: dict[str, Scalar] = {}
         for part in self.parts:
             if part.metrics:
-                messages, known = own(part)
+                messages, known = own(part, updates)
                 metrics |= part.metrics(deltas, messages, updates, known)
         return Server(model, optimizer, server.parts | states), metrics

@@ -26,6 +26,7 @@ class Local(Client):
     received: Model  # the global model, completed by the client's personal arrays
     params: Params  # w: the shared parameters of `received`
     survey: Tree = None  # what the part's own `survey` found
+    model: Any = None  # y, a whole Model, before the present step; set in the hooks of a step
     carry: Tree = None  # what its own `begin` and `step` left; set in the hooks after training
     optimizer: Tree = None  # the client optimizer's last state; set in those hooks too
 
@@ -35,13 +36,22 @@ class Local(Client):
 
 
 @dataclass(frozen=True, kw_only=True)
+class OnServer(Context):
+    """The context of a part's hooks in the server's update."""
+
+    state: Tree  # the part's own, before this round
+    deltas: Uploads  # the clients' changes to the shared parameters
+    change: Any = None  # what the server adds to those; set in `update` and `metrics`
+
+
+@dataclass(frozen=True, kw_only=True)
 class Part:
     """The hooks in which a method differs from FedAvg. Any left at None stays as in FedAvg.
 
     Parts combine in any order. Their `loss` and `correction` terms add up, their `scale` factors
     multiply, and each has its own state, messages, hyperparameters and key. Two parts that set the
     same hook among `EXCLUSIVE_HOOKS` are refused. Parameters given to a hook are the shared ones,
-    unless it is given a whole Model.
+    unless it is given a whole Model. In a round on the server, the context is an `OnServer`.
 
     Attributes:
         name: For messages and logs.
@@ -50,6 +60,7 @@ class Part:
         hparam_checks: For any of `hparams`, (name, value) -> None, which raises UsageError to
             refuse the value.
         defaults: Values for fields of `Training`, which apply where the user leaves them at None.
+        rate_factor: A factor on the default `client_lr` of SGD, as in `Algorithm`.
         needs: The task's capabilities that it uses.
         forbids: The hooks that other parts must leave alone, each with the reason.
         init_server: (params, context) -> the part's server state. It may raise UsageError.
@@ -64,6 +75,7 @@ class Part:
         survey: (batch, local) -> `local.survey`, from all the client's data before training.
         start: (local) -> the parameters that training starts from.
         optimizer_state: (local) -> the state that the client optimizer starts with.
+        outputs: (the model's outputs, local) -> those that the task's loss takes in training.
         loss: (forward, examples, local) -> a term added to each example's loss, [rows].
         gradient: (gradient_at, model, local) -> the Gradient of a step, where `gradient_at`
             maps a Model to its Gradient on this step's batch.
@@ -81,6 +93,7 @@ class Part:
         update: (its server state, uploads of its own messages, context) -> its server state.
         metrics: (uploads of deltas, uploads of its own messages, the change that the server made
             to the parameters, context) -> scalars by name, which are logged for the round.
+        global_params: (params, its server state) -> those that are scored and saved instead.
         client_model: (global model, its state on a client) -> what that client is evaluated with.
         sampler: How cohorts are drawn.
     """
@@ -89,6 +102,7 @@ class Part:
     hparams: Mapping[str, float | Schedule] = field(default_factory=dict)
     hparam_checks: Mapping[str, Check] = field(default_factory=dict)
     defaults: Mapping[str, Any] = field(default_factory=dict)
+    rate_factor: float = 1.0
     needs: frozenset[str] = frozenset()
     forbids: Mapping[str, str] = field(default_factory=dict)
     init_server: Callable[[Params, Context], Tree] | None = None
@@ -101,6 +115,7 @@ class Part:
     survey: Callable[[Batch, Local], Tree] | None = None
     start: Callable[[Local], Params] | None = None
     optimizer_state: Callable[[Local], optax.OptState] | None = None
+    outputs: Callable[[jax.Array, Local], jax.Array] | None = None
     loss: Callable[[Forward, Examples, Local], jax.Array] | None = None
     gradient: Callable[[Callable[[Model], Gradient], Model, Local], Gradient] | None = None
     correction: Callable[[Params, Local], Params] | None = None
@@ -109,12 +124,13 @@ class Part:
     finish: Callable[[Model, Params, Local], tuple[Tree, Tree]] | None = None
     delta: Callable[[Params, Local], Params] | None = None
     weight: Callable[[Local], Scalar] | None = None
-    aggregate: Callable[[Uploads, Uploads, Context], Params] | None = None
-    scale: Callable[[Uploads, Context], Scalar] | None = None
+    aggregate: Callable[[Uploads, Uploads, OnServer], Params] | None = None
+    scale: Callable[[Uploads, OnServer], Scalar] | None = None
     needs_each: bool = False
     server_optimizer: Callable[[Context], optax.GradientTransformation] | None = None
-    update: Callable[[Tree, Uploads, Context], Tree] | None = None
-    metrics: Callable[[Uploads, Uploads, Params, Context], Mapping[str, Scalar]] | None = None
+    update: Callable[[Tree, Uploads, OnServer], Tree] | None = None
+    metrics: Callable[[Uploads, Uploads, Params, OnServer], Mapping[str, Scalar]] | None = None
+    global_params: Callable[[Params, Tree], Params] | None = None
     client_model: Callable[[Model, Tree], Model] | None = None
     sampler: Sampler | None = None
 
@@ -133,6 +149,8 @@ _ARGUMENTS = {
     "refreeze": "frozen, deltas, context",
     "start": "local",
     "optimizer_state": "local",
+    "outputs": "outputs, local",
+    "global_params": "params, state",
     "loss": "forward, examples, local",
     "gradient": "gradient_at, model, local",
     "correction": "params, local",
@@ -155,6 +173,8 @@ EXCLUSIVE_HOOKS = {
     "optimizer_state": "the client optimizer's state",
     "batches": "the batch plan",
     "start": "where training starts",
+    "outputs": "how the model's outputs are changed",
+    "global_params": "the global model that is scored",
     "gradient": "how a step's gradient is taken",
     "delta": "what a client sends",
     "weight": "the clients' weights",

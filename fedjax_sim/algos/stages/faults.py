@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fedjax_sim.algos.compose.averaging import Composed
 from fedjax_sim.algos.stages import stage
+from fedjax_sim.algos.stages.collusion import ATTACKS, colluding
 from fedjax_sim.core import jaxprs, keys
-from fedjax_sim.core.algorithm import Algorithm, Client, Pass, Upload
+from fedjax_sim.core.algorithm import Algorithm, Client, Context, Pass, Upload
 from fedjax_sim.core.batch import Batch
 from fedjax_sim.core.errors import UsageError, check_choice
 from fedjax_sim.core.hparams import non_negative, zero_to_one
@@ -40,15 +42,18 @@ def faults(
     Args:
         kind: What a faulty client does. "labels" trains on class C - 1 - y in place of class y.
             Of its update u, "flip" sends -scale * u, "scale" sends scale * u, and "noise" adds
-            Gaussian noise with the deviation `scale` to each entry.
+            Gaussian noise with the deviation `scale` to each entry. The other two are made from
+            the mean m and the deviation d of the round's honest updates: "alie" sends m + z * d
+            (Baruch et al., NeurIPS 2019), and "ipm" sends -scale * m (Xie et al., UAI 2019).
         fraction: The share of all clients that is faulty. A larger share includes a smaller one.
         scale: 1 by default for "flip". "scale" and "noise" need one, and "labels" takes none.
+            For "ipm" it is 0.1 by default. For "alie" it is z, by default that of the paper.
         seed: Draws the faulty clients.
 
     >>> dict(faults("flip", scale=10).hparams)
     {'fault_fraction': 0.2, 'fault_scale': 10}
     """
-    check_choice("fault", kind, ("labels", *_CORRUPTIONS))
+    check_choice("fault", kind, ("labels", *_CORRUPTIONS, *ATTACKS))
     check_count("seed", seed)
     if seed is None:
         raise UsageError("seed must be a whole number, not None.")
@@ -57,21 +62,21 @@ def faults(
     if kind in ("scale", "noise") and scale is None:
         raise UsageError(f"The fault {kind!r} needs a fault_scale.")
     hparams = {"fault_fraction": fraction}
-    if kind != "labels":
-        hparams["fault_scale"] = 1.0 if scale is None else scale
+    if (scale := {"flip": 1.0, "ipm": 0.1}.get(kind) if scale is None else scale) is not None:
+        hparams["fault_scale"] = scale
 
     @cache
     def ranks(clients: int) -> np.ndarray:
         return keys.generator(seed, 0, "faults").permutation(clients).astype(np.int32)
 
-    def is_faulty(client: Client) -> jax.Array:
-        clients = client.population.num_clients
-        count = jnp.round(client.hparams["fault_fraction"] * clients)
-        return jnp.asarray(ranks(clients))[client.index] < count
+    def is_faulty(index: jax.Array, context: Context) -> jax.Array:
+        clients = context.population.num_clients
+        count = jnp.round(context.hparams["fault_fraction"] * clients)
+        return jnp.asarray(ranks(clients))[index] < count
 
     def if_faulty(client: Client, wrong: jax.Array, right: jax.Array) -> jax.Array:
         # Both are computed on every client, and a sound one must not be slowed by that.
-        chosen = jnp.where(is_faulty(client), wrong.astype(right.dtype), right)
+        chosen = jnp.where(is_faulty(client.index, client), wrong.astype(right.dtype), right)
         return jaxprs.uncosted(right, chosen)
 
     def mislabelled(pass_: Pass) -> Pass:
@@ -99,17 +104,23 @@ def faults(
 
         def end(carry: Tree, client: Client) -> Upload:
             upload = inner.end(carry, client)
-            message = upload.message if kind == "labels" else corrupted(upload.message, client)
-            metrics = {**upload.metrics, "faulty": is_faulty(client)}
+            message = corrupted(upload.message, client) if kind in _CORRUPTIONS else upload.message
+            metrics = {**upload.metrics, "faulty": is_faulty(client.index, client)}
             return upload._replace(message=message, metrics=metrics)
 
         if kind != "labels":
             stage.check_alterable("faults", method)
         passes = tuple(map(mislabelled, inner.passes)) if kind == "labels" else inner.passes
-        return replace(inner, passes=passes, end=end)
+        marked = replace(inner, passes=passes, end=end)
+        if kind not in ATTACKS:
+            return marked
+        if not isinstance(method, Composed):
+            stage.refuse("faults", method, "the attack is defined only for federated averaging")
+        return colluding(kind, marked, is_faulty)
 
     checks = {"fault_fraction": zero_to_one, "fault_scale": non_negative}
-    return stage.staged(stage.Stage(stage.Kind.FAULTS, wrap, kind, hparams, checks))
+    position = stage.Kind.COLLUSION if kind in ATTACKS else stage.Kind.FAULTS
+    return stage.staged(stage.Stage(position, wrap, kind, hparams, checks))
 
 
 def _classes(client: Client) -> int:

@@ -23,6 +23,7 @@ class Kind(IntEnum):
     FAULTS = auto()
     COMPRESSION = auto()
     ROBUST = auto()
+    COLLUSION = auto()  # around the robust rule, and so before it on the server
     PRIVACY = auto()
     STRUCTURE = auto()  # a method that changes who trains what, and when: a buffer, a graph, tiers
 
@@ -85,12 +86,13 @@ class Staged(Composite):
 
 def staged(*stages: Stage, method: Algorithm | None = None) -> Algorithm:
     """`method` inside the stages. A stage that cannot go with it raises UsageError."""
-    bare, kinds = method or compose(), [stage.kind for stage in stages]
+    bare = method or compose()
+    kinds = {kind: Kind.FAULTS if kind is Kind.COLLUSION else kind for kind in Kind}
     wrapped = Algorithm(**fields_of(bare))
     for stage in sorted(stages, key=lambda stage: stage.kind):
-        name = stage.kind.name.lower()
+        name = kinds[stage.kind].name.lower()
         is_structure = stage.kind is Kind.STRUCTURE
-        if kinds.count(stage.kind) > 1:
+        if sum(kinds[one.kind] is kinds[stage.kind] for one in stages) > 1:
             if is_structure:
                 raise UsageError(f"{bare.name} has two methods that set the structure of a round.")
             raise UsageError(f"The {name} stage is given twice.")

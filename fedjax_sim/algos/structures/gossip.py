@@ -96,10 +96,10 @@ def gossip(
         return Charges(table | {SECONDS: seconds}, {SECONDS: float(seconds.max(initial=0))})
 
     def wrap(inner: Algorithm, method: Algorithm) -> Algorithm:
-        if inner.receive is not method.receive:
+        if inner.receive is not method.receive or inner.needs_each:
             raise UsageError(
-                f"Compression or a robust rule cannot be combined with {name}: its nodes exchange "
-                "whole models, and no server receives an update."
+                f"{inner.name} is refused: in {name}, nodes exchange whole models, and no "
+                "server receives an update."
             )
         inner = local(inner)
 

@@ -16,7 +16,7 @@ from fedjax_sim.core.schedules import Schedule
 # A part with any of these does more than change the local steps of a whole model.
 _BEYOND_LOCAL_STEPS = (
     *("init_server", "broadcast", "personal", "freeze", "start", "delta", "aggregate", "scale"),
-    *("update", "metrics", "client_model"),
+    *("update", "metrics", "global_params", "client_model"),
 )
 
 
@@ -62,9 +62,9 @@ def only_local_steps(reason: str, *more: str) -> dict[str, str]:
 
 
 def check_no_rule(name: str, inner: Algorithm, reason: str) -> None:
-    """Refuses a robust rule inside a structure that aggregates in its own way."""
+    """Refuses a robust rule or a collusion inside a structure that aggregates in its own way."""
     if inner.needs_each:
-        raise UsageError(f"robust cannot be combined with {name}: {reason}.")
+        raise UsageError(f"{inner.name} is refused: in {name}, {reason}.")
 
 
 def check_no_server_step(name: str, context: Context) -> None:

@@ -89,7 +89,6 @@ def tiered(
     *,
     rolls: bool = False,
     needs_each: bool = False,
-    rescales: bool = True,
 ) -> Algorithm:
     """A method with uneven clients.
 
@@ -101,9 +100,8 @@ def tiered(
             delta has the whole model's shapes.
         rolls: The units that clients hold move on by one in each round.
         needs_each: `merge` reads `uploads.each`.
-        rescales: Whether `narrow` gives any `readers`, whose inputs are divided by the capacity.
     """
-    name, listed = part.name, _parsed(capacities)
+    name, listed = part.name, listed_capacities(capacities)
     shares = sorted(set(listed), reverse=True)
     found: dict[Task, Widths] = {}
 
@@ -144,7 +142,7 @@ def tiered(
         return replace(with_client(inner, rescaled), broadcast=broadcast)
 
     def wrap(inner: Algorithm, method: Algorithm) -> Algorithm:
-        check_no_rule(name, inner, "its clients' updates differ in size")
+        check_no_rule(name, inner, "the clients' updates differ in size")
         sizes = tuple(at_size(inner, tier) for tier in range(len(shares)))
 
         def init_client(model: Model, context: Context) -> Tree:
@@ -201,7 +199,6 @@ def tiered(
             receive=lambda message, client: message,
             update=update,
             tiers=Tiers(sizes, assign),
-            rate_factor=shares[-1] if rescales else 1.0,  # dividing outputs lengthens the steps
             needs_each=needs_each,
             pads_each=needs_each,
         )
@@ -213,7 +210,8 @@ def tiered(
     )
 
 
-def _parsed(given: Capacities) -> list[float]:
+def listed_capacities(given: Capacities) -> list[float]:
+    """The shares in a text, a number or a list, in their order."""
     entries: Any = given.split(",") if isinstance(given, str) else np.atleast_1d(given).tolist()
     try:
         shares = [float(Fraction(one)) for one in entries]

@@ -11,7 +11,7 @@ from fedjax_sim.core.settings import setting
 _NEEDS = {
     "dp_clip": ("dp_noise", "dp_epsilon", "dp_delta"),
     "fault": ("fault_fraction", "fault_scale"),
-    "robust": ("robust_trim",),
+    "robust": ("robust_trim", "robust_tau"),
 }
 
 
@@ -34,14 +34,23 @@ class Conditions:
     compress_download_bits: int | None = setting(
         None, "Round the entries of the downloaded model at random to 1 to 16 bits."
     )
-    fault: str | None = setting(None, "What faulty clients do: labels, flip, scale or noise.")
+    fault: str | None = setting(
+        None, "What faulty clients do: labels, flip, scale, noise, alie or ipm."
+    )
     fault_fraction: float | None = setting(None, "The share of the clients that is faulty (0.2).")
     fault_scale: float | None = setting(
-        None, "The factor on a faulty update (1 for flip), or the deviation of its noise."
+        None, "The factor on a faulty update, the deviation of its noise, or ALIE's z."
     )
-    robust: str | None = setting(None, "In place of the mean: median, trimmed_mean or krum.")
+    robust: str | None = setting(
+        None,
+        "In place of the mean: median, trimmed_mean, krum, multi_krum, bulyan, geometric_median or "
+        "centered_clipping.",
+    )
+    robust_tau: float | None = setting(
+        None, "The radius of centered_clipping (default: the median of a round's distances)."
+    )
     robust_trim: float | None = setting(
-        None, "The share of a cohort that trimmed_mean and krum take to be faulty (0.2)."
+        None, "The share of a cohort that a rule such as krum takes to be faulty (0.2)."
     )
     fleet: str | os.PathLike[str] | Any = setting(
         None, "Simulate devices: equal, uniform:WIDTH, lognormal:SIGMA, or a table's file."
