@@ -33,21 +33,17 @@ def run(lab: Lab) -> Result:
         scored, accuracy = scores.curve(one, "test_accuracy")
         spent = (scores.curve(one, column)[1] for column in ("simulated_seconds", "delivered"))
         seconds, updates = (np.cumsum(values)[scored - 1] for values in spent)
-        table = one.clients(["client", "delivered"], phase="training")
-        counted = table.filter(table["delivered"])["client"].value_counts().field("counts")
-        everyone = one.summary["num_clients"]
-        share = np.sort(counted.to_numpy())[::-1][: everyone // 10].sum() / updates[-1]
         at = np.flatnonzero(accuracy >= target)[:1]
         reached = (*seconds[at].tolist(), *updates[at].astype(int).tolist()) or (None, None)
         last = float(seconds[-1]), 100 * float(accuracy[-1])
-        rows.append((name, round(100 * target), *reached, *last, 100 * float(share)))
+        rows.append((name, round(100 * target), *reached, *last))
         left.plot(seconds / 60, 100 * accuracy, label=name, marker="")
         right.plot(updates, 100 * accuracy, marker="")
     left.set(xlabel="Simulated time (minutes)", ylabel="Test accuracy (%)")
     right.set(xlabel="Updates applied", ylabel="Test accuracy (%)")
     left.legend()
     columns = "Method", "Target %", "Seconds to it", "Updates to it", "All seconds", "Accuracy %"
-    return Result((*columns, "Busiest tenth's updates %"), rows, figure)
+    return Result(columns, rows, figure)
 
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ def run(lab: Lab) -> Result:
         num_clients=lab.pick(smoke=5, cpu=100, paper=100),
         split="0.8,0.1,0.1",
         standardize=True,
-        model=lab.pick(smoke="logreg", cpu="moon_cnn", paper="resnet18"),
+        model=lab.pick(smoke="logreg", cpu="mlp", paper="resnet18"),
         augment=lab.pick(smoke=None, cpu="crop,flip", paper="crop,flip"),
         rounds=lab.pick(smoke=4, cpu=20, paper=1000),
         clients_per_round=lab.pick(smoke=4, cpu=10, paper=10),
