@@ -13,8 +13,9 @@ test: $(VENV)/.installed
 
 # A process has one count of devices, so the tests that need four get a call of their own.
 # ORACLES=1 installs PyTorch, transformers and PEFT, without which the comparisons with them skip.
+# TESTS names the folders whose slow tests run, in place of all.
 test-slow: $(VENV)/.installed $(if $(ORACLES),$(VENV)/.oracles)
-	$(PYTEST) -m 'slow and not four_devices'
+	$(PYTEST) -m 'slow and not four_devices' $(TESTS)
 	$(PYTEST) --four-devices
 
 # Needs Linux and Python 3.12 or later, and no GPU. The CUDA wheels take 4 GB.

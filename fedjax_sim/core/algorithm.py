@@ -73,9 +73,9 @@ class Context:
     key: jax.Array  # depends on the seed and the round
     sample: Examples  # one example of zeros, for working out shapes
     noise_seed: Any = None  # two int32 for privacy's noise; unlike `key` they may be secret
-    roster: Roster = field(metadata={"static": True})
+    roster: Any = field(default=None, metadata={"static": True})  # a Roster, unless built by hand
     # The plan's, in its order and then padding. A client has only its own entry of each.
-    fields: Mapping[str, jax.Array]
+    fields: Mapping[str, jax.Array] = field(default_factory=dict)
 
     def client(self, index: Any, size: Any, steps: Any, place: Any = 0) -> "Client":
         """The context of the client at a `place` in the plan, before it has received anything."""

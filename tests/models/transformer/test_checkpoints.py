@@ -119,7 +119,7 @@ def test_transformers_5_keeps_the_rotary_base_in_rope_parameters(tmp_path):
     [
         ({"classifier.bias": None}, r"lacks the tensor classifier\.bias"),
         ({"classifier.weight": np.ones((5, 7), "f")}, r"classifier\.weight .* shape \(5, 7\)"),
-        ({"vit.layernorm.weight": np.ones(8, np.int8)}, "or it holds no floats"),
+        ({"vit.layernorm.weight": np.ones(8, np.int8)}, "calls for, as floats"),
     ],
 )
 def test_a_damaged_layer_is_refused_and_not_drawn_anew(change, message, tmp_path):
