@@ -22,6 +22,7 @@ from benchmarks.traffic import compiled_step
 from fedjax_sim.algos.catalog import ALGORITHMS
 from fedjax_sim.engine.backend.gpu.backend import GpuBackend
 from fedjax_sim.engine.blocks import Blocks
+from fedjax_sim.models import coupling
 from fedjax_sim.models.catalog import MODELS
 from fedjax_sim.models.transformer.families import architecture_of
 from fedjax_sim.models.transformer.network import Transformer
@@ -219,7 +220,10 @@ def test_a_sweep_of_a_cnn_compiles_with_autotuning_on():
     assert "__cudnn$conv" in programs[-1].compiled.as_text()
 
 
-def test_a_model_with_a_pallas_kernel_has_unknown_costs():
+def test_a_model_with_a_pallas_kernel_has_unknown_costs(monkeypatch):
+    # The probe runs the model on the default device, which here cannot be the absent TPU.
+    monkeypatch.setattr(coupling, "probe", lambda *args, **more: coupling.Coupling(False, False))
+
     def double(source, target):
         target[...] = 2 * source[...]
 
