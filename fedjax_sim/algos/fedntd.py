@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_sim.algos.compose.averaging import compose
+from fedjax_sim.algos.compose.class_counts import has_one_class_each
 from fedjax_sim.algos.compose.part import Local, Part
 from fedjax_sim.core.algorithm import Algorithm, Context
 from fedjax_sim.core.errors import UsageError
@@ -31,8 +32,8 @@ def fedntd(*, beta: float | Schedule = 1.0, tau: float | Schedule = 1.0) -> Algo
     """
 
     def check(params: Params, context: Context) -> None:
-        task, labels = context.task, context.sample.y
-        if task.kind not in ("multiclass", "next_token") or labels.ndim != 1:
+        task = context.task
+        if not has_one_class_each(context):
             raise UsageError(
                 "fedntd distils the classes other than an example's own, so it needs one class "
                 f"for each example and a logit for each class. This {task.kind} task has not."

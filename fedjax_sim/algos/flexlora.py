@@ -5,7 +5,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
-from fedjax_sim.algos.compose.part import Part, single_uploads
+from fedjax_sim.algos.compose.part import Part, real_rows, single_uploads
 from fedjax_sim.algos.structures.structure import check_no_server_step
 from fedjax_sim.algos.structures.tiers import TIER, Capacities, Widths, kept, tiered
 from fedjax_sim.algos.structures.units import Narrowing, Units
@@ -45,7 +45,7 @@ def flexlora(*, capacities: Capacities = (1, 0.5, 0.25)) -> Algorithm:
     def merge(widths: Widths, model: Model, uploads: Uploads, context: Context) -> Model:
         each, lora, delta = single_uploads(uploads), context.task.lora, uploads.mean.model
         assert lora is not None
-        p = jnp.where(jnp.arange(len(each.weights)) < uploads.delivered, each.weights, 0)
+        p = jnp.where(real_rows(uploads), each.weights, 0)
         own = jnp.array([kept(one, lora.rank) for one in widths.capacities])
         held = jnp.arange(lora.rank) < own[each.messages.parts[TIER].argmax(axis=1)][:, None]
         shares = held * p[:, None] / uploads.weight  # [clients, rank]

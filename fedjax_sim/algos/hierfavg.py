@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedjax_sim.algos.compose.averaging import Server
-from fedjax_sim.algos.compose.part import Part, single_uploads
+from fedjax_sim.algos.compose.part import Part, real_rows, single_uploads
 from fedjax_sim.algos.structures import structure
 from fedjax_sim.core import trees
 from fedjax_sim.core.algorithm import Algorithm, Client, Context, Uploads
@@ -97,7 +97,7 @@ def hierfavg(
             models: Model, uploads: Uploads, context: Context
         ) -> tuple[Model, Mapping[str, Scalar]]:
             each, (own, shares) = single_uploads(uploads), layout(context.roster)
-            is_real = jnp.arange(len(each.clients)) < uploads.delivered
+            is_real = real_rows(uploads)
             edge = jnp.where(is_real, jnp.asarray(own)[each.clients], len(shares))  # or no edge
             totals = jax.ops.segment_sum(each.weights, edge, len(shares))
             terms = jax.vmap(trees.scale)(each.weights, each.messages.model)

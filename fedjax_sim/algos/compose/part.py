@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from fedjax_sim.core.algorithm import Client, Context, Each, Uploads
@@ -188,6 +189,11 @@ EXCLUSIVE_HOOKS = {
 def equal_weight(local: Local) -> float:
     """The `weight` of a method that averages clients regardless of their size."""
     return 1.0
+
+
+def real_rows(uploads: Uploads) -> jax.Array:
+    """Which of the single uploads are no padding, for an algorithm that `pads_each`."""
+    return jnp.arange(len(single_uploads(uploads).clients)) < uploads.delivered
 
 
 def single_uploads(uploads: Uploads) -> Each:

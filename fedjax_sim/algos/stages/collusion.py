@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import ndtri
 
-from fedjax_sim.algos.compose.part import single_uploads
+from fedjax_sim.algos.compose.part import real_rows, single_uploads
 from fedjax_sim.algos.stages import stage
 from fedjax_sim.core import numerics
 from fedjax_sim.core.algorithm import Algorithm, Context, Uploads
@@ -36,7 +36,7 @@ def colluding(
         server: Tree, uploads: Uploads, context: Context
     ) -> tuple[Tree, Mapping[str, Scalar]]:
         each = single_uploads(uploads)
-        is_real = jnp.arange(len(each.clients)) < uploads.delivered
+        is_real = real_rows(uploads)
         is_honest = is_real & ~is_faulty(each.clients, context)
         honest, scale = is_honest.sum(), context.hparams.get("fault_scale")
         if scale is None:

@@ -10,7 +10,7 @@ _WEISZFELD_PASSES, _SMOOTHING = 8, 1e-6
 
 def trimmed_mean(rows: jax.Array, n: jax.Array, cut: jax.Array) -> jax.Array:
     """The mean of the first n rows, without the `cut` least and greatest of each coordinate."""
-    place = jnp.arange(len(rows)).reshape(-1, *[1] * (rows.ndim - 1))
+    place = _by_row(jnp.arange(len(rows)), rows)
     # Padding, and a value that is no number, sort last.
     values = jnp.where((place < n) & ~jnp.isnan(rows), rows, jnp.inf).astype(jnp.float32)
     if len(rows) <= _FEW_ROWS:
