@@ -3,7 +3,8 @@
 import csv
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -14,7 +15,7 @@ from cycler import cycler
 from matplotlib.figure import Figure
 
 import fedjax_sim as fs
-from experiments import stand_ins
+from experiments import scores, stand_ins
 
 SCALES = ("smoke", "cpu", "paper")
 # Okabe and Ito's palette, for colour-blind readers, without its yellow, which is faint on white.
@@ -36,6 +37,10 @@ class Result(NamedTuple):
     columns: Sequence[str]
     rows: Sequence[Sequence[Any]]
     figure: Figure
+
+
+class _Reached(Exception):
+    """Ends a run from its callback."""
 
 
 @dataclass(frozen=True)
@@ -74,8 +79,30 @@ class Lab:
     def train(self, name: str, **settings: Any) -> fs.LoadedRun:
         """Trains or resumes the run of this name, and returns its records."""
         print(f"Run {self.folder(name)}", file=sys.stderr)
-        fs.train(out=self.folder(name), report=self.scale != "smoke", **settings)
+        settings.setdefault("report", self.scale != "smoke")
+        fs.train(out=self.folder(name), **settings)
         return fs.load_run(self.folder(name))
+
+    def train_until(
+        self, name: str, score: str, target: float, *, rounds: int, **settings: Any
+    ) -> fs.LoadedRun:
+        """As `train`, but it stops at the first evaluation in which `score` meets the target."""
+
+        def stop_at_target(row: Mapping[str, Any]) -> None:
+            if row.get(score, 0) >= target:
+                raise _Reached
+
+        def reached() -> int | None:
+            folder = self.folder(name)
+            return (
+                scores.first_round(fs.load_run(folder), score, target) if folder.exists() else None
+            )
+
+        if reached() is None:
+            with suppress(_Reached):
+                self.train(name, **settings, rounds=rounds, callback=stop_at_target)
+        # This marks a stopped run as finished, and refuses a folder that has other settings.
+        return self.train(name, **settings, rounds=reached() or rounds)
 
     def sweep(self, name: str, **settings: Any) -> Any:
         """Runs or resumes the sweep of this name, and returns it."""

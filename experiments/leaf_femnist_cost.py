@@ -5,7 +5,6 @@ clients a round. A run stops at the first evaluation that meets its target.
 """
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,10 +32,6 @@ class Budget(NamedTuple):
     eval_every: int
 
 
-class Reached(Exception):
-    """Ends a run from its callback."""
-
-
 def fedavg(clients: int, epochs: int, batch: int, *published: Any) -> Method:
     settings = {"clients_per_round": clients, "local_epochs": epochs, "batch_size": batch}
     name = f"FedAvg C={clients} E={epochs} B={batch}"
@@ -60,14 +55,6 @@ METHODS = (
 )
 
 
-def first_round(run: fs.LoadedRun, target: float) -> int | None:
-    """The first round whose evaluation met the target."""
-    if "test_accuracy" not in run.rounds().column_names:
-        return None
-    rounds, accuracy = scores.curve(run, "test_accuracy")
-    return next(iter(rounds[accuracy >= target].tolist()), None)
-
-
 def train_to_target(lab: Lab, method: Method, budget: Budget) -> fs.LoadedRun:
     settings = lab.source("femnist") | {
         "sample_fraction": lab.pick(smoke=None, cpu=0.05, paper=0.05),
@@ -78,20 +65,9 @@ def train_to_target(lab: Lab, method: Method, budget: Budget) -> fs.LoadedRun:
         "eval_every": budget.eval_every,
         **method.settings,
     }
-
-    def stop_at_target(row: Mapping[str, Any]) -> None:
-        if row.get("test_accuracy", 0) >= budget.target:
-            raise Reached
-
-    def reached() -> int | None:
-        folder = lab.folder(method.folder)
-        return first_round(fs.load_run(folder), budget.target) if folder.exists() else None
-
-    if reached() is None:
-        with suppress(Reached):
-            lab.train(method.folder, **settings, rounds=budget.rounds, callback=stop_at_target)
-    # This marks a stopped run as finished, and refuses a folder that has other settings.
-    return lab.train(method.folder, **settings, rounds=reached() or budget.rounds)
+    return lab.train_until(
+        method.folder, "test_accuracy", budget.target, rounds=budget.rounds, **settings
+    )
 
 
 def run(lab: Lab) -> Result:
@@ -106,7 +82,7 @@ def run(lab: Lab) -> Result:
         one = train_to_target(lab, method, budget)
         flops, uploads = (np.cumsum(scores.curve(one, name)[1]) for name in ("flops", "bytes_up"))
         for target in sorted({LOW, budget.target}):
-            at = first_round(one, target)
+            at = scores.first_round(one, "test_accuracy", target)
             costs = (flops[at - 1], uploads[at - 1]) if at else (None, None)
             published = method.published if target == HIGH else (None, None)
             rows.append((method.name, round(100 * target), at, *costs, *published))

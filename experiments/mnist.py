@@ -6,6 +6,8 @@ all clients in every round, batches of 128, and a fifth of MNIST's training imag
 
 from typing import Any
 
+import numpy as np
+
 import fedjax_sim as fs
 from experiments.lab import Lab
 
@@ -31,3 +33,11 @@ def rates(lab: Lab) -> list[float]:
     """The learning rates among which each method chooses, on validation data."""
     grid = [0.01, 0.03, 0.1, 0.3, 1.0]
     return lab.pick(smoke=[0.0001, 0.3], cpu=grid, paper=[0.001, 0.003, *grid])
+
+
+def all_images(lab: Lab) -> tuple[np.ndarray, np.ndarray]:
+    """The pixels and labels of the training set, and then of the official test set."""
+    data = fs.load_data(**lab.source("mnist"), num_clients=10, split="1")
+    parts = data.splits["train"].fields, data.server_test or {}
+    x, y = (np.concatenate([one[name][:] for one in parts]) for name in "xy")
+    return x, y

@@ -10,7 +10,18 @@ METHODS = (
     *("fedavg", "fedsgd", "minibatch_sgd", "fedprox", "scaffold", "fedgh", "fedsam", "fedinit"),
     *("fedntd", "fedalign", "moon", "fednova", "fedavgm", "fedadagrad", "fedadam", "fedyogi"),
     *("reptile", "fedper", "ditto", "qfedavg", "diloco"),
-    *("feddyn", "fedexp", "fedlc", "fedrs", "mimelite", "apfl"),
+    *("feddyn", "fedexp", "fedlc", "fedrs", "mimelite", "apfl", "mime", "afl", "feddf"),
+    *(
+        "fedrep",
+        "fedbabu",
+        "fedbn",
+        "lg_fedavg",
+        "pfedme",
+        "per_fedavg",
+        "fedproto",
+        "fedrod",
+        "ifca",
+    ),
     *("fedbuff", "fedasync", "gossip_sgd", "dfedavgm", "gradient_tracking", "hierfavg"),
     *("heterofl", "fedrolex"),
     *ADAPTED,
@@ -30,11 +41,11 @@ def run(lab: Lab) -> Result:
         "rounds": lab.pick(smoke=2, cpu=50, paper=100),
         "eval_every": 0,
     }
-    # FedAlign needs a model with stages.
+    # FedAlign needs a model with stages, and FedBN one with BatchNorm.
     resnet: dict[str, Any] = {"model": "resnet10", "rounds": lab.pick(smoke=1, cpu=5, paper=100)}
     rows = []
     for setting, name in CASES:
-        own = {setting: name} | (resnet if name == "fedalign" else {})
+        own = {setting: name} | (resnet if name in ("fedalign", "fedbn") else {})
         own |= {"lora_rank": 8} if name in ADAPTED else {}
         own |= {"hparams": "edges=2"} if name == "hierfavg" else {}
         one = lab.train(f"{setting}-{name}", **shared | own)

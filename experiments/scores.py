@@ -13,6 +13,14 @@ def curve(run: fs.LoadedRun, column: str) -> tuple[np.ndarray, np.ndarray]:
     return table["round"].to_numpy(), table[column].to_numpy()
 
 
+def first_round(run: fs.LoadedRun, column: str, target: float) -> int | None:
+    """The first round in which a column met the target."""
+    if column not in run.rounds().column_names:
+        return None
+    rounds, values = curve(run, column)
+    return next(iter(rounds[values >= target].tolist()), None)
+
+
 def runs_of(row: Any) -> list[fs.LoadedRun]:
     """The runs of a sweep's row, one for each seed that finished."""
     return [fs.load_run(trial.folder) for trial in row.trials if trial.status == "finished"]

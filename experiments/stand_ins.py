@@ -119,6 +119,15 @@ def _adult(folder: Path, rng: Generator) -> None:
         (folder / f"adult.{part}").write_text("".join(lines))
 
 
+def _heart(folder: Path, rng: Generator) -> None:
+    """The disease goes with age alone."""
+    for hospital in ("cleveland", "hungarian", "switzerland", "va"):
+        rows = rng.integers(1, 3, (60, 14))
+        rows[:, 0] = rng.integers(30, 70, 60)
+        rows[:, -1] = rows[:, 0] >= 50
+        np.savetxt(folder / f"processed.{hospital}.data", rows, "%d", ",")
+
+
 def _multitask(folder: Path, rng: Generator) -> None:
     """Half of the tasks have one rule and the others its opposite, which no one model can fit."""
     cells = np.empty((2, 8), object)
@@ -143,6 +152,7 @@ _WRITERS: dict[str, Callable[[Path, Generator], None]] = {
     "cifar10": _cifar10,
     "fashion_mnist": _idx,
     "femnist": _femnist,
+    "heart": _heart,
     "mnist": _idx,
     "multitask": _multitask,
     "reddit": _reddit,

@@ -17,7 +17,7 @@ SIZES = (1, 3, 4, 7, 12, 13, 30)
 FEATURES, CLASSES = 6, 3
 STRUCTURES = (
     *("fedbuff", "fedasync", "gossip_sgd", "dfedavgm", "gradient_tracking", "hierfavg"),
-    *("heterofl", "fedrolex", "flexlora"),
+    *("heterofl", "fedrolex", "flexlora", "ifca"),
 )
 
 
@@ -132,12 +132,12 @@ def examples(data, client, split="train"):
     return own["x"], own["y"]
 
 
-def batches(sim, round, client, name="train"):
+def batches(sim, round, client, name="train", epochs=None):
     """A client's (x, y) batches in a round. Only the shuffle is the engine's."""
     x, y = examples(sim.data, client)
     size, steps = sim.training.batch_size or len(y), sim.training.local_steps
     found = []
-    for epoch in range(steps or sim.training.local_epochs or 1):
+    for epoch in range(epochs or steps or sim.training.local_epochs or 1):
         order = keys.shuffles(sim.seed, round, name, *np.array([[client], [epoch], [len(y)]]))
         found += [(x[rows], y[rows]) for rows in np.split(order, range(size, len(y), size))]
     return found[:steps]

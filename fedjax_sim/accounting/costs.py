@@ -13,8 +13,10 @@ import numpy as np
 
 from fedjax_sim.accounting.flops import Memory, count_flops, measure_memory
 from fedjax_sim.core import trees
-from fedjax_sim.core.algorithm import Algorithm, Aside, Client, Pass
+from fedjax_sim.core.algorithm import Algorithm, Aside
 from fedjax_sim.core.batch import Batch
+from fedjax_sim.core.context import Client
+from fedjax_sim.core.passes import Pass
 from fedjax_sim.core.task import Examples
 from fedjax_sim.core.training import Batches
 from fedjax_sim.core.trees import Tree

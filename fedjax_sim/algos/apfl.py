@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from fedjax_sim.algos.compose.averaging import compose
 from fedjax_sim.algos.compose.part import Local, Part
 from fedjax_sim.core import trees
-from fedjax_sim.core.algorithm import Algorithm, Context
+from fedjax_sim.core.algorithm import Algorithm
 from fedjax_sim.core.batch import Batch
+from fedjax_sim.core.context import Context
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.hparams import zero_to_one
 from fedjax_sim.core.task import Model, Params

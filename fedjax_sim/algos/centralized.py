@@ -7,7 +7,9 @@ import optax
 
 from fedjax_sim.algos.compose import combining, descent
 from fedjax_sim.algos.compose.optimizers import client_optimizer
-from fedjax_sim.core.algorithm import Algorithm, Client, Context, Pass, Upload, Uploads
+from fedjax_sim.core.algorithm import Algorithm, Upload, Uploads
+from fedjax_sim.core.context import Client, Context
+from fedjax_sim.core.passes import Pass
 from fedjax_sim.core.task import Model
 
 

@@ -8,7 +8,8 @@ from fedjax_sim.algos.stages.stage import with_client
 from fedjax_sim.algos.structures.gossip import Exchange, gossip
 from fedjax_sim.algos.structures.structure import own_hparam
 from fedjax_sim.core import trees
-from fedjax_sim.core.algorithm import Algorithm, Client
+from fedjax_sim.core.algorithm import Algorithm
+from fedjax_sim.core.context import Client
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.hparams import zero_to_one
 from fedjax_sim.core.schedules import Schedule

@@ -12,10 +12,12 @@ from jax.flatten_util import ravel_pytree
 from fedjax_sim.algos.compose.part import single_uploads
 from fedjax_sim.algos.fcfl_directions import min_max_weight, pareto_weights, smooth_max_weights
 from fedjax_sim.core import trees
-from fedjax_sim.core.algorithm import Algorithm, Client, Context, Pass, Upload, Uploads
+from fedjax_sim.core.algorithm import Algorithm, Upload, Uploads
 from fedjax_sim.core.batch import Batch
+from fedjax_sim.core.context import Client, Context
 from fedjax_sim.core.errors import UsageError, check_choice
 from fedjax_sim.core.hparams import zero_to_one
+from fedjax_sim.core.passes import Pass
 from fedjax_sim.core.schedules import Schedule
 from fedjax_sim.core.settings import check_count
 from fedjax_sim.core.task import Examples, Model, Params

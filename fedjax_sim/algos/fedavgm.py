@@ -4,7 +4,8 @@ import optax
 
 from fedjax_sim.algos.compose.averaging import compose
 from fedjax_sim.algos.compose.part import Part
-from fedjax_sim.core.algorithm import Algorithm, Context
+from fedjax_sim.core.algorithm import Algorithm
+from fedjax_sim.core.context import Context
 from fedjax_sim.core.hparams import zero_to_one
 from fedjax_sim.core.schedules import Schedule
 

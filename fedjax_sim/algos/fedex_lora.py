@@ -4,7 +4,8 @@ import jax.numpy as jnp
 
 from fedjax_sim.algos.compose.averaging import compose
 from fedjax_sim.algos.compose.part import Part, single_uploads
-from fedjax_sim.core.algorithm import Algorithm, Context, Uploads
+from fedjax_sim.core.algorithm import Algorithm, Uploads
+from fedjax_sim.core.context import Context
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.task import LORA_A, LORA_B, Lora, Params
 

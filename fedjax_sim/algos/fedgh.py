@@ -7,7 +7,8 @@ from fedjax_sim.algos.compose.averaging import compose
 from fedjax_sim.algos.compose.part import Part, single_uploads
 from fedjax_sim.algos.diagnostics import conflict_share, gram
 from fedjax_sim.core import numerics
-from fedjax_sim.core.algorithm import Algorithm, Context, Uploads
+from fedjax_sim.core.algorithm import Algorithm, Uploads
+from fedjax_sim.core.context import Context
 from fedjax_sim.core.task import Params
 
 

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from fedjax_sim.algos.compose.averaging import compose
 from fedjax_sim.algos.compose.part import Local, Part
 from fedjax_sim.core import numerics, trees
-from fedjax_sim.core.algorithm import Algorithm, Aside, Context, Uploads
+from fedjax_sim.core.algorithm import Algorithm, Aside, Uploads
+from fedjax_sim.core.context import Context
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.task import Model, Params
 from fedjax_sim.core.training import BY_SGD

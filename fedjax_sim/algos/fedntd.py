@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from fedjax_sim.algos.compose.averaging import compose
 from fedjax_sim.algos.compose.class_counts import has_one_class_each
 from fedjax_sim.algos.compose.part import Local, Part
-from fedjax_sim.core.algorithm import Algorithm, Context
+from fedjax_sim.core.algorithm import Algorithm
+from fedjax_sim.core.context import Context
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.hparams import non_negative, positive
 from fedjax_sim.core.schedules import Schedule

@@ -1,14 +1,12 @@
 """FedPer."""
 
-import re
-
 from fedjax_sim.algos.compose.averaging import compose
+from fedjax_sim.algos.compose.heads import HEAD, check_pattern
 from fedjax_sim.algos.compose.part import Part
 from fedjax_sim.core.algorithm import Algorithm
-from fedjax_sim.core.errors import UsageError
 
 
-def fedper(*, personal: str = "^head/") -> Algorithm:
+def fedper(*, personal: str = HEAD) -> Algorithm:
     """FedAvg on a shared base, with the other arrays kept and trained by each client.
 
     Personal arrays cost no bytes, and each client is evaluated with its own. A client that has
@@ -23,10 +21,5 @@ def fedper(*, personal: str = "^head/") -> Algorithm:
     >>> fedper(personal="head|norm").client_model is not None
     True
     """
-    try:
-        re.compile(personal)
-    except (re.error, TypeError) as error:
-        raise UsageError(f"personal={personal!r} is not a regular expression: {error}.") from None
-    if not personal:
-        raise UsageError("personal is empty. Give a pattern such as '^head/', or leave it out.")
+    check_pattern("personal", personal)
     return compose(Part(name="fedper", personal=personal))

@@ -3,7 +3,8 @@
 from fedjax_sim.algos.compose.adapted import A_NAMES, a_factors
 from fedjax_sim.algos.compose.averaging import compose
 from fedjax_sim.algos.compose.part import Part
-from fedjax_sim.core.algorithm import Algorithm, Context
+from fedjax_sim.core.algorithm import Algorithm
+from fedjax_sim.core.context import Context
 from fedjax_sim.core.task import Params
 
 

@@ -9,7 +9,8 @@ from fedjax_sim.algos.compose.part import Part, real_rows, single_uploads
 from fedjax_sim.algos.structures.structure import check_no_server_step
 from fedjax_sim.algos.structures.tiers import TIER, Capacities, Widths, kept, tiered
 from fedjax_sim.algos.structures.units import Narrowing, Units
-from fedjax_sim.core.algorithm import Algorithm, Context, Uploads
+from fedjax_sim.core.algorithm import Algorithm, Uploads
+from fedjax_sim.core.context import Context
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.task import LORA_A, LORA_B, Examples, Model, Task
 

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from fedjax_sim.algos.compose.part import Part, equal_weight
 from fedjax_sim.algos.structures.tiers import TIER, Capacities, Widths, listed_capacities, tiered
 from fedjax_sim.algos.structures.units import find_units
-from fedjax_sim.core.algorithm import Algorithm, Context, Uploads
+from fedjax_sim.core.algorithm import Algorithm, Uploads
+from fedjax_sim.core.context import Context
 from fedjax_sim.core.task import Model
 
 

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_sim.algos.compose.averaging import Server
+from fedjax_sim.algos.compose.hooks import Server
 from fedjax_sim.algos.compose.part import Part, real_rows, single_uploads
 from fedjax_sim.algos.structures import structure
 from fedjax_sim.core import trees
-from fedjax_sim.core.algorithm import Algorithm, Client, Context, Uploads
+from fedjax_sim.core.algorithm import Algorithm, Uploads
+from fedjax_sim.core.context import Client, Context
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.federation import Federation, Roster
 from fedjax_sim.core.plan import SECONDS, Charges

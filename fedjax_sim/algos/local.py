@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedjax_sim.algos.compose import combining, descent
-from fedjax_sim.core.algorithm import Algorithm, Client, Context, Pass, Upload
+from fedjax_sim.core.algorithm import Algorithm, Upload
 from fedjax_sim.core.batch import Batch
+from fedjax_sim.core.context import Client, Context
 from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.passes import Pass
 from fedjax_sim.core.settings import check_number
 from fedjax_sim.core.task import Examples, Model
 from fedjax_sim.core.training import Batches

@@ -3,7 +3,8 @@
 from fedjax_sim.algos.compose.averaging import compose
 from fedjax_sim.algos.compose.part import OnServer, Part
 from fedjax_sim.core import trees
-from fedjax_sim.core.algorithm import Algorithm, Context, Uploads
+from fedjax_sim.core.algorithm import Algorithm, Uploads
+from fedjax_sim.core.context import Context
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.hparams import zero_to_one
 from fedjax_sim.core.schedules import Schedule
@@ -29,11 +30,17 @@ def mimelite(*, momentum: float | Schedule = 0.9) -> Algorithm:
     {'momentum': 0.9}
     """
 
+    return compose(with_server_momentum("mimelite", momentum))
+
+
+def with_server_momentum(name: str, momentum: float | Schedule) -> Part:
+    """MimeLite's part, which Mime extends."""
+
     def zeros(params: Params, context: Context) -> Params:
         given = context.training
         if given.client_momentum or given.client_optimizer != "sgd" or context.task.summed_loss:
             raise UsageError(
-                "mimelite trains by SGD on a mean loss with its own momentum, which hparams sets. "
+                f"{name} trains by SGD on a mean loss with its own momentum, which hparams sets. "
                 "It takes no client_momentum, client_optimizer or summed loss."
             )
         return trees.zeros_like(params)
@@ -41,8 +48,8 @@ def mimelite(*, momentum: float | Schedule = 0.9) -> Algorithm:
     def advance(s: Params, gradients: Uploads, server: OnServer) -> Params:
         return trees.add(trees.scale(server.hparams["momentum"], s), gradients.mean)
 
-    part = Part(
-        name="mimelite",
+    return Part(
+        name=name,
         hparams={"momentum": momentum},
         hparam_checks={"momentum": zero_to_one},
         defaults=BY_SGD,
@@ -54,4 +61,3 @@ def mimelite(*, momentum: float | Schedule = 0.9) -> Algorithm:
         finish=lambda trained, delta, local: (local.survey, None),
         update=advance,
     )
-    return compose(part)

@@ -10,9 +10,11 @@ import numpy as np
 
 from fedjax_sim.algos.compose.part import single_uploads
 from fedjax_sim.core import jaxprs, numerics, trees
-from fedjax_sim.core.algorithm import Algorithm, Client, Context, Pass, Upload, Uploads
+from fedjax_sim.core.algorithm import Algorithm, Upload, Uploads
+from fedjax_sim.core.context import Client, Context
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.hparams import positive
+from fedjax_sim.core.passes import Pass
 from fedjax_sim.core.plan import Plan
 from fedjax_sim.core.schedules import Schedule
 from fedjax_sim.core.settings import check_count, check_number

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from fedjax_sim.algos.compose.averaging import compose
 from fedjax_sim.algos.compose.part import Part, equal_weight, single_uploads
 from fedjax_sim.core import numerics, trees
-from fedjax_sim.core.algorithm import Algorithm, Context, Uploads
+from fedjax_sim.core.algorithm import Algorithm, Uploads
+from fedjax_sim.core.context import Context
 from fedjax_sim.core.hparams import non_negative
 from fedjax_sim.core.plan import by_size
 from fedjax_sim.core.schedules import Schedule

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 
 from fedjax_sim.algos.compose.averaging import compose
 from fedjax_sim.algos.compose.part import Part, equal_weight
-from fedjax_sim.core.algorithm import Algorithm, Context, Uploads
+from fedjax_sim.core.algorithm import Algorithm, Uploads
+from fedjax_sim.core.context import Context
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.hparams import non_negative
 from fedjax_sim.core.settings import check_count

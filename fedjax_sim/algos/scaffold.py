@@ -5,8 +5,9 @@ import jax.numpy as jnp
 from fedjax_sim.algos.compose.averaging import compose
 from fedjax_sim.algos.compose.part import Local, Part, equal_weight
 from fedjax_sim.core import jaxprs, numerics, trees
-from fedjax_sim.core.algorithm import Algorithm, Context, Uploads
+from fedjax_sim.core.algorithm import Algorithm, Uploads
 from fedjax_sim.core.batch import Batch
+from fedjax_sim.core.context import Context
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.task import Model, Params
 from fedjax_sim.core.training import BY_SGD

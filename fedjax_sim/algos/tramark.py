@@ -14,14 +14,15 @@ import optax
 from jax import lax
 from numpy.typing import ArrayLike
 
-from fedjax_sim.algos.compose import averaging
+from fedjax_sim.algos.compose import averaging, hooks
 from fedjax_sim.algos.compose.composite import Composite, fields_of
 from fedjax_sim.algos.compose.part import EXCLUSIVE_HOOKS, single_uploads
 from fedjax_sim.algos.stages.stage import Staged
 from fedjax_sim.algos.tramark_triggers import as_sets, check_sets, fingerprint, hit_rates
 from fedjax_sim.core import keys
-from fedjax_sim.core.algorithm import Algorithm, Client, Context, Uploads
+from fedjax_sim.core.algorithm import Algorithm, Uploads
 from fedjax_sim.core.batch import Batch
+from fedjax_sim.core.context import Client, Context
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.hparams import non_negative, zero_to_one
 from fedjax_sim.core.schedules import Schedule
@@ -33,12 +34,12 @@ from fedjax_sim.core.trees import Scalar, Tree
 _SERVER_HOOKS = (
     "freeze",
     *("personal", "start", "delta", "aggregate"),
-    *("scale", "server_optimizer", "global_params", "client_model"),
+    *("scale", "server_optimizer", "global_params", "client_model", "adaptation", "poll"),
 )
 
 
 class Server(NamedTuple):
-    shared: averaging.Server  # inside the region, its model has the mean of the marks
+    shared: hooks.Server  # inside the region, its model has the mean of the marks
     region: Params  # M: for each parameter, flat positions [m]
     marks: Params  # each client's values there, [clients, m]; in warm-up, the global model's
     marked: jax.Array  # whether warm-up is over
@@ -234,14 +235,14 @@ def _with_mark(model: Model, region: Params, mark: Params) -> Model:
     return Model(jax.tree.map(place, model.params, region, mark), model.buffers)
 
 
-def _unmarked(shared: averaging.Server, region: Params, context: Context) -> Server:
+def _unmarked(shared: hooks.Server, region: Params, context: Context) -> Server:
     """Every client has the global model."""
     repeat = partial(jnp.tile, reps=(context.population.num_clients, 1))
     marks = jax.tree.map(repeat, _inside(shared.model.params, region))
     return Server(shared, region, marks, jnp.array(False))
 
 
-def _server_for(server: Server, client: jax.Array) -> averaging.Server:
+def _server_for(server: Server, client: jax.Array) -> hooks.Server:
     """The averaging server as one client sees it, with theta_i for its model."""
     mark = jax.tree.map(lambda rows: rows[client], server.marks)
     return server.shared._replace(model=_with_mark(server.shared.model, server.region, mark))

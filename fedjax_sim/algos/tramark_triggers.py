@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from numpy.typing import ArrayLike
 
-from fedjax_sim.core.algorithm import Context
+from fedjax_sim.core.context import Context
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.task import Examples, Model, Task
 

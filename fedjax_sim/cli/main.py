@@ -17,6 +17,7 @@ COMMANDS = {
     "train": "Train one model and write a run folder.",
     "sweep": "Train a grid of settings, or compare algorithms.",
     "report": "Make a page of figures and tables from runs or a sweep.",
+    "algorithms": "List the methods, with their hyperparameters, traffic and state.",
     "data": "Prepare a data set, show its statistics, or export it.",
     "leaf": "Do what LEAF's preprocess.sh and main.py do, by their flags.",
     "cache": "List what the cache folder holds, or clear it.",
@@ -51,7 +52,7 @@ def main() -> NoReturn:
 def execute(arguments: Sequence[str]) -> int:
     """Runs a command line and returns its exit status."""
     if not arguments or arguments[0] in ("-h", "--help", "help"):
-        listing = "\n".join(f"  {name:8}{purpose}" for name, purpose in COMMANDS.items())
+        listing = "\n".join(f"  {name:12}{purpose}" for name, purpose in COMMANDS.items())
         print(f"Usage: fedjax-sim COMMAND [flags]\n\n{listing}\n\nEach command has --help.")
         return 0
     if arguments[0] == "--version":

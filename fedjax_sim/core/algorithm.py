@@ -21,19 +21,19 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fedjax_sim.core import keys, trees
+from fedjax_sim.core import trees
+from fedjax_sim.core.context import Client, Context
 from fedjax_sim.core.errors import UsageError, check_kind
 from fedjax_sim.core.federation import Federation, Roster
+from fedjax_sim.core.guarantee import Guarantee
 from fedjax_sim.core.hooks import check_hooks
 from fedjax_sim.core.hparams import Check, check_changes, check_defaults, check_hparams
+from fedjax_sim.core.passes import TRAIN, Adaptation, Pass, Poll
 from fedjax_sim.core.plan import Charges, Plan, Sampler, uniform
 from fedjax_sim.core.schedules import Schedule
-from fedjax_sim.core.settings import check_number
-from fedjax_sim.core.task import Examples, Model, Task
-from fedjax_sim.core.training import Batches, Training
+from fedjax_sim.core.task import Metric, Model
 from fedjax_sim.core.trees import Scalar, Tree
 
-TRAIN = "train"
 _ARGUMENTS = {
     "init_server": "model, context",
     "init_client": "model, context",
@@ -49,80 +49,8 @@ _ARGUMENTS = {
     "check_client": "name, examples",
     "schedule": "federation, seed",
     "charge": "federation, round, charges",
+    "unsent_bytes": "context",
 }
-
-
-class Population(NamedTuple):
-    """The size of the federation, as plain integers."""
-
-    num_clients: int  # all of them; a client's index is below this
-    num_training_clients: int  # those with training examples: N in the papers
-    num_examples: int  # training examples
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True, kw_only=True)
-class Context:
-    """The last argument of the server's hooks: the run's settings and this round's numbers."""
-
-    task: Task  # its frozen weights are traced
-    training: Training = field(metadata={"static": True})
-    population: Population = field(metadata={"static": True})
-    round: jax.Array  # counted from 0
-    hparams: Mapping[str, jax.Array]  # the algorithm's and Training's numbers, traced
-    key: jax.Array  # depends on the seed and the round
-    sample: Examples  # one example of zeros, for working out shapes
-    noise_seed: Any = None  # two int32 for privacy's noise; unlike `key` they may be secret
-    roster: Any = field(default=None, metadata={"static": True})  # a Roster, unless built by hand
-    # The plan's, in its order and then padding. A client has only its own entry of each.
-    fields: Mapping[str, jax.Array] = field(default_factory=dict)
-
-    def client(self, index: Any, size: Any, steps: Any, place: Any = 0) -> "Client":
-        """The context of the client at a `place` in the plan, before it has received anything."""
-        own = {name: column[place] for name, column in self.fields.items()}
-        shared = {**vars(self), "key": keys.derive(self.key, "client", index), "fields": own}
-        return Client(**shared, index=index, size=size, steps=steps)
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True, kw_only=True)
-class Client(Context):
-    """The last argument of a client's hooks. Its `key` depends on the client too."""
-
-    index: jax.Array
-    size: jax.Array  # its number of training examples
-    steps: jax.Array  # the steps it takes in this round's pass named "train"
-    down: Tree = None  # the broadcast; not set in `broadcast` and `receive`
-    state: Tree = None  # as its last delivered round left it; not set in those two either
-
-
-@dataclass(frozen=True, kw_only=True)
-class Pass:
-    """One loop over batches of a client's data.
-
-    Attributes:
-        begin: (the previous pass's carry or None, client) -> carry.
-        step: (carry, batch, client) -> carry.
-        name: Passes of one name draw the same batches in every algorithm. The one named "train"
-            has the plan's step budget and the augmentation, and counts as local steps.
-        split: The split it reads.
-        batches: Its batch plan, or a function from the run's Training to one. None is the run's.
-        per_example: `step` is (carry, examples, client) -> (carry, the examples' new state), and
-            finds their present state in `examples.state`. It needs a fixed batch size.
-        diagnostic: It only measures, and its FLOPs are not charged to the client.
-    """
-
-    begin: Callable[[Tree, Client], Tree]
-    step: Callable[..., Tree]
-    name: str = TRAIN
-    split: str = "train"
-    batches: Batches | Callable[[Training], Batches] | None = None
-    per_example: bool = False
-    diagnostic: bool = False
-
-    def __post_init__(self) -> None:
-        arguments = {"begin": "carry, client", "step": "carry, batch, client"}
-        check_hooks(f"the pass {self.name!r}", self, arguments)
 
 
 class Upload(NamedTuple):
@@ -136,6 +64,12 @@ class Upload(NamedTuple):
 
 class Aside(NamedTuple):
     """A piece of a message that costs no bytes, such as a diagnostic for the simulation."""
+
+    value: Tree
+
+
+class Unweighted(NamedTuple):
+    """A piece of a received message that is summed without weights, and so exactly if integer."""
 
     value: Tree
 
@@ -164,31 +98,6 @@ class Uploads(NamedTuple):
         return trees.scale(1 / self.weight, self.sum)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Guarantee:
-    """A claim that each round releases only a Gaussian mechanism's output on a Poisson cohort."""
-
-    rate: float  # the chance that a client joins a round
-    noise: float  # the noise's deviation over the most that one client can change the sum
-    delta: float = 1e-5
-
-    def __post_init__(self) -> None:
-        for name, value in (
-            ("rate", self.rate),
-            ("dp_noise", self.noise),
-            ("dp_delta", self.delta),
-        ):
-            if value is None or callable(value):
-                raise UsageError(
-                    f"{name} must be one number, since epsilon is accounted for equal rounds."
-                )
-        check_number("rate", self.rate, most=1, positive=True)
-        check_number("dp_noise", self.noise)
-        check_number("dp_delta", self.delta, most=1, positive=True)
-        for name, value in vars(self).items():
-            object.__setattr__(self, name, float(value))
-
-
 class Tiers(NamedTuple):
     """Kinds of client that differ in their shapes, and so in their FLOPs and bytes."""
 
@@ -212,6 +121,11 @@ class Algorithm:
             the arrays that all clients share, so with a `client_model` it may lack some or all.
         client_model: (server state, client) -> the Model that a client is evaluated with, where
             that is not the global one.
+        adaptation: Changes that model before it is scored. `client.down` is the server's state.
+        poll: An exchange with the cohort before the round's own.
+        metrics: Scores that evaluation reports beside the task's.
+        unsent_bytes: (an abstract context) -> by client index, the bytes of its message that are
+            padding, and are not charged.
         diagnose: (server state, context) -> scalars by name that cost too much for every round.
             A run logs them at each evaluation, and counts no FLOPs for them. A "feasible" of 0
             says that the model breaks the method's constraints, and a run that ends so warns.
@@ -227,7 +141,7 @@ class Algorithm:
             ones. A rate that the user gives is left alone.
         constants: What else is built into it, as numbers or text. A run folder records them, and
             is not resumed with others.
-        needs: The task's capabilities that it uses.
+        needs: The task's capabilities that it uses, and "public" if `update` reads public data.
         needs_each: `update` reads `uploads.each`, so the cohort's messages are held at once.
         pads_each: `update` reads only the first `uploads.delivered` rows of `uploads.each`. More
             may then follow, so that cohorts of different sizes share a compilation.
@@ -248,8 +162,8 @@ class Algorithm:
         contains_divergence: Its server bounds what one client can do, so a client's loss that is
             not finite is logged and ends nothing.
         pooled: It trains on one client that holds all training data, and nothing is transmitted.
-        guarantee: Its differential privacy. Cohorts are then drawn as that assumes and in no other
-            way, and each round logs "epsilon".
+        guarantee: Its differential privacy. Cohorts are then drawn only as that allows,
+            and each round logs "epsilon".
     """
 
     name: str
@@ -260,6 +174,10 @@ class Algorithm:
     update: Callable[[Tree, Uploads, Context], tuple[Tree, Mapping[str, Scalar]]]
     global_model: Callable[[Tree, Context], Model]
     client_model: Callable[[Tree, Client], Model] | None = None
+    adaptation: Adaptation | None = None
+    poll: Poll | None = None
+    metrics: Mapping[str, Metric] = field(default_factory=dict)
+    unsent_bytes: Callable[[Context], np.ndarray] | None = None
     diagnose: Callable[[Tree, Context], Mapping[str, Scalar]] = lambda server, context: {}
     init_client: Callable[[Model, Context], Tree] = lambda model, context: None
     init_example: Callable[[Context], Tree] = lambda context: None
@@ -289,7 +207,7 @@ class Algorithm:
 
     def __post_init__(self) -> None:
         # A change in place would pass every check, and could falsify a guarantee.
-        for name in ("hparams", "hparam_checks", "defaults", "constants"):
+        for name in ("hparams", "hparam_checks", "defaults", "constants", "metrics"):
             if not isinstance(given := getattr(self, name), MappingProxyType):
                 object.__setattr__(self, name, MappingProxyType(dict(given)))
         check_hparams(self.hparams, self.hparam_checks)
@@ -300,6 +218,10 @@ class Algorithm:
                 raise UsageError(f"The constant {name!r} must be a number or text, not {value!r}.")
         if sum(pass_.name == TRAIN for pass_ in self.passes) != 1:
             raise UsageError(f"{self.name} must have exactly one pass named {TRAIN!r}.")
+        if self.adaptation and not self.client_model:
+            raise UsageError(
+                f"{self.name} has an adaptation, and no client_model to start it from."
+            )
         if len({pass_.split for pass_ in self.passes if pass_.per_example}) > 1:
             raise UsageError(f"{self.name} keeps state for the examples of more than one split.")
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 import jax
@@ -34,6 +34,7 @@ class Batch:
     task: Task
     size: jax.Array | int  # the number of real examples
     total: Callable[[Callable[[Examples], Tree]], Tree]  # sums a function over the microbatches
+    others: Callable[[int], "Batch"] | None = None  # gives `following`, if there are other batches
 
     @classmethod
     def of(cls, task: Task, microbatches: Sequence[Examples]) -> "Batch":
@@ -43,7 +44,19 @@ class Batch:
 
     def map(self, transform: Callable[[Examples], Examples]) -> "Batch":
         """This batch with `transform` applied to its examples."""
-        return replace(self, total=lambda f: self.total(lambda examples: f(transform(examples))))
+        return self.around(lambda function, examples: function(transform(examples)))
+
+    def around(self, call: Callable[[Callable[[Examples], Tree], Examples], Tree]) -> "Batch":
+        """This batch, which takes `call(function, examples)` for `function(examples)`."""
+        return replace(
+            self,
+            total=lambda function: self.total(partial(call, function)),
+            others=lambda steps: self.following(steps).around(call),
+        )
+
+    def following(self, steps: int) -> "Batch":
+        """The batch so many steps on in this epoch, whose last batch is followed by its first."""
+        return replace(self.others(steps), task=self.task) if self.others else self
 
     def sum(self, function: Callable[[Examples], Tree]) -> Tree:
         """The sum over the batch of `function`, which gives arrays of shape [rows, ...]."""

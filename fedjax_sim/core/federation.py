@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -20,6 +20,7 @@ class Roster:
     Attributes:
         ids: Their names.
         sizes: Their numbers of training examples.
+        labels: The labels of their training examples, client after client.
         groups: Their groups as text, if the data has groups.
         speeds: Their devices' FLOPs a second, if time is simulated.
         read_edges: A table's file -> the pairs of clients that it names, int [edges, 2].
@@ -27,6 +28,7 @@ class Roster:
 
     ids: np.ndarray
     sizes: np.ndarray
+    labels: Any
     groups: np.ndarray | None
     speeds: np.ndarray | None
     read_edges: Callable[[Path], np.ndarray]

@@ -57,6 +57,13 @@ def check_count(name: str, value: Any, least: int = 0, most: int = 2**31 - 1) ->
         raise UsageError(f"{name} can be at most {most:,}, not {value!r}.")
 
 
+def check_whole(name: str, value: Any, least: int = 0, most: int = 2**31 - 1) -> None:
+    """As `check_count`, for a setting that cannot be None."""
+    if value is None:
+        raise UsageError(f"{name} must be a whole number, not None.")
+    check_count(name, value, least, most)
+
+
 def check_number(
     name: str, value: Any, least: float = 0.0, most: float = math.inf, *, positive: bool = False
 ) -> None:

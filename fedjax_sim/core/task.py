@@ -91,11 +91,13 @@ class Metric:
         value: (statistics [examples, ...], offsets [groups + 1]) -> [groups], in NumPy. NaN
             stands for a group on which the score is undefined.
         higher_is_better: The direction in which results are ranked.
+        inputs: examples -> those on which the model is scored, if they are changed for that.
     """
 
     statistic: Callable[[jax.Array, Examples], jax.Array]
     value: Callable[[np.ndarray, np.ndarray], np.ndarray]
     higher_is_better: bool = True
+    inputs: Callable[[Examples], Examples] | None = None
 
     @classmethod
     def of_means(

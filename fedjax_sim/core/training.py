@@ -46,6 +46,13 @@ class Batches:
         check_number("fraction", self.fraction, most=1, positive=True)
 
 
+class PoissonBatches(Batches):
+    """As many batches, each of which takes every example with the chance size / n, in secret.
+
+    A batch may then be empty, or larger than `size`.
+    """
+
+
 @dataclass(frozen=True, kw_only=True)
 class Training:
     """Local training and the server's step. An option that is None is off.

@@ -122,7 +122,10 @@ DATASETS = {
         clients_per_round=4,
         rounds=15,
         settings={"standardize": True, "impute": "median"},
-        variants={"flamby": {"standardize": False, "impute": None}},  # its reader does both
+        # Their reader does both.
+        variants={
+            name: {"standardize": False, "impute": None} for name in ("flamby", "flamby_pooled")
+        },
     ),
     "spoken_digits": Dataset(
         "sets.spoken_digits:read",

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from fedjax_sim.core.errors import UsageError, check_choice, check_kind
 from fedjax_sim.data.columns import Fields, as_array
-from fedjax_sim.data.parts import FINETUNE, SPLIT_NAMES
+from fedjax_sim.data.parts import FINETUNE, PUBLIC, SPLIT_NAMES
 
 # The words that open the names of a run's own scores, such as global_test_accuracy.
 _SCORE_PREFIXES = ("global", "finetuned", "eval", "train", "val", "test", "best")
@@ -65,7 +65,7 @@ def check_split(
     classes: range | None,
 ) -> None:
     """Refuses a split whose offsets, shapes or values are wrong. `trained` is the train split."""
-    check_choice("split", name, (*SPLIT_NAMES, FINETUNE))
+    check_choice("split", name, (*SPLIT_NAMES, FINETUNE, PUBLIC))
     what = f"The {name} split"
     rows = _check_lengths(fields, what)
     if (
@@ -106,12 +106,14 @@ def check_test_set(fields: Fields, what: str, trained: Fields, classes: range | 
 
 
 def refuse_set_aside(split_names: Collection[str], action: str) -> None:
-    """Refuses data with a finetune split, whose examples `action` would lose or repeat."""
+    """Refuses data with a finetune or public split, which `action` would lose or repeat."""
     if FINETUNE in split_names:
         raise UsageError(
             f"Cannot {action} data that has examples set aside for fine-tuning. "
             "Call set_aside last."
         )
+    if PUBLIC in split_names:
+        raise UsageError(f"Cannot {action} data that has public examples. Call with_public last.")
 
 
 def _owner(ids: list[str], offsets: np.ndarray, row: int) -> str:

@@ -84,7 +84,7 @@ class DataConfig:
     variant: str | None = setting(
         None,
         "For synthetic: leaf, paper, fedprox:A,B or fedprox:iid. For adult: full or fcfl. For "
-        "heart: full or flamby.",
+        "heart: full, flamby or flamby_pooled.",
     )
     task: str | None = setting(None, "multiclass, binary, multilabel, regression or next_token.")
     num_classes: int | None = setting(None, "The number of classes, if not the largest label + 1.")

@@ -28,7 +28,7 @@ from fedjax_sim.data.columns import (
     offsets_of,
 )
 from fedjax_sim.data.config import PIXEL_SCALES
-from fedjax_sim.data.parts import FINETUNE
+from fedjax_sim.data.parts import FINETUNE, PUBLIC
 from fedjax_sim.data.preprocessing import Preprocessing
 from fedjax_sim.data.resizing import Resizing
 from fedjax_sim.data.tokens import NO_TOKEN
@@ -285,7 +285,7 @@ class FederatedData:
     @property
     def sizes(self) -> np.ndarray:
         """Each client's number of examples in all splits together, [clients]."""
-        sizes = {name: split.sizes for name, split in self.splits.items()}
+        sizes = {name: split.sizes for name, split in self.splits.items() if name != PUBLIC}
         if FINETUNE in sizes:  # it repeats the training examples of a client that has any
             sizes[FINETUNE] = sizes[FINETUNE] * (sizes["train"] == 0)
         return np.sum(list(sizes.values()), axis=0)

@@ -47,13 +47,13 @@ def set_aside(
     if FINETUNE in data.splits or not held_out.any():
         return data
     rng = np.random.default_rng(seed)
-    kept, moved = {}, [_select(train, is_scored[_owners(train)])]
+    kept, moved = {}, [select(train, is_scored[owners_of(train)])]
     for name, split in scored.items():
         parts = _divide(split, held_out, fraction, rng)
         if not split_duplicates:
             parts = _without_split_copies(parts, split, data.preprocessing, rng.spawn(1)[0])
-        kept[name] = _select(split, parts == TEST)
-        moved.append(_select(split, parts == TRAIN))
+        kept[name] = select(split, parts == TEST)
+        moved.append(select(split, parts == TRAIN))
     finetune = _join(moved)
     served = np.count_nonzero(finetune.sizes[held_out])
     if not len(finetune):
@@ -73,7 +73,7 @@ def _divide(
     split: Split, held_out: np.ndarray, fraction: float, rng: np.random.Generator
 ) -> np.ndarray:
     """Marks each example TRAIN (to fine-tune on), TEST (to score) or LEFT_OUT (in a gap)."""
-    owners, shares, x = _owners(split), (fraction, 1 - fraction), split.fields["x"]
+    owners, shares, x = owners_of(split), (fraction, 1 - fraction), split.fields["x"]
     if isinstance(x, Windows):
         parts = splits.in_order(owners, shares, x.length)
     else:
@@ -86,14 +86,15 @@ def _without_split_copies(
     parts: np.ndarray, split: Split, fitted: Preprocessing, rng: np.random.Generator
 ) -> np.ndarray:
     """Keeps a client's copies of one picture together. Other clients never see its fine-tuning."""
-    owners = _owners(split)
+    owners = owners_of(split)
     originals = duplicates.find_originals(split.fields["x"], np.arange(len(split)), fitted)
     mended = duplicates.reunite(parts, originals * len(split.sizes) + owners, owners, rng)
     is_scored = np.bincount(owners[mended == TEST], minlength=len(split.sizes)) > 0
     return np.where(is_scored[owners], mended, TEST)
 
 
-def _owners(split: Split) -> np.ndarray:
+def owners_of(split: Split) -> np.ndarray:
+    """Each example's client."""
     return np.repeat(np.arange(len(split.sizes)), split.sizes)
 
 
@@ -103,10 +104,11 @@ def _take(column: Column, rows: np.ndarray) -> Column:
     return np.asarray(column[rows])
 
 
-def _select(split: Split, chosen: np.ndarray) -> Split:
+def select(split: Split, chosen: np.ndarray) -> Split:
+    """The examples of a split for which `chosen` is true."""
     return Split(
         {name: _take(column, chosen) for name, column in split.fields.items()},
-        offsets_of(np.bincount(_owners(split)[chosen], minlength=len(split.sizes))),
+        offsets_of(np.bincount(owners_of(split)[chosen], minlength=len(split.sizes))),
         None if split.source_rows is None else split.source_rows[chosen],
     )
 
@@ -114,7 +116,7 @@ def _select(split: Split, chosen: np.ndarray) -> Split:
 def _join(pieces: Sequence[Split]) -> Split:
     """One split in which each client has its examples from all the pieces."""
     pieces = [piece for piece in pieces if len(piece)] or pieces[:1]
-    order = np.argsort(np.concatenate([_owners(piece) for piece in pieces]), kind="stable")
+    order = np.argsort(np.concatenate([owners_of(piece) for piece in pieces]), kind="stable")
     fields = {}
     for name, first in pieces[0].fields.items():
         columns: list = [piece.fields[name] for piece in pieces]

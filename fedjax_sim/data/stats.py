@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedjax_sim.data.federated import FederatedData
-from fedjax_sim.data.parts import FINETUNE
+from fedjax_sim.data.parts import FINETUNE, PUBLIC
 
 # The last edge and the width of the bins that LEAF's stats.sh prints.
 _LEAF_BINS = {
@@ -68,5 +68,5 @@ def _label_counts(data: FederatedData) -> np.ndarray | None:
         in_split = np.bincount(firsts + split.fields["y"][:], minlength=cells).reshape(counts.shape)
         if name == FINETUNE:  # it repeats the training examples of a client that has any
             in_split[data.splits["train"].sizes > 0] = 0
-        counts += in_split
+        counts += in_split * (name != PUBLIC)
     return counts

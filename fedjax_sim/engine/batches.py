@@ -1,18 +1,22 @@
 """Which examples a client takes at each step of a pass."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fedjax_sim.core.algorithm import Pass
+from fedjax_sim.core import keys
 from fedjax_sim.core.batch import Batch
+from fedjax_sim.core.context import Client
 from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.passes import Pass
 from fedjax_sim.core.task import Examples
-from fedjax_sim.core.training import Batches
+from fedjax_sim.core.training import Batches, PoissonBatches
 from fedjax_sim.core.trees import Tree
 from fedjax_sim.data.federated import Split
 
@@ -49,6 +53,11 @@ class BatchPlan(NamedTuple):
         """Where an epoch's shuffle begins in the order table."""
         return self.order + epoch % self._most_shuffles * self.size
 
+    def following(self, step: Any, steps: int) -> Any:
+        """The step that is so many later in the same epoch, counted around its end."""
+        position = step % self.steps_per_epoch
+        return step - position + (position + steps) % self.steps_per_epoch
+
     @property
     def _most_shuffles(self) -> Any:
         return _SHUFFLES + _SHUFFLED_EXAMPLES // self.size
@@ -72,7 +81,20 @@ class Route:
 
     @property
     def shuffled(self) -> bool:
-        return bool(self.batches.size or self.batches.fraction)
+        return bool(self.batches.size or self.batches.fraction) and not self.is_poisson
+
+    @property
+    def is_poisson(self) -> bool:
+        return isinstance(self.batches, PoissonBatches)
+
+    def poisson_rows(self, plan: BatchPlan, client: Client, step: Any) -> tuple[Any, Any]:
+        """The positions of a Poisson batch among the client's examples, padded; and its size."""
+        key = keys.derive(client.secret_key, "batch", client.index, step)
+        positions = jnp.arange(self.largest_set)
+        # In whole numbers, so that the chance is not rounded up.
+        taken = jax.random.randint(key, positions.shape, 0, plan.size, jnp.int32) < plan.batch
+        taken &= positions < plan.size
+        return jnp.flatnonzero(taken, size=len(positions)), taken.sum(dtype=jnp.int32)
 
     def plan_batches(self, clients: np.ndarray) -> BatchPlan:
         """The batches of these clients when no step budget cuts them short."""
@@ -84,6 +106,8 @@ class Route:
         batch = np.minimum(drawn, batches.size) if batches.size else drawn
         plan = BatchPlan(offsets[clients], size, drawn, batch, 0)
         steps = batches.epochs * plan.steps_per_epoch if batches.steps is None else batches.steps
+        # Poisson batches have no epochs, and are counted at their expected size.
+        plan = plan._replace(drawn=batch) if self.is_poisson else plan
         return plan._replace(steps=np.where(held > 0, steps, 0))
 
     @cached_property
@@ -100,7 +124,7 @@ class Route:
     @cached_property
     def short_sizes(self) -> tuple[int, ...]:
         """The sizes below `microbatch` that occur and must not be padded, in ascending order."""
-        if not self.reads_padding:
+        if not self.reads_padding or self.is_poisson:  # whose examples are taken one by one
             return ()
         batches = np.concatenate([self.everyone.batch, self.everyone.drawn % self.everyone.batch])
         return tuple(size for size in np.unique(batches % self.microbatch).tolist() if size)
@@ -119,7 +143,11 @@ class Route:
             branches = [partial(cut, function, size) for size in sizes]
             return lax.switch((np.array(sizes) < examples.count).sum(), branches, examples)
 
-        return replace(batch, total=lambda function: batch.total(partial(at_own_size, function)))
+        return batch.around(at_own_size)
+
+    @cached_property
+    def largest_set(self) -> int:
+        return int(self.split.sizes.max())
 
     @cached_property
     def largest_batch(self) -> int:

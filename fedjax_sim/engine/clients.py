@@ -15,16 +15,17 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from fedjax_sim.core import trees
-from fedjax_sim.core.algorithm import Client, Context, Upload, Uploads
-from fedjax_sim.core.batch import Batch
-from fedjax_sim.core.task import Examples, Params
+from fedjax_sim.core.algorithm import Unweighted, Upload, Uploads
+from fedjax_sim.core.context import Client, Context
+from fedjax_sim.core.task import Params
 from fedjax_sim.core.trees import Tree
-from fedjax_sim.engine import columns
+from fedjax_sim.engine import columns, loops
 from fedjax_sim.engine.backend.devices import AXIS, Devices
 from fedjax_sim.engine.backend.precision import in_bfloat16
 from fedjax_sim.engine.batches import BatchPlan, Route
 from fedjax_sim.engine.factors import sums, uploads
 from fedjax_sim.engine.factors.training import FactoredPass, may_pay
+from fedjax_sim.engine.feed import Feed
 from fedjax_sim.engine.inputs import Limits, Room
 from fedjax_sim.engine.plan.layout import Lane
 from fedjax_sim.engine.program import Program
@@ -69,9 +70,18 @@ def receive(program: Program, upload: Upload, client: Client) -> Upload:
     return Upload(message, jnp.asarray(upload.weight, float), upload.state, metrics)
 
 
+def weighted(weight: Any, message: Tree) -> Tree:
+    """`weight * message`, but for the pieces that are `Unweighted`."""
+
+    def is_plain(node: Tree) -> bool:
+        return isinstance(node, Unweighted)
+
+    return jax.tree.map(lambda n: n if is_plain(n) else weight * n, message, is_leaf=is_plain)
+
+
 def contribution(upload: Upload, delivered: Any, occupied: Any) -> Uploads:
     """One client's term in the running sums."""
-    message, metrics = trees.scale(upload.weight, (upload.message, upload.metrics))
+    message, metrics = weighted(upload.weight, (upload.message, upload.metrics))
     term = Uploads(message, jnp.asarray(upload.weight), jnp.ones((), int), metrics, {})
     # Selected and not multiplied by zero, so that a NaN which never arrives does no harm.
     measured = trees.where(occupied, upload.metrics, trees.zeros_like(upload.metrics))
@@ -166,7 +176,7 @@ class ClientsPhase:
         terms, _, upload, _ = jax.eval_shape(chunk, occupied_chunks, examples)
         slots = jax.tree.map(lambda a: jnp.zeros((len(lanes), *a.shape[1:]), a.dtype), upload)
         limit = len(lanes) // width if shared.limits else None
-        outcome = _loop(
+        outcome = loops.loop(
             occupied_chunks, limit, advance, Outcome(trees.zeros_like(terms), slots, examples)
         )
         return outcome._replace(examples=jax.tree.map(lambda a: a[None], outcome.examples))
@@ -218,7 +228,7 @@ class ClientsPhase:
 
         is_main = position == self.program.main
         limit = shared.limits.steps[position] if shared.limits else None
-        loop = partial(_loop, bound.steps, limit, inner=self.inner_steps if is_main else 1)
+        loop = partial(loops.loop, bound.steps, limit, inner=self.inner_steps if is_main else 1)
         room = shared.room.steps + -shared.room.steps % self.inner_steps  # whole inner loops
         if is_main and self._allows_factors(shared) and may_pay(carry, room, route.largest_batch):
             pass_ = FactoredPass(as_written, carry, room, self.devices.backend)
@@ -245,36 +255,11 @@ class ClientsPhase:
         table: Tree,
     ) -> tuple[Tree, Tree]:
         """The carry after `step` on a batch, even one past the lane's last, and the table."""
-        route = self.program.routes[position]
-        batches, width = lane.batch_plans[position], route.microbatch
-        epoch = lax.div(number, batches.steps_per_epoch.astype(number.dtype))
-        done = (number - epoch * batches.steps_per_epoch) * batches.batch
-        size = jnp.minimum(batches.batch, batches.drawn - done)
-
-        def microbatch(part: Any) -> tuple[Examples, jax.Array]:
-            wanted = part * width + jnp.arange(width)
-            own = done + jnp.minimum(wanted, size - 1)  # padding repeats the last real example
-            if route.shuffled:
-                own = columns.take(shared.order, batches.order_of(epoch) + own)
-            stored = columns.gather(shared.data[route.pass_.split], batches.first + own)
-            # A microbatch past the end keeps one row, so that its means stay finite.
-            mask = wanted < jnp.maximum(size, part * width + 1)
-            return self.program.examples(route, stored, client, number, part, mask=mask), own
-
-        def total(function: Callable[[Examples], Tree]) -> Tree:
-            if route.largest_batch <= width:
-                return function(microbatch(0)[0])
-            term = jax.jit(lambda part: function(microbatch(part)[0]), inline=True)
-
-            def add(part: jax.Array, so_far: Tree) -> Tree:
-                return trees.where(part * width < size, trees.add(so_far, term(part)), so_far)
-
-            parts = (bound.batch + width - 1) // width
-            limit = -(-route.largest_batch // width) if shared.limits else None
-            return _loop(parts, limit, add, trees.zeros_like(jax.eval_shape(term, parts)))
-
+        route, batches = self.program.routes[position], lane.batch_plans[position]
+        source = (shared.data[route.pass_.split], shared.order, batches, bound.batch)
+        feed = Feed(self.program, route, client, *source, bool(shared.limits))
         if route.pass_.per_example:
-            examples, own = microbatch(0)
+            examples, own = feed.microbatches(number)[1](0)
             rows = batches.state + own
             present = _guarded(shared, lane, jax.tree.map(lambda a: columns.take(a, rows), table))
             new, written = step(carry, replace(examples, state=present), client)
@@ -283,7 +268,7 @@ class ClientsPhase:
             scatter = _scatter if self.chunk_size == 1 else _scatter_from_lanes
             table = jax.tree.map(lambda a, values: scatter(a, rows, values), table, written)
         else:
-            new = step(carry, route.unpadded(Batch(client.task, size, total)), client)
+            new = step(carry, route.unpadded(feed.batch(number)), client)
         return new, table
 
     def _local_step(self, shared: Shared, route: Route) -> Callable[..., Tree]:
@@ -294,31 +279,6 @@ class ClientsPhase:
             trains = route is self.program.routes[self.program.main] and not narrow
             step = (backend.accelerate_training if trains else backend.accelerate)(step)
         return in_bfloat16(step) if narrow else step
-
-
-def _loop(
-    count: jax.Array, limit: int | None, body: Callable[..., Tree], start: Tree, inner: int = 1
-) -> Tree:
-    """`lax.fori_loop(0, count, body, start)`. With a static `limit` on `count` it has a gradient.
-
-    The backward pass then keeps only the carry of each iteration, and computes the rest again.
-    Without a limit, `count` is rounded up to a multiple of `inner`, and `body` must then do
-    nothing past it.
-    """
-    if limit is None and inner > 1:
-
-        def run_inner(at: jax.Array, so_far: Tree) -> Tree:
-            return lax.fori_loop(0, inner, lambda i, carry: body(at * inner + i, carry), so_far)
-
-        return lax.fori_loop(0, (count + inner - 1) // inner, run_inner, start)
-    if limit is None:
-        return lax.fori_loop(0, count, body, start)
-
-    @partial(jax.checkpoint, prevent_cse=False)
-    def iterate(so_far: Tree, number: jax.Array) -> tuple[Tree, None]:
-        return lax.cond(number < count, partial(body, number), lambda same: same, so_far), None
-
-    return lax.scan(iterate, start, jnp.arange(limit, dtype=count.dtype))[0]
 
 
 def _guarded(shared: Shared, lane: Lane, inputs: Tree) -> Tree:

@@ -10,16 +10,17 @@ import jax
 import numpy as np
 
 from fedjax_sim.core import trees
-from fedjax_sim.core.algorithm import Context
+from fedjax_sim.core.context import Context
 from fedjax_sim.core.task import Model, Params
 from fedjax_sim.core.training import Training
 from fedjax_sim.core.trees import Tree
 from fedjax_sim.data.federated import Split
-from fedjax_sim.engine import server
+from fedjax_sim.engine import polling, server
 from fedjax_sim.engine.backend.device_data import DeviceData
 from fedjax_sim.engine.backend.devices import Devices
 from fedjax_sim.engine.evaluation.by_client import ClientScorer
 from fedjax_sim.engine.evaluation.global_model import GlobalScorer
+from fedjax_sim.engine.evaluation.own_models import AdaptedModels
 from fedjax_sim.engine.program import Program
 from fedjax_sim.engine.round import Round
 from fedjax_sim.engine.runner import Runner
@@ -78,7 +79,12 @@ class Engine:
         update = devices.compile(
             self._server_phase, tiny=self.chunking.tiny, out_shardings=devices.whole
         )
-        self.round = Round(self.runner, update, trained.main)
+        phase: Callable[..., Any] = self.runner
+        if trained.algorithm.poll:
+            answer = devices.compile(partial(polling.answer, trained), out_shardings=devices.whole)
+            poll = self._make_runner(polling.poll_of(trained), self.chunking)
+            phase = polling.Polled(poll, answer, phase)
+        self.round = Round(phase, update, trained.main)
 
         nestable = partial(devices.compile, nestable=True)
         initialize = nestable(self._initialize, brief=True, out_shardings=devices.whole)
@@ -87,6 +93,7 @@ class Engine:
         self.diagnose = self._with_context(devices.compile, trained.algorithm.diagnose)
         self.global_scorer = GlobalScorer(trained, self.frozen, devices, tiny=self.chunking.tiny)
         self.client_scorer = cache(self._make_client_scorer)
+        self.adapted_models = cache(self._make_adapted_models)
         self.whole_round = cache(self._make_whole_round)
         self.compile_once = cache(devices.compile_across)
         self.count_flops = cache(self._count_flops)
@@ -130,13 +137,17 @@ class Engine:
         width = self.chunking.chunk_size if trials == 1 else self.asked_chunk_size
         chunking = self.sizing.chunking(self.cohort, width, trials)._replace(streams=1)
         runner = self._make_runner(self.program, chunking)
-        return runner, Round(runner.phase, self._server_phase, self.program.main)
+        phase = runner.phase
+        if self.program.algorithm.poll:
+            poll = self._make_runner(polling.poll_of(self.program), chunking).phase
+            phase = polling.Polled(poll, partial(polling.answer, self.program), phase)
+        return runner, Round(phase, self._server_phase, self.program.main)
 
     def _initialize(
         self, frozen: Params, pretrained: Params, scalars: RoundScalars, model: Model | None
     ) -> server.Initial:
         context = self.program.context(scalars, frozen)
-        model = model or server.draw_model(context).updated(pretrained)  # which are no constants
+        model = model or context.draw_model().updated(pretrained)  # which are no constants
         return server.initialize(self.program, context, model)
 
     def _with_context(
@@ -156,6 +167,11 @@ class Engine:
 
     def _make_runner(self, program: Program, chunking: Chunking) -> Runner:
         return Runner(program, self.cohort, chunking, self.devices, self._data, self._client_ids)
+
+    def _make_adapted_models(self, source: str) -> AdaptedModels:
+        return AdaptedModels(
+            self._by_client, source, partial(self._make_runner, chunking=Chunking(1, 1))
+        )
 
     def _make_client_scorer(self, split: str, finetune: Training | None) -> ClientScorer:
         def make_runner(scoring: Program) -> Runner:

@@ -1,6 +1,6 @@
 """The clients' phase of a round as a Python loop: one client at a time, unpadded and unjitted."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedjax_sim.core import trees
-from fedjax_sim.core.algorithm import Client, Upload
+from fedjax_sim.core.algorithm import Upload
 from fedjax_sim.core.batch import Batch
+from fedjax_sim.core.context import Client
 from fedjax_sim.core.trees import Tree
 from fedjax_sim.engine.batches import BatchPlan, Route
 from fedjax_sim.engine.clients import Outcome, Shared, connect, contribution, receive
@@ -73,20 +74,31 @@ class DebugPhase:
         client: Client,
         table: Tree,
     ) -> Tree:
-        epoch, batch = divmod(number, batches.steps_per_epoch)
-        own = order[batches.order_of(epoch) :] if route.shuffled else np.arange(batches.size)
-        own = own[: batches.drawn][batch * batches.batch :][: batches.batch]
+        def rows_of(number: int) -> np.ndarray:
+            if route.is_poisson:
+                drawn, size = route.poisson_rows(batches, client, number)
+                return np.asarray(drawn)[: int(size)]
+            epoch, batch = divmod(number, batches.steps_per_epoch)
+            own = order[batches.order_of(epoch) :] if route.shuffled else np.arange(batches.size)
+            return own[: batches.drawn][batch * batches.batch :][: batches.batch]
 
-        def microbatch(part: int, **extra: Any) -> Any:
+        def microbatch(number: int, own: np.ndarray, part: int, **extra: Any) -> Any:
             rows = batches.first + own[part * route.microbatch :][: route.microbatch]
             stored = {name: column[rows] for name, column in route.split.fields.items()}
             return self.program.examples(route, stored, client, number, part, **extra)
 
+        def batch(number: int) -> Batch:
+            if not len(own := rows_of(number)):
+                return Batch(client.task, 0, lambda f: trees.zeros_like(f(client.sample)))
+            parts = [microbatch(number, own, at) for at in range(-(-len(own) // route.microbatch))]
+            found = Batch.of(client.task, parts)
+            return replace(found, others=lambda steps: batch(batches.following(number, steps)))
+
         if not route.pass_.per_example:
-            parts = [microbatch(part) for part in range(-(-len(own) // route.microbatch))]
-            return route.pass_.step(carry, Batch.of(client.task, parts), client)
+            return route.pass_.step(carry, batch(number), client)
+        own = rows_of(number)
         state = jax.tree.map(lambda rows: jnp.asarray(rows[batches.state + own]), table)
-        carry, written = route.pass_.step(carry, microbatch(0, state=state), client)
+        carry, written = route.pass_.step(carry, microbatch(number, own, 0, state=state), client)
         for rows, values in zip(jax.tree.leaves(table), jax.tree.leaves(written), strict=True):
             rows[batches.state + own] = values
         return carry

@@ -18,6 +18,7 @@ class Fixed(NamedTuple):
 
     data: dict[str, Columns]  # the splits that are whole on the device
     frozen: Params  # the task's frozen weights
+    public: Columns | None  # the server's own examples, if the algorithm needs any
 
 
 @jax.tree_util.register_static

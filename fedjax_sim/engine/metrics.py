@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedjax_sim.accounting.privacy import epsilon_after
-from fedjax_sim.core.algorithm import Guarantee
+from fedjax_sim.core.guarantee import ForClients, ForExamples, Guarantee
 from fedjax_sim.core.plan import SECONDS, Table
+from fedjax_sim.engine.plan.example_ledger import ExampleLedger
 from fedjax_sim.engine.plan.layout import Layout
-from fedjax_sim.engine.plan.tariff import COSTS, Tariff
+from fedjax_sim.engine.plan.sampling import Planner
+from fedjax_sim.engine.plan.tariff import COSTS
 
 _SUMMED = (*COSTS, "delivered")
 
@@ -53,8 +55,10 @@ class Spending(NamedTuple):
 class Ledger:
     """Turns what rounds returned into their Metrics."""
 
-    def __init__(self, tariff: Tariff, guarantee: Guarantee | None) -> None:
-        self._tariff, self._guarantee = tariff, guarantee
+    def __init__(self, planner: Planner, guarantee: Guarantee | None, seed: int) -> None:
+        self._tariff, self._guarantee = planner.tariff, guarantee
+        by_example = isinstance(guarantee, ForExamples)
+        self.examples = ExampleLedger(guarantee, planner, seed) if by_example else None  # type: ignore[arg-type]
 
     def spending(self, layout: Layout, rounds: int) -> Spending:
         """What the clients spend in a layout of so many rounds."""
@@ -124,13 +128,18 @@ class Ledger:
             overall: dict[str, Any] = {"round": round, "clients": clients, "delivered": delivered}
             overall |= {name: values[at] for name, values in means.items()}
             overall |= {**spending.totals[at], **measured}
-            if self._guarantee:  # last, so that no metric can pose as it
-                overall["epsilon"] = epsilon_after(self._guarantee, round)
             simulated = len(layout.plans[at].clients)
             table = {name: values[first : first + simulated] for name, values in found.items()}
             if simulated < clients:  # the others are only charged, and have measured nothing
                 blank = np.full(clients - simulated, np.nan, np.float32)
                 table = {name: np.append(values, blank) for name, values in table.items()}
+            # Last, so that no metric can pose as epsilon.
+            if self.examples:
+                table["epsilon"], overall["epsilon"] = self.examples.record(
+                    round, spending.tables[at]
+                )
+            elif isinstance(self._guarantee, ForClients):
+                overall["epsilon"] = epsilon_after(self._guarantee, round)
             metrics.append(Metrics(overall, spending.tables[at] | table))
             first += simulated
         return metrics

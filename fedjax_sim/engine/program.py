@@ -9,14 +9,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
 from fedjax_sim.accounting.fleet import Hardware
 from fedjax_sim.core import keys
-from fedjax_sim.core.algorithm import TRAIN, Algorithm, Client, Context, Pass, Population
+from fedjax_sim.core.algorithm import Algorithm
+from fedjax_sim.core.context import PUBLIC, Client, Context, Population
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.federation import Roster
+from fedjax_sim.core.passes import TRAIN, batches_of
 from fedjax_sim.core.task import Examples, Params, Task
-from fedjax_sim.core.training import TRACED, Batches, Training
+from fedjax_sim.core.training import TRACED, Training
 from fedjax_sim.data.federated import FederatedData, Scaling, Split
 from fedjax_sim.engine import columns
 from fedjax_sim.engine.batches import Route
@@ -52,13 +55,17 @@ class Program:
             return device_table.read_edges(file, data.client_ids)
 
         speeds = hardware.speeds.flops_per_second if hardware and hardware.speeds else None
-        sizes = data.splits["train"].sizes
-        roster = Roster(data.client_ids, sizes, data.groups, speeds, read_edges)
+        train = data.splits["train"]
+        roster = Roster(
+            data.client_ids, train.sizes, train.fields["y"], data.groups, speeds, read_edges
+        )
         return cls(algorithm, task, training, data.splits, data.scaling, roster)
 
     def __post_init__(self) -> None:
         name = self.algorithm.name
-        if missing := self.algorithm.needs - self.task.capabilities:
+        if PUBLIC in self.algorithm.needs and PUBLIC not in self.splits:
+            raise UsageError(f"{name} needs public data on the server. Add some with with_public.")
+        if missing := self.algorithm.needs - self.task.capabilities - {PUBLIC}:
             raise UsageError(
                 f"{name} needs a model that offers {', '.join(sorted(missing))}, by returning a "
                 "dict with that entry beside 'outputs'. This one does not."
@@ -78,7 +85,13 @@ class Program:
     def routes(self) -> tuple[Route, ...]:
         coupled = self.task.batch_statistics != "never"
         return tuple(
-            Route(one, self.splits[one.split], self._batches(one), coupled, self.task.reads_padding)
+            Route(
+                one,
+                self.splits[one.split],
+                batches_of(one.batches, self.training),
+                coupled,
+                self.task.reads_padding,
+            )
             for one in self.algorithm.passes
         )
 
@@ -103,13 +116,17 @@ class Program:
         return tuple(hparams_at(self.algorithm, self.training, 0))
 
     def context(
-        self, scalars: RoundScalars, frozen: Params, fields: Mapping[str, Any] | None = None
+        self,
+        scalars: RoundScalars,
+        frozen: Params,
+        fields: Mapping[str, Any] | None = None,
+        public: columns.Columns | None = None,
     ) -> Context:
         """What the server's hooks know in the round that has these scalars.
 
         `frozen` is the task's frozen weights, as the compiled function has them among its
         arguments. It may be empty only where the context's task is not applied. `fields` are the
-        plan's, and outside a round they are zero.
+        plan's, and outside a round they are zero, as is the `public` data.
         """
         seed, round, *noise_seed = jnp.asarray(scalars.counters)
         key = keys.derive(jax.random.key(seed), "round", round)
@@ -125,6 +142,9 @@ class Program:
             sample=Examples(columns.decode(blank, self.scaling), key),
             noise_seed=noise_seed,
             roster=self.roster,
+            public=Partial(self._draw_public, public or blank)
+            if PUBLIC in self.algorithm.needs
+            else None,
             fields={
                 name: jnp.asarray(fields[name] if fields else np.zeros(1, np.int32))
                 for name in self.algorithm.plan_fields
@@ -147,9 +167,9 @@ class Program:
             fields["x"] = self._augment(keys.derive(key, "augment"), fields["x"])
         return Examples(fields, key, **extra)
 
-    def _batches(self, one: Pass) -> Batches:
-        own = one.batches(self.training) if callable(one.batches) else one.batches
-        return own or self.training.batches
+    def _draw_public(self, stored: columns.Columns, key: jax.Array, count: int) -> Examples:
+        rows = jax.random.randint(keys.derive(key, "rows"), (count,), 0, len(self.splits[PUBLIC]))
+        return Examples(columns.decode(columns.gather(stored, rows), self.scaling), key)
 
     @cached_property
     def _augment(self) -> Callable[[jax.Array, jax.Array], jax.Array] | None:

@@ -97,7 +97,13 @@ class Round:
                 uploads = outcome.slots._replace(state=None)
                 arrivals = Arrivals(uploads, *cohort.arrivals[:, :messages])
             return self.server_phase(
-                server, outcome.uploads, arrivals, inputs.scalars, fixed.frozen, cohort.fields
+                server,
+                outcome.uploads,
+                arrivals,
+                inputs.scalars,
+                fixed.frozen,
+                cohort.fields,
+                fixed.public,
             )
 
         cases = [partial(update, messages) for messages in cohort.cases]

@@ -10,6 +10,7 @@ import numpy as np
 
 from fedjax_sim.core import trees
 from fedjax_sim.core.algorithm import Uploads
+from fedjax_sim.core.context import PUBLIC
 from fedjax_sim.core.plan import Plan
 from fedjax_sim.engine.backend.device_data import DeviceData
 from fedjax_sim.engine.backend.devices import Devices
@@ -70,7 +71,8 @@ class Runner:
     def fixed(self) -> Fixed:
         """The splits that are whole on the device, and the frozen weights."""
         data = self._data
-        return Fixed({split: data.whole(split) for split in self._resident}, data.frozen)
+        public = data.whole(PUBLIC) if PUBLIC in self._program.algorithm.needs else None
+        return Fixed({split: data.whole(split) for split in self._resident}, data.frozen, public)
 
     def prepare(
         self, plan: Plan, seed: int, round: int, capacity: Capacity | None = None

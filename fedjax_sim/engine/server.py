@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from fedjax_sim.core import keys
-from fedjax_sim.core.algorithm import Context, Each, Upload, Uploads
+from fedjax_sim.core.algorithm import Each, Upload, Uploads
+from fedjax_sim.core.context import Context
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.task import Model, Params, flatten
 from fedjax_sim.core.trees import Tree
+from fedjax_sim.engine.columns import Columns
 from fedjax_sim.engine.program import Program
 from fedjax_sim.engine.scalars import RoundScalars
 
@@ -39,16 +40,11 @@ class Update(NamedTuple):
     diverged: Any  # bool: the new state, or a delivered client's loss, is not finite
 
 
-def draw_model(context: Context) -> Model:
-    """The initial model that the seed draws."""
-    return context.task.init(keys.derive(context.key, "model"))
-
-
 def initialize(program: Program, context: Context, model: Model | None = None) -> Initial:
     """The algorithm's initial states, from `model` or else from the one that the seed draws."""
     algorithm = program.algorithm
     if model is None:
-        model = draw_model(context)
+        model = context.draw_model()
     return _settled(
         Initial(
             algorithm.init_server(model, context),
@@ -66,9 +62,10 @@ def server_phase(
     scalars: RoundScalars,
     frozen: Params,
     fields: Mapping[str, Any],
+    public: Columns | None,
 ) -> Update:
     """Applies a round's uploads. It compiles once for each length of `arrivals`."""
-    context = program.context(scalars, frozen, fields)
+    context = program.context(scalars, frozen, fields, public)
     new, metrics = update(program, server, uploads, arrivals, context)
     # The sum of the delivered clients' losses is finite only if each of them is.
     loss = None if program.algorithm.contains_divergence else uploads.metrics.get("train_loss")

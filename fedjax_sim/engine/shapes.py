@@ -14,11 +14,14 @@ from fedjax_sim.accounting.costs import ClientCosts
 from fedjax_sim.accounting.fleet import Hardware
 from fedjax_sim.accounting.flops import count_flops
 from fedjax_sim.core import trees
-from fedjax_sim.core.algorithm import Client, Context, Upload, Uploads
+from fedjax_sim.core.algorithm import Upload, Uploads
+from fedjax_sim.core.batch import Batch
+from fedjax_sim.core.context import Client, Context
+from fedjax_sim.core.passes import batches_of
 from fedjax_sim.core.task import Model, Params, Task
 from fedjax_sim.core.trees import Tree
 from fedjax_sim.engine import server
-from fedjax_sim.engine.clients import contribution, receive
+from fedjax_sim.engine.clients import contribution, receive, weighted
 from fedjax_sim.engine.plan.tariff import Tariff
 from fedjax_sim.engine.program import Program
 from fedjax_sim.engine.scalars import RoundScalars
@@ -89,14 +92,19 @@ class Shapes:
         """The prices of the clients' work."""
         program, tiers = self._program, self._program.algorithm.tiers
         assigned = tiers.assign(program.roster) if tiers else None
-        return Tariff(program, self.billed, assigned, hardware, trees.nbytes(self._model))
+        unsent = (
+            program.algorithm.unsent_bytes(self._context)
+            if program.algorithm.unsent_bytes
+            else None
+        )
+        return Tariff(program, self.billed, assigned, hardware, trees.nbytes(self._model), unsent)
 
     def server_flops(self, delivered: int) -> float:
         """The FLOPs of receiving, adding up and applying this many uploads, or NaN."""
         program, client = self._program, replace(self.costs.client, down=None, state=None)
 
         def accumulate(message: Tree, total: Tree, weight: jax.Array, client: Client) -> Tree:
-            return trees.add(total, trees.scale(weight, program.algorithm.receive(message, client)))
+            return trees.add(total, weighted(weight, program.algorithm.receive(message, client)))
 
         def apply(state: Tree, uploads: Uploads, upload: Upload, frozen: Params) -> Tree:
             context = program.context(self._scalars, frozen)
@@ -112,7 +120,10 @@ class Shapes:
         A hook that reads a number from `context.training` or from its closure, and not from
         `context.hparams`, gives another digest for each value.
         """
-        return _digest(self._hooks(cohort), repr([one.batches for one in self._program.routes]))
+        batches = [one.batches for one in self._program.routes]
+        if adaptation := self._program.algorithm.adaptation:
+            batches.append(batches_of(adaptation.batches, self._program.training))
+        return _digest(self._hooks(cohort), repr(batches))
 
     def task_digests(self) -> dict[str, str]:
         """Such a hash for each part of the task, under the name that a message gives it."""
@@ -174,6 +185,21 @@ class Shapes:
         yield algorithm.diagnose, state, context
         if algorithm.client_model:
             yield algorithm.client_model, state, replace(self.costs.client, down=None)
+        if algorithm.adaptation:
+            yield self._adapt, self._model, replace(self.costs.client, down=state)
+        if algorithm.poll:
+            yield self._poll, state, self.costs.carries[1], self.costs.client
+
+    def _adapt(self, model: Model, client: Client) -> Tree:
+        own = self._program.algorithm.adaptation
+        assert own is not None
+        carry = own.step(own.begin(model, client), Batch.of(client.task, [client.sample]), client)
+        return own.end(carry, client), own.skips and own.skips(client.state)
+
+    def _poll(self, state: Tree, carry: Tree, client: Client) -> Tree:
+        poll = self._program.algorithm.poll
+        assert poll is not None
+        return poll.answer(state, contribution(poll.report(carry, client), True, True), client)
 
 
 def _digest(calls: Iterable[tuple[Any, ...]], more: str = "") -> str:

@@ -7,7 +7,6 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -31,7 +30,6 @@ from fedjax_sim.engine.inputs import Fixed, Inputs
 from fedjax_sim.engine.metrics import Ledger, Metrics
 from fedjax_sim.engine.plan.fleet import Fleet
 from fedjax_sim.engine.plan.sampling import Planner
-from fedjax_sim.engine.plan.selecting import first_selection
 from fedjax_sim.engine.program import Program
 from fedjax_sim.engine.rates import default_client_lr
 from fedjax_sim.engine.round import Outputs
@@ -101,8 +99,10 @@ class Simulation:
         debug: bool = False,
         differentiable: bool = False,
     ) -> None:
-        checks.check_kinds(task=task, data=data, fleet=fleet, devices=devices)
+        checks.check_kinds(task=task, data=data, algorithm=algorithm, fleet=fleet, devices=devices)
         check_count("chunk_size", chunk_size)
+        if algorithm.metrics:
+            task = replace(task, metrics={**task.metrics, **algorithm.metrics})
         self.task, self.data, self.sampler, self.fleet = task, data, sampler, fleet
         self.differentiable, self._asked_cohort = differentiable, clients_per_round
         check_count("clients_per_round", clients_per_round, least=1)
@@ -176,19 +176,8 @@ class Simulation:
             folder: Where the clients' state goes if it needs a disk.
             hparams: As for `inputs`, for an algorithm whose initial state depends on them.
         """
-        engine = self.engine
-        if model is not None:
-            model = checks.fitted_model(model, self.task)
-        scalars = jax.tree.map(lambda rounds: rounds[0], self.stepper.overridden([0], hparams))
-        initial, devices = engine.initialize(scalars, model), engine.devices
-        selector = self.stepper.planner.selector
-        return State(
-            0,
-            initial.server,
-            stores.make_client_store(initial.client, self.data.num_clients, devices, folder),
-            stores.make_store(initial.example, len(engine.program.example_split or ()), devices),
-            selector and first_selection(selector, self.data.num_clients),
-        )
+        model = None if model is None else checks.fitted_model(model, self.task)
+        return self.stepper.first_state(model, folder, hparams)
 
     def plan(self, round: int) -> Plan:
         """The plan of the step from a state that has completed `round` rounds."""
@@ -278,7 +267,7 @@ class Simulation:
             check_state(state)
             finetune = finetune and self._with_rates(finetune, {})
             scorer = self.engine.client_scorer(split, finetune and by_client.form_of(finetune))
-            found = scorer(state, self.stepper.scalars(state.round, finetune), chosen)
+            found = scorer(state, self.stepper.scoring_scalars(state.round, finetune), chosen)
         else:
             rows = None if clients is None else source.rows(chosen)
             found = self._score_globally(state, source.fields, rows)
@@ -316,13 +305,12 @@ class Simulation:
             raise UsageError(f"{self.algorithm.name} has no global model. Name a client.")
         checks.check_own(self.engine, state)
         check_count("client", client, most=self.data.num_clients - 1)
-        scalars = self.stepper.scalars(state.round)
         if client is None or self.algorithm.client_model is None:
-            return self.engine.global_model(state.server, scalars)
-        own = self.client_state(state, client)
-        counts = np.array([client, self.data.splits["train"].sizes[client], 0], np.int32)
-        context = self.engine.program.context(scalars, self.engine.frozen).client(*counts)
-        return self.algorithm.client_model(state.server, replace(context, state=own))
+            return self.engine.global_model(state.server, self.stepper.scalars(state.round))
+        if self.algorithm.adaptation:
+            checks.check_concrete(self.engine, state, "A client's adaptation")
+        check_state(state)
+        return self.stepper.own_model(state, client)
 
     def client_state(self, state: State, client: int) -> Tree:
         """The algorithm's state on the client with this index."""
@@ -391,7 +379,7 @@ class Simulation:
         return Planner(algorithm, self._asked_cohort, sampler, self._tariff, self._privacy_seed)
 
     def _stepper(self, planner: Planner) -> Stepper:
-        algorithm, ledger = self.algorithm, Ledger(self._tariff, self.algorithm.guarantee)
+        algorithm, ledger = self.algorithm, Ledger(planner, self.algorithm.guarantee, self.seed)
         return Stepper(self.engine, algorithm, self.training_in_force, self.seed, planner, ledger)
 
     def _score_globally(self, state: State, fields: Mapping[str, Any], rows: Any) -> Statistics:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,15 +13,19 @@ import numpy as np
 from fedjax_sim.core.algorithm import Algorithm
 from fedjax_sim.core.errors import DivergedError, UsageError, check_choice, check_kind
 from fedjax_sim.core.plan import SECONDS, Plan
-from fedjax_sim.core.training import TRACED, Training
+from fedjax_sim.core.schedules import at_round
+from fedjax_sim.core.task import Model
+from fedjax_sim.core.training import TRACED, USUAL_RATE, Training
 from fedjax_sim.engine.compiled import Engine
+from fedjax_sim.engine.evaluation.own_models import own_examples
 from fedjax_sim.engine.inputs import Inputs, Limits
 from fedjax_sim.engine.metrics import Ledger, Metrics
 from fedjax_sim.engine.plan.sampling import Planner
-from fedjax_sim.engine.plan.selecting import Losses, Selecting
+from fedjax_sim.engine.plan.selecting import Losses, Selecting, first_selection
 from fedjax_sim.engine.round import Proposal, commit, read
 from fedjax_sim.engine.runner import Prepared
 from fedjax_sim.engine.scalars import RoundScalars, hparams_at
+from fedjax_sim.engine.state import stores
 from fedjax_sim.engine.state.state import State
 
 
@@ -50,6 +55,48 @@ class Stepper:
         with jax.ensure_compile_time_eval():  # an optax schedule, inside a user's `jit`
             hparams = hparams_at(self._algorithm, training or self._training, int(round))
         return RoundScalars.of(self._seed, int(round), hparams, self.planner.dp_seed)
+
+    def scoring_scalars(self, round: int, finetune: Training | None = None) -> RoundScalars:
+        """The numbers with which clients fine-tune, and then those with which they adapt."""
+        scalars = self.scalars(round, finetune)
+        if not self._algorithm.adaptation:
+            return scalars
+        # A rate that has decayed to zero, or has yet to warm up, would adapt nothing.
+        rounds = (0, *(2**power for power in range(int(round).bit_length())))
+        rate = max(at_round(self._training.client_lr or USUAL_RATE, one) for one in rounds)
+        own = hparams_at(self._algorithm, self._training, int(round))
+        own |= {"client_lr": rate, "lr_factor": 1.0}
+        adapting = np.array(list(own.values()), scalars.hparams.dtype)
+        return scalars._replace(hparams=np.concatenate([scalars.hparams, adapting]))
+
+    def first_state(
+        self, model: Model | None, folder: Path | None, hparams: Mapping[str, Any]
+    ) -> State:
+        """As `Simulation.init`."""
+        engine, selector = self._engine, self.planner.selector
+        scalars = jax.tree.map(lambda rounds: rounds[0], self.overridden([0], hparams))
+        initial, devices = engine.initialize(scalars, model), engine.devices
+        clients = len(engine.program.roster.ids)
+        return State(
+            0,
+            initial.server,
+            stores.make_client_store(initial.client, clients, devices, folder),
+            stores.make_store(initial.example, len(engine.program.example_split or ()), devices),
+            selector and first_selection(selector, clients),
+        )
+
+    def own_model(self, state: State, client: int) -> Model:
+        """The model that a client is scored with, for an algorithm that has a `client_model`."""
+        engine, algorithm = self._engine, self._algorithm
+        if algorithm.adaptation:
+            whose = f"Client {str(engine.program.roster.ids[client])!r} and others like it have"
+            source = own_examples(engine.program, np.array([client]), whose)
+            return engine.adapted_models(source)(state, self.scoring_scalars(state.round), client)
+        assert algorithm.client_model is not None
+        counts = np.array([client, engine.program.roster.sizes[client], 0], np.int32)
+        context = engine.program.context(self.scalars(state.round), engine.frozen).client(*counts)
+        own = replace(context, state=stores.one_row(state.clients, client))
+        return algorithm.client_model(state.server, own)
 
     def stacked_scalars(self, rounds: Sequence[int]) -> RoundScalars:
         """The numbers of these rounds, with a leading round axis."""

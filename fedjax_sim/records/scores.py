@@ -15,7 +15,7 @@ _SPLIT_PREFIXES = tuple(
     for split in ("train", "val", "test")
 )
 _STATISTIC = re.compile(r"(.+?)_(client_mean|client_max|(?:weighted_)?p\d\d)")
-_SHARE = re.compile(r"(.*_)?(accuracy(_.*)?|verification_rate|conflict_share)")
+_SHARE = re.compile(r"(.*_)?(accuracy(_.*)?|verification_rate|conflict_share|attack_success)")
 # For scores that no Metric declares: diagnostics, costs, and the results of other programs.
 _LOWER_IS_BETTER = re.compile(
     r"(.*_)?(loss|error|rmse|mse|mae|gap|disparity|forgetting|sharpness|divergence|perplexity"

@@ -10,14 +10,18 @@ import jax
 import numpy as np
 
 from fedjax_sim.core import trees
-from fedjax_sim.core.algorithm import Algorithm, Client, Pass
+from fedjax_sim.core.algorithm import Algorithm
+from fedjax_sim.core.context import Client
 from fedjax_sim.core.errors import DivergedError, UsageError
+from fedjax_sim.core.passes import Pass
 from fedjax_sim.core.plan import Plan, uniform
 from fedjax_sim.core.settings import check_count, check_number
 from fedjax_sim.core.task import Task, flatten
 from fedjax_sim.core.training import Training
 from fedjax_sim.core.trees import Tree
 from fedjax_sim.data.federated import FederatedData, Split, offsets_of
+from fedjax_sim.data.parts import PUBLIC
+from fedjax_sim.data.public import with_public
 from fedjax_sim.engine.metrics import Metrics
 from fedjax_sim.engine.server import check_same_shapes
 from fedjax_sim.engine.simulation import Simulation
@@ -93,6 +97,8 @@ def check_algorithm(
     if algorithm.guarantee:  # the checks make their own plans, so they claim no epsilon
         algorithm = replace(algorithm, guarantee=None, sampler=uniform)
     data = data or _federation()
+    if PUBLIC in algorithm.needs and PUBLIC not in data.splits:
+        data = with_public(data)
     task = task or make_task("mlp" if "features" in algorithm.needs else "logreg", data)
     eligible = int(np.count_nonzero(data.splits["train"].sizes))
     simulate = partial(

@@ -46,11 +46,13 @@ class Scoring:
                 for split in ("train", *held_out)
             }
             self._samples, self._owners = {s: first[s] for s in self._samples}, first["train"]
-        if self._finetuning:
-            if not held_out:
-                raise UsageError("finetune_steps needs a val or test split to score. Set --split.")
+        if self._finetuning and not held_out:
+            raise UsageError("finetune_steps needs a val or test split to score. Set --split.")
+        if self._finetuning or simulation.algorithm.adaptation:
             for split in held_out:  # now, since it refuses clients with nothing to fine-tune on
-                simulation.engine.client_scorer(split, form_of(self._finetuning))
+                simulation.engine.client_scorer(
+                    split, self._finetuning and form_of(self._finetuning)
+                )
         if options.keep_best is not None:
             self._check_ranks(options.keep_best)
 

@@ -10,10 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import fedjax_sim as fs
 from fedjax_sim.algos.catalog import ALGORITHMS
 from fedjax_sim.data.federated import Split
+from tests.algos.two_layers import WIDTH, two_layers
 from tests.support import federation
 
 # In batches of 4 these need every kind of padding. The plain runs compile each operation for each
@@ -72,6 +74,28 @@ def layered():
 
 
 @cache
+def headed():
+    return two_layers(federation(SIZES)), federation(SIZES)
+
+
+@cache
+def normalized():
+    """Logistic regression after a BatchNorm."""
+
+    def model(spec, rngs):
+        return nnx.Sequential(
+            nnx.BatchNorm(FEATURES, rngs=rngs), nnx.Linear(FEATURES, 3, rngs=rngs)
+        )
+
+    return fs.make_task(model, federation(SIZES)), federation(SIZES)
+
+
+@cache
+def with_public_data():
+    return linear()[0], fs.with_public(federation(SIZES), weights(9, FEATURES))
+
+
+@cache
 def adapted():
     """Logistic regression whose matrix is frozen under an adapter of rank 2."""
     model = fs.Function(
@@ -87,6 +111,13 @@ class Case(NamedTuple):
     problem: Callable = linear
     hparams: Mapping = {}
     server_rows: Callable | None = None
+
+
+HEAD = 3 * (WIDTH + 1)
+
+
+def body(p):
+    return p - HEAD
 
 
 def nothing(p):
@@ -137,6 +168,19 @@ CASES = {
     "fedrs": Case(),
     "mimelite": Case(lambda p: 2 * p, lambda p: 2 * p),
     "apfl": Case(),
+    "mime": Case(lambda p: 3 * p, lambda p: 2 * p),
+    "afl": Case(up=lambda p: p + 1),
+    "feddf": Case(problem=with_public_data, hparams={"distill_steps": 2, "distill_batch_size": 4}),
+    "fedrep": Case(body, body, headed, {"adapt_rounds": 1}),
+    "fedbabu": Case(body, body, headed, {"adapt_rounds": 1}),
+    "lg_fedavg": Case(lambda p: HEAD, lambda p: HEAD, headed, {"adapt_rounds": 1}),
+    "fedbn": Case(lambda p: p - 2 * FEATURES, lambda p: p - 2 * FEATURES, normalized),
+    "pfedme": Case(hparams={"J": 2}),
+    "per_fedavg": Case(),
+    "per_fedavg, exact": Case(hparams={"exact": True}),
+    "fedproto": Case(lambda p: 3 * WIDTH, lambda p: 3 * WIDTH, headed),  # some client has 3 classes
+    "fedrod": Case(problem=headed),
+    "ifca": Case(lambda p: 2 * p, lambda p: p + 1, hparams={"k": 2}),
     "fedbuff": Case(hparams={"concurrency": 4}),
     "fedasync": Case(hparams={"concurrency": 4}),
     # Of the five nodes that are drawn, one is dropped, so each of the others has three neighbours.
@@ -158,6 +202,7 @@ COMBINED = [
     ("qfedavg", "fedsgd", "fedyogi", "ditto", "fedntd"),
     ("minibatch_sgd", "fedper", "fedadagrad"),
     ("moon", "fedalign", "scaffold, option 1"),
+    ("fedrep", "feddyn", "fedsam", "fedlc"),
 ]
 # A check takes seconds, most of them in compiling the plain run's operations one by one.
 QUICK = [("fedavg",), ("centralized",), COMBINED[3]]

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import fedjax_sim as fs
-from fedjax_sim.core.algorithm import Each, Population
+from fedjax_sim.core.algorithm import Each
+from fedjax_sim.core.context import Population
 
 ROWS, FEATURES, ROUNDS = 4, 3, 2
 IDLE = 2  # the client that takes no step

@@ -11,7 +11,7 @@ import pytest
 
 import fedjax_sim as fs
 from fedjax_sim.accounting.privacy import _one_round
-from fedjax_sim.core.algorithm import Guarantee
+from fedjax_sim.core.guarantee import Guarantee
 from tests.algos import loops
 from tests.support import SIZES, assert_close, batches, federation, matrix, run, simulate
 

@@ -196,3 +196,35 @@ def test_mnist_topologies(table):
     assert sent["Star"] == sent["Ring"] == 10 * 8 * 2 * model
     assert sent["Hierarchy"] == sent["Star"] + 2 * 4 * 2 * model
     assert min(row["Accuracy %"] for row in table) > 50
+
+
+def test_mnist_rounds(table):
+    rounds = column(table, "Rounds", by="Start")
+    assert list(rounds) == ["Glorot", "Glorot, in NumPy", "normal 0.1"]
+    assert 0 < rounds["Glorot"] == pytest.approx(rounds["Glorot, in NumPy"], abs=1)
+
+
+def test_flamby_heart(table):
+    assert len(table) == 7 and column(table, "Accuracy %")["Pooled"] > 80
+
+
+def test_pfedme_mnist(table):
+    local, personal = (row["Best %"] for row in table)
+    assert 50 < local != personal > 50  # a client has two digits
+
+
+def test_ifca_rotated(table):
+    assert table[0]["Least recovered %"] >= 50  # one cluster for all would have a quarter
+    assert min(row["Accuracy %"] for row in table) > 50
+
+
+def test_attacks_and_rules(table):
+    flip, _, success = table
+    assert flip["mean"] < 50 < flip["median"]
+    assert success["mean"] > success["median"]
+
+
+def test_femnist_personalized(table):
+    sent = column(table, "Bytes up")
+    assert sent["FedAvg, fine-tuned"] - sent["FedRep"] == 8 * 4 * 4 * 201 * 62
+    assert min(row["Accuracy %"] for row in table) > 50

@@ -13,7 +13,8 @@ import optax
 from fedjax_sim.algos.compose.averaging import compose
 from fedjax_sim.algos.compose.part import Part
 from fedjax_sim.core import numerics, trees
-from fedjax_sim.core.algorithm import Algorithm, Context
+from fedjax_sim.core.algorithm import Algorithm
+from fedjax_sim.core.context import Context
 from fedjax_sim.core.errors import UsageError, check_choice
 from fedjax_sim.core.hparams import positive, zero_to_one
 from fedjax_sim.core.schedules import Schedule

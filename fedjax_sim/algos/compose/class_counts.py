@@ -3,8 +3,8 @@
 import jax
 
 from fedjax_sim.algos.compose.part import Local
-from fedjax_sim.core.algorithm import Context
 from fedjax_sim.core.batch import Batch
+from fedjax_sim.core.context import Context
 from fedjax_sim.core.errors import UsageError
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from fedjax_sim.algos.compose.part import EXCLUSIVE_HOOKS, Part
-from fedjax_sim.core.algorithm import Context
+from fedjax_sim.core.context import Context
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.hooks import Hparams
 from fedjax_sim.core.hparams import Check

@@ -9,8 +9,8 @@ import optax
 
 from fedjax_sim.algos.compose.optimizers import client_optimizer
 from fedjax_sim.core import trees
-from fedjax_sim.core.algorithm import Context
 from fedjax_sim.core.batch import Batch, Gradient
+from fedjax_sim.core.context import Context
 from fedjax_sim.core.task import Model, Params
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import optax
 
-from fedjax_sim.core.algorithm import Context
+from fedjax_sim.core.context import Context
 from fedjax_sim.core.errors import UsageError, check_choice
 from fedjax_sim.core.optimizer_rates import RATES
 from fedjax_sim.core.trees import Scalar, Tree
@@ -23,7 +23,7 @@ def client_optimizer(context: Context) -> optax.GradientTransformation:
     hparams = context.hparams
     if context.training.client_optimizer in _DECOUPLED:
         name = str(context.training.client_optimizer)
-        return _named(name, hparams["client_lr"], hparams.get("weight_decay", 0.0))
+        return named(name, hparams["client_lr"], hparams.get("weight_decay", 0.0))
     chain = []
     if "weight_decay" in hparams:
         chain.append(optax.add_decayed_weights(hparams["weight_decay"]))
@@ -45,7 +45,7 @@ def _build(
     if callable(chosen):
         return _checked(what, chosen(rate))
     check_choice(what, chosen, RATES)
-    return _named(chosen, rate, 0.0)
+    return named(chosen, rate)
 
 
 def _checked(what: str, optimizer: Any) -> optax.GradientTransformation:
@@ -67,7 +67,8 @@ def _checked(what: str, optimizer: Any) -> optax.GradientTransformation:
     return optimizer._replace(init=init)
 
 
-def _named(name: str, rate: jax.Array, weight_decay: Scalar) -> optax.GradientTransformation:
+def named(name: str, rate: Any, weight_decay: Scalar = 0.0) -> optax.GradientTransformation:
+    """optax's optimizer of this name, which can be differentiated from its first step."""
     options = {"weight_decay": weight_decay} if name in _DECOUPLED else {}
     optimizer = getattr(optax, name)(rate, **options)
     if name not in _ADAM_FAMILY:

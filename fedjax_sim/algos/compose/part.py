@@ -1,18 +1,21 @@
 """A Part: the hooks in which one method differs from federated averaging."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
-from fedjax_sim.core.algorithm import Client, Context, Each, Uploads
+from fedjax_sim.core.algorithm import Each, Uploads
 from fedjax_sim.core.batch import Batch, Gradient
+from fedjax_sim.core.context import Client, Context
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.hooks import check_hooks
 from fedjax_sim.core.hparams import Check
+from fedjax_sim.core.passes import Adaptation
 from fedjax_sim.core.plan import Sampler
 from fedjax_sim.core.schedules import Schedule
 from fedjax_sim.core.task import Examples, Forward, Model, Params
@@ -28,7 +31,10 @@ class Local(Client):
     params: Params  # w: the shared parameters of `received`
     survey: Tree = None  # what the part's own `survey` found
     model: Any = None  # y, a whole Model, before the present step; set in the hooks of a step
-    carry: Tree = None  # what its own `begin` and `step` left; set in the hooks after training
+    carry: Tree = None  # what its own `begin` and `step` left; set in `gradient` and after training
+    objective: Any = None  # the loss with all parts' terms, for `batch.gradient`; set in a step
+    batch: Any = None  # the step's Batch; set in `gradient`
+    review: Tree = None  # what its own `review` found; set in the hooks after training
     optimizer: Tree = None  # the client optimizer's last state; set in those hooks too
 
     def shared(self, params: Params) -> Params:
@@ -40,6 +46,7 @@ class Local(Client):
 class OnServer(Context):
     """The context of a part's hooks in the server's update."""
 
+    params: Params  # w: the shared parameters before this round
     state: Tree  # the part's own, before this round
     deltas: Uploads  # the clients' changes to the shared parameters
     change: Any = None  # what the server adds to those; set in `update` and `metrics`
@@ -62,18 +69,23 @@ class Part:
             refuse the value.
         defaults: Values for fields of `Training`, which apply where the user leaves them at None.
         rate_factor: A factor on the default `client_lr` of SGD, as in `Algorithm`.
-        needs: The task's capabilities that it uses.
+        needs, full_participation, unsent_bytes: As in `Algorithm`.
         forbids: The hooks that other parts must leave alone, each with the reason.
         init_server: (params, context) -> the part's server state. It may raise UsageError.
         init_client: (params, context) -> the part's state on a new client.
         broadcast: (its server state) -> what it sends beside the model.
-        personal: A regular expression for the arrays that never leave the client.
+        personal: The arrays that never leave the client: a regular expression for their names, or
+            a function from a Model to those names.
+        personal_batches: With these, as in `batches`, the personal parameters first train alone.
+            The shared ones then train alone.
         freeze: (params, context) -> arrays that the server holds and clients treat as frozen: some
             of the parameters, or of the task's frozen weights. Clients could draw them as the
             server did, so they cost no bytes unless there is a `refreeze`.
         refreeze: (those arrays, uploads of deltas, context) -> their values for the next round.
         batches: A batch plan that replaces the run's, or a function from its Training to one.
         survey: (batch, local) -> `local.survey`, from all the client's data before training.
+        poll: (its server state, uploads of its surveys, context) -> the state that it broadcasts
+            from in this round. Its `finish` must send the survey, so that it is charged.
         start: (local) -> the parameters that training starts from.
         optimizer_state: (local) -> the state that the client optimizer starts with.
         outputs: (the model's outputs, local) -> those that the task's loss takes in training.
@@ -82,7 +94,9 @@ class Part:
             maps a Model to its Gradient on this step's batch.
         correction: (params, local) -> a term added to each step's gradient.
         begin: (local) -> the carry of its own `step`.
-        step: (its carry, batch, local) -> its carry: work of its own on each training batch.
+        step: (its carry, batch, local) -> its carry: work of its own on each training batch,
+            before that batch's gradient is taken.
+        review: (trained model, batch, local) -> `local.review`, from all the client's data.
         finish: (trained model, delta, local) -> (what it sends beside the delta, its new state).
         delta: (delta, local) -> what is sent in place of delta, the trained minus the start.
         weight: (local) -> the client's weight. By default its number of examples.
@@ -96,6 +110,8 @@ class Part:
             to the parameters, context) -> scalars by name, which are logged for the round.
         global_params: (params, its server state) -> those that are scored and saved instead.
         client_model: (global model, its state on a client) -> what that client is evaluated with.
+        adaptation: Changes that model before it is scored. Its hooks are given a `local`, and its
+            `skips` the part's state.
         sampler: How cohorts are drawn.
     """
 
@@ -105,15 +121,19 @@ class Part:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     rate_factor: float = 1.0
     needs: frozenset[str] = frozenset()
+    full_participation: bool = False
+    unsent_bytes: Callable[[Context], np.ndarray] | None = None
     forbids: Mapping[str, str] = field(default_factory=dict)
     init_server: Callable[[Params, Context], Tree] | None = None
     init_client: Callable[[Params, Context], Tree] | None = None
     broadcast: Callable[[Tree], Tree] | None = None
-    personal: str | None = None
+    personal: str | Callable[[Model], Collection[str]] | None = None
+    personal_batches: Batches | Callable[[Training], Batches] | None = None
     freeze: Callable[[Params, Context], Params] | None = None
     refreeze: Callable[[Params, Uploads, Context], Params] | None = None
     batches: Batches | Callable[[Training], Batches] | None = None
     survey: Callable[[Batch, Local], Tree] | None = None
+    poll: Callable[[Tree, Uploads, Context], Tree] | None = None
     start: Callable[[Local], Params] | None = None
     optimizer_state: Callable[[Local], optax.OptState] | None = None
     outputs: Callable[[jax.Array, Local], jax.Array] | None = None
@@ -122,6 +142,7 @@ class Part:
     correction: Callable[[Params, Local], Params] | None = None
     begin: Callable[[Local], Tree] | None = None
     step: Callable[[Tree, Batch, Local], Tree] | None = None
+    review: Callable[[Model, Batch, Local], Tree] | None = None
     finish: Callable[[Model, Params, Local], tuple[Tree, Tree]] | None = None
     delta: Callable[[Params, Local], Params] | None = None
     weight: Callable[[Local], Scalar] | None = None
@@ -133,15 +154,21 @@ class Part:
     metrics: Callable[[Uploads, Uploads, Params, OnServer], Mapping[str, Scalar]] | None = None
     global_params: Callable[[Params, Tree], Params] | None = None
     client_model: Callable[[Model, Tree], Model] | None = None
+    adaptation: Adaptation | None = None
     sampler: Sampler | None = None
 
     def __post_init__(self) -> None:
         check_hooks(self.name, self, _ARGUMENTS)
-        if self.refreeze and not self.freeze:
-            raise UsageError(f"{self.name} has a refreeze, and no freeze that gives it arrays.")
+        for hook, needed in _DEPENDENT.items():
+            if getattr(self, hook) and not getattr(self, needed):
+                raise UsageError(f"{self.name} has a {hook}, and no {needed} that gives it arrays.")
 
 
+_DEPENDENT = {"refreeze": "freeze", "personal_batches": "personal", "poll": "survey"}
 _ARGUMENTS = {
+    "unsent_bytes": "context",
+    "poll": "state, surveys, context",
+    "review": "trained, batch, local",
     "init_server": "params, context",
     "init_client": "params, context",
     "broadcast": "state",
@@ -182,6 +209,9 @@ EXCLUSIVE_HOOKS = {
     "aggregate": "how updates are aggregated",
     "server_optimizer": "the server's optimizer",
     "client_model": "the model that a client is evaluated with",
+    "adaptation": "how a client adapts before it is scored",
+    "poll": "an exchange before the round's own",
+    "unsent_bytes": "which bytes are not sent",
     "sampler": "how cohorts are drawn",
 }
 

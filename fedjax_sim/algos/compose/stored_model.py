@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_sim.core import trees
-from fedjax_sim.core.algorithm import Context
+from fedjax_sim.core.context import Context
 from fedjax_sim.core.task import Model, Params
 
 

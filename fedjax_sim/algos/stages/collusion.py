@@ -10,7 +10,8 @@ from jax.scipy.special import ndtri
 from fedjax_sim.algos.compose.part import real_rows, single_uploads
 from fedjax_sim.algos.stages import stage
 from fedjax_sim.core import numerics
-from fedjax_sim.core.algorithm import Algorithm, Context, Uploads
+from fedjax_sim.core.algorithm import Algorithm, Uploads
+from fedjax_sim.core.context import Context
 from fedjax_sim.core.trees import Scalar, Tree
 
 ATTACKS = ("alie", "ipm")

@@ -7,11 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fedjax_sim.algos.compose.averaging import Composed, Payload
+from fedjax_sim.algos.compose.averaging import Composed
+from fedjax_sim.algos.compose.hooks import Payload
 from fedjax_sim.algos.stages import stage
 from fedjax_sim.algos.stages.codecs import Encoded, Sketch, TopK
 from fedjax_sim.core import keys, trees
-from fedjax_sim.core.algorithm import Algorithm, Aside, Client, Context, Upload
+from fedjax_sim.core.algorithm import Algorithm, Aside, Upload
+from fedjax_sim.core.context import Client, Context
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.settings import check_count, check_number
 from fedjax_sim.core.task import Model

@@ -10,7 +10,8 @@ from fedjax_sim.algos.compose.averaging import Composed
 from fedjax_sim.algos.compose.part import single_uploads
 from fedjax_sim.algos.stages import rules, stage
 from fedjax_sim.core import trees
-from fedjax_sim.core.algorithm import Algorithm, Context, Uploads
+from fedjax_sim.core.algorithm import Algorithm, Uploads
+from fedjax_sim.core.context import Context
 from fedjax_sim.core.errors import UsageError, check_choice
 from fedjax_sim.core.hparams import positive
 from fedjax_sim.core.schedules import Schedule

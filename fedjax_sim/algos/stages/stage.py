@@ -8,11 +8,14 @@ from typing import Any, NamedTuple, NoReturn
 import jax
 import jax.numpy as jnp
 
-from fedjax_sim.algos.compose.averaging import Payload, compose
+from fedjax_sim.algos.compose.averaging import compose
 from fedjax_sim.algos.compose.composite import Composite, fields_of
-from fedjax_sim.core.algorithm import Algorithm, Aside, Client, check_addend
+from fedjax_sim.algos.compose.hooks import Payload
+from fedjax_sim.core.algorithm import Algorithm, Aside, check_addend
+from fedjax_sim.core.context import Client
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.hparams import Check
+from fedjax_sim.core.passes import changed
 from fedjax_sim.core.schedules import Schedule
 from fedjax_sim.core.trees import Tree
 
@@ -24,6 +27,7 @@ class Kind(IntEnum):
     COMPRESSION = auto()
     ROBUST = auto()
     COLLUSION = auto()  # around the robust rule, and so before it on the server
+    SECURE_AGGREGATION = auto()
     PRIVACY = auto()
     STRUCTURE = auto()  # a method that changes who trains what, and when: a buffer, a graph, tiers
 
@@ -128,14 +132,12 @@ def check_alterable(stage: str, method: Algorithm) -> None:
 
 def with_client(inner: Algorithm, change: Callable[[Client], Client]) -> Algorithm:
     """`inner`, whose passes and `end` are given `change(client)` in place of the client."""
-
-    def changed(hook: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *arguments: hook(*arguments[:-1], change(arguments[-1]))
-
-    passes = (
-        replace(one, begin=changed(one.begin), step=changed(one.step)) for one in inner.passes
+    passes = tuple(
+        replace(one, begin=changed(one.begin, change), step=changed(one.step, change))
+        for one in inner.passes
     )
-    return replace(inner, passes=tuple(passes), end=changed(inner.end))
+    poll = inner.poll and inner.poll._replace(report=changed(inner.poll.report, change))
+    return replace(inner, passes=passes, end=changed(inner.end, change), poll=poll)
 
 
 def update_arrays(message: Tree) -> list[Any]:

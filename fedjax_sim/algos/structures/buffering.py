@@ -12,13 +12,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from fedjax_sim.algos.compose.averaging import Payload, Server
+from fedjax_sim.algos.compose.hooks import Payload, Server
 from fedjax_sim.algos.compose.part import Part
 from fedjax_sim.algos.stages.stage import with_client
 from fedjax_sim.algos.structures import arrivals
 from fedjax_sim.algos.structures.structure import own_hparam, structure
 from fedjax_sim.core import trees
-from fedjax_sim.core.algorithm import Algorithm, Aside, Client, Context, Upload, Uploads
+from fedjax_sim.core.algorithm import Algorithm, Aside, Upload, Uploads
+from fedjax_sim.core.context import Client, Context
 from fedjax_sim.core.errors import UsageError, check_choice
 from fedjax_sim.core.federation import Federation, Roster
 from fedjax_sim.core.hparams import non_negative
@@ -144,6 +145,8 @@ def buffered(
             update=update,
             global_model=lambda server, context: inner.global_model(server.now, context),
             client_model=own and (lambda server, client: own(server.now, client)),
+            adaptation=inner.adaptation
+            and inner.adaptation.with_client(lambda c: replace(c, down=c.down.now)),
             diagnose=lambda server, context: inner.diagnose(server.now, context),
             schedule=schedule,
             plan_fields=arrivals.FIELDS,

@@ -13,12 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_sim.algos.compose.averaging import Server
+from fedjax_sim.algos.compose.hooks import Server
 from fedjax_sim.algos.compose.part import Part, single_uploads
 from fedjax_sim.algos.structures import graphs
 from fedjax_sim.algos.structures.structure import check_no_server_step, only_local_steps, structure
 from fedjax_sim.core import trees
-from fedjax_sim.core.algorithm import Algorithm, Client, Context, Upload, Uploads
+from fedjax_sim.core.algorithm import Algorithm, Upload, Uploads
+from fedjax_sim.core.context import Client, Context
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.federation import Federation, Roster
 from fedjax_sim.core.plan import SECONDS, Charges

@@ -8,7 +8,8 @@ import jax
 from fedjax_sim.algos.compose.averaging import Composed, compose
 from fedjax_sim.algos.compose.part import Part
 from fedjax_sim.algos.stages import stage
-from fedjax_sim.core.algorithm import Algorithm, Context
+from fedjax_sim.core.algorithm import Algorithm
+from fedjax_sim.core.context import Context
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.hparams import Check
 from fedjax_sim.core.schedules import Schedule
@@ -16,7 +17,7 @@ from fedjax_sim.core.schedules import Schedule
 # A part with any of these does more than change the local steps of a whole model.
 _BEYOND_LOCAL_STEPS = (
     *("init_server", "broadcast", "personal", "freeze", "start", "delta", "aggregate", "scale"),
-    *("update", "metrics", "global_params", "client_model"),
+    *("update", "metrics", "global_params", "client_model", "adaptation"),
 )
 
 
@@ -41,9 +42,16 @@ def structure(
             stage.refuse(part.name, method, "that defines its own round")
         if inner.guarantee:
             raise UsageError(
-                f"privacy cannot be combined with {part.name}: the accounting is for synchronous "
-                "rounds that release only one noisy sum over a Poisson cohort."
+                f"privacy cannot be combined with {part.name}: the accounting is only for "
+                "synchronous rounds with one server and one model."
             )
+        if inner.charge:
+            raise UsageError(
+                f"secure_aggregation cannot be combined with {part.name}: it needs one sum of "
+                "equally shaped updates from a synchronous cohort."
+            )
+        if inner.poll or inner.full_participation:
+            stage.refuse(part.name, method, "its server needs a whole cohort's replies at once")
         known = {name: value for name, value in constants.items() if value is not None}
         return replace(wrap(inner, method), constants={**inner.constants, **known})
 

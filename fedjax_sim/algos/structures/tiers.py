@@ -16,15 +16,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fedjax_sim.algos.compose.averaging import Payload, Server
+from fedjax_sim.algos.compose.hooks import Payload, Server
 from fedjax_sim.algos.compose.part import Part
 from fedjax_sim.algos.stages.stage import with_client
 from fedjax_sim.algos.structures.structure import check_no_rule, only_local_steps, structure
 from fedjax_sim.algos.structures.units import Narrowing, Units
-from fedjax_sim.core.algorithm import Algorithm, Client, Context, Pass, Tiers, Upload, Uploads
+from fedjax_sim.core.algorithm import Algorithm, Tiers, Upload, Uploads
 from fedjax_sim.core.batch import Batch
+from fedjax_sim.core.context import Client, Context
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.federation import Roster
+from fedjax_sim.core.passes import Pass
 from fedjax_sim.core.task import Examples, Forward, Model, Task
 from fedjax_sim.core.trees import Scalar, Tree
 

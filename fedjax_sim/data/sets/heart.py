@@ -31,17 +31,18 @@ _FLAMBY_FEATURES = (
     Feature("cp", ("2", "3", "4"), reference="1"),
     Feature("restecg", ("1", "2"), reference="0"),
 )
+_FLAMBY = ("flamby", "flamby_pooled")
 _FLAMBY_TRAIN_FRACTION, _FLAMBY_SEED = 0.66, 43
 
 
 def read(path: Path, config: DataConfig) -> Pool:
-    """Reads processed.HOSPITAL.data for each hospital. The variant "flamby" also splits them."""
-    check_choice("--variant of heart", config.variant or "full", ("full", "flamby"))
+    """Reads processed.HOSPITAL.data for each hospital. FLamby's variants also split them."""
+    check_choice("--variant of heart", config.variant or "full", ("full", *_FLAMBY))
     found = discovery.find(path, config, uci=lambda file: file.name.startswith("processed."))
     files = [file for file, _ in found.sources]
     if found.format != "uci" and suffix(files[0]) not in (*csv.SUFFIXES, *csv.TEXT_SUFFIXES):
         return formats.read_any(path, config)
-    is_flamby = config.variant == "flamby"
+    is_flamby = config.variant in _FLAMBY
     if is_flamby:
         formats.refuse_table_settings(config, path)
         config = replace(config, columns=",".join(one.column for one in _FLAMBY_FEATURES))
@@ -49,13 +50,13 @@ def read(path: Path, config: DataConfig) -> Pool:
     layouts = pool.preprocessing.layouts or (_COLUMNS, _COLUMNS[:-1])
     pool = pool.with_notes(*found.notes).with_preprocessing(layouts=layouts)
     if is_flamby and len(pool) and not isinstance(config, NewDataConfig):
-        return _as_in_flamby(pool)
+        return _as_in_flamby(pool, by_hospital=config.variant == "flamby")
     return pool
 
 
 def _read_file(file: Path, config: DataConfig) -> Pool:
     table, *_ = formats.tables_in(file, config, ("client", *_COLUMNS), headerless=_COLUMNS)
-    if config.variant == "flamby":
+    if config.variant in _FLAMBY:
         table = _complete_rows(table, parse_names(config.columns))
     # One hospital writes 1.0 where the others write 1.
     columns = {name: _plain(table, name) for name in map(table.require, _CATEGORICAL)}
@@ -88,8 +89,8 @@ def _complete_rows(table: Table, names: list[str]) -> Table:
     )
 
 
-def _as_in_flamby(pool: Pool) -> Pool:
-    """Splits and standardizes each hospital by itself, and pools the test rows for the server."""
+def _as_in_flamby(pool: Pool, *, by_hospital: bool) -> Pool:
+    """Splits each hospital, may standardize it by itself, and gives the server all test rows."""
     assert pool.clients is not None
     if pool.parts is not None:
         raise UsageError("--variant=flamby makes its own split, and this data comes split.")
@@ -105,7 +106,7 @@ def _as_in_flamby(pool: Pool) -> Pool:
     # All inputs get the pooled scaling on the device, which is right for the server's test set and
     # for new patients. So the hospitals' rows are stored with its inverse applied.
     mean, std = _moments(x[parts == TRAIN])
-    fields = {"x": (standardized * std + mean).astype(np.float32), "y": y}
+    fields = {"x": (standardized * std + mean if by_hospital else x).astype(np.float32), "y": y}
     server = Pool({"x": x[parts == TEST].astype(np.float32), "y": y[parts == TEST]})
     hospitals = replace(pool, fields=fields, parts=parts)
     pool = join([("the hospitals", hospitals), ("the server", server.in_part(SERVER))])

@@ -11,20 +11,20 @@ from numpy.typing import ArrayLike
 
 from fedjax_sim.algos.compose import descent
 from fedjax_sim.core import statistics
-from fedjax_sim.core.algorithm import Algorithm, Client, Pass, Upload
+from fedjax_sim.core.context import Client
 from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.passes import Pass
 from fedjax_sim.core.plan import Plan
 from fedjax_sim.core.task import Examples, Model, Task
 from fedjax_sim.core.training import TRACED, Batches, Training
 from fedjax_sim.core.trees import Tree
 from fedjax_sim.data.federated import Split, offsets_of
-from fedjax_sim.data.finetuning import FINETUNE
 from fedjax_sim.engine.batches import LARGEST_MICROBATCH
 from fedjax_sim.engine.evaluation.global_model import Statistics, rows_within, score
-from fedjax_sim.engine.inputs import Inputs
+from fedjax_sim.engine.evaluation.own_models import OwnModels, own_examples
 from fedjax_sim.engine.metrics import Metrics
 from fedjax_sim.engine.program import Program
-from fedjax_sim.engine.round import Carried, example_state, run_clients
+from fedjax_sim.engine.round import example_state
 from fedjax_sim.engine.runner import Runner
 from fedjax_sim.engine.scalars import RoundScalars
 from fedjax_sim.engine.state.state import State
@@ -46,15 +46,18 @@ class ClientScorer:
         make_runner: Callable[[Program], Runner],
         state_bytes: int,
     ) -> None:
-        algorithm = _scoring(program, split, finetune is not None)
-        self.program = replace(program, algorithm=algorithm, training=finetune or program.training)
-        self._runner = make_runner(self.program)
-        self._split = program.splits[split]
+        self._split, source = program.splits[split], "train"
+        if finetune or program.algorithm.adaptation:
+            whose = f"The clients of the {split} split have"
+            source = own_examples(program, np.flatnonzero(self._split.sizes), whose)
+        passes = partial(_scoring, program, split, source if finetune else None)
+        self._models = OwnModels(program, source, passes, lambda *_: None, make_runner, finetune)
+        self.program = self._models.program
         self._group = int(np.clip(_GROUP_BYTES // max(state_bytes, 1), 1, _GROUP_CLIENTS))
 
     def __call__(self, state: State, scalars: RoundScalars, chosen: np.ndarray) -> Statistics:
         """The statistics of the chosen clients' examples, client after client."""
-        program, runner = self.program, self._runner
+        program, runner = self.program, self._models.runner
 
         def one_example() -> Tree:
             context = program.context(scalars, {})
@@ -76,21 +79,17 @@ class ClientScorer:
             rows = cohort.example_rows
             assert rows is not None
             unscored = Rows(blank, np.zeros(capacity.examples, np.int32))
-            carried = Carried(state.server, state.clients.select(cohort.clients), unscored)
-            outcome = run_clients(runner, runner.fixed(), carried, Inputs(scalars, cohort))
+            outcome = self._models.run(state, scalars, cohort, unscored)
             places = np.searchsorted(wanted, rows.index[rows.keep])
             for name, scores in example_state(outcome, cohort).items():
                 found[name][places] = np.asarray(scores)[rows.keep]
         return found
 
 
-def _scoring(program: Program, split: str, finetune: bool) -> Algorithm:
-    """The algorithm's clients, with passes that score their models in place of training them."""
-    algorithm = program.algorithm
-
-    def own_model(client: Client) -> Model:
-        choose: Callable[[Tree, Any], Model] = algorithm.client_model or algorithm.global_model
-        return choose(client.down, client)
+def _scoring(
+    program: Program, split: str, finetune_on: str | None, own: Callable[[Tree, Client], Model]
+) -> tuple[Pass, ...]:
+    """The passes that score a client's `own` model, after fine-tuning it on a split if given."""
 
     def step(model: Model, examples: Examples, client: Client) -> tuple[Model, Tree]:
         return model, score(client.task, model, examples)
@@ -102,29 +101,13 @@ def _scoring(program: Program, split: str, finetune: bool) -> Algorithm:
     scoring = partial(
         Pass, step=step, split=split, batches=Batches(size=size), per_example=True, diagnostic=True
     )
-    passes: tuple[Pass, ...] = (scoring(begin=lambda _, client: own_model(client)),)
-    if finetune:
-        source = FINETUNE if FINETUNE in program.splits else "train"
-        if not program.splits[source].sizes[program.splits[split].sizes > 0].any():
-            raise UsageError(
-                f"The clients of the {split} split have no examples to fine-tune on. Give them "
-                "some with set_aside(data)."
-            )
-        passes = (
-            Pass(
-                begin=lambda _, c: descent.start(own_model(c), c), step=descent.step, split=source
-            ),
-            scoring(name="score", begin=lambda tuned, client: tuned.model),
-        )
-    return Algorithm(
-        name=algorithm.name,
-        hparams=algorithm.hparams,
-        init_server=algorithm.init_server,
-        broadcast=lambda server, client: server,
-        passes=passes,
-        end=lambda model, client: Upload(None, 0.0, client.state),
-        update=algorithm.update,
-        global_model=algorithm.global_model,
+    if finetune_on is None:
+        return (scoring(begin=own),)
+    return (
+        Pass(
+            begin=lambda c, at: descent.start(own(c, at), at), step=descent.step, split=finetune_on
+        ),
+        scoring(name="score", begin=lambda tuned, client: tuned.model),
     )
 
 

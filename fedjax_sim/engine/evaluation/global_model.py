@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 from fedjax_sim.core import jaxprs, trees
-from fedjax_sim.core.task import Examples, Model, Params, Task
+from fedjax_sim.core.task import Examples, Metric, Model, Params, Task
 from fedjax_sim.core.trees import Tree
 from fedjax_sim.data.federated import Column
 from fedjax_sim.engine import columns
@@ -39,7 +39,7 @@ class Slicing(NamedTuple):
 
 
 def score(task: Task, model: Model, examples: Examples) -> dict[str, jax.Array]:
-    return _statistics(task, _outputs(task, model, examples), examples)
+    return _statistics(task, model, _outputs(task, model, examples), examples)
 
 
 def rows_within(outputs: int, program: Program) -> int:
@@ -59,8 +59,14 @@ def _outputs(task: Task, model: Model, examples: Examples) -> jax.Array:
     return task.apply(model, examples, train=False).outputs
 
 
-def _statistics(task: Task, outputs: jax.Array, examples: Examples) -> dict[str, jax.Array]:
-    return {name: metric.statistic(outputs, examples) for name, metric in task.metrics.items()}
+def _statistics(
+    task: Task, model: Model, outputs: jax.Array, examples: Examples
+) -> dict[str, jax.Array]:
+    def statistic(metric: Metric) -> jax.Array:
+        own = _outputs(task, model, metric.inputs(examples)) if metric.inputs else outputs
+        return metric.statistic(own, examples)
+
+    return {name: statistic(metric) for name, metric in task.metrics.items()}
 
 
 class GlobalScorer:
@@ -172,7 +178,7 @@ class GlobalScorer:
         blocks = jax.tree.map(lambda a: a.reshape(*shape, *a.shape[1:]), (stored, mask))
         outputs = blockwise(forward, blocks)
         outputs = outputs.reshape(len(mask), *outputs.shape[2:])
-        return _statistics(task, outputs, self._examples(stored, mask, scalars))
+        return _statistics(task, model, outputs, self._examples(stored, mask, scalars))
 
     def _compile(self, run: Callable[..., Tree]) -> Callable[..., Tree]:
         return self._devices.compile_across(_divided(run, self._devices.mesh), tiny=self._tiny)

@@ -1,6 +1,5 @@
 """Draws each round's plan, and checks the plans that users make."""
 
-import inspect
 import itertools
 import math
 from collections.abc import Iterator
@@ -9,21 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_sim.algos.selectors import named_sampler
 from fedjax_sim.core import keys
 from fedjax_sim.core.algorithm import Algorithm
 from fedjax_sim.core.errors import UsageError, check_kind
+from fedjax_sim.core.guarantee import Correlated, Sampled
 from fedjax_sim.core.plan import SAMPLERS, SECONDS, Charges, Plan, Sampler, Table, poisson
 from fedjax_sim.core.selection import Pool, Selector
 from fedjax_sim.core.settings import check_count
+from fedjax_sim.engine.plan import cohorts
+from fedjax_sim.engine.plan.cohorts import distinct
 from fedjax_sim.engine.plan.stragglers import Stragglers
 from fedjax_sim.engine.plan.tariff import Tariff
 from fedjax_sim.engine.plan.timeline import Timeline
-
-_DEFAULT_COHORT = 10
-_VOID = (
-    "{} would void the guarantee of {}: the accounting is for cohorts drawn by Poisson sampling."
-)
 
 
 class Planner:
@@ -35,7 +31,7 @@ class Planner:
         predictable: Whether a plan follows from the seed and the round alone. A user's sampler may
             look at earlier rounds' results, so it is never asked ahead of time.
         selector: Set where a plan depends on the State. `Selecting` then draws it, and not `draw`.
-        dp_seed: Draws the cohorts and the noise of an algorithm with a privacy guarantee.
+        dp_seed: Draws a private algorithm's noise, and its cohorts if they are to be secret.
         steady: Whether every plan has `count` clients, and all their updates arrive.
         large_cohort: A size that a cohort seldom exceeds.
         rule: Planners of one program that agree in this draw the same plans from the same seed.
@@ -63,8 +59,8 @@ class Planner:
         self.dropout = hardware.dropout if hardware else np.broadcast_to(0.0, len(self._sizes))
         self.availability = hardware.availability if hardware else None
         self.cutoffs = hardware.cutoffs if hardware else ()
-        self._sampler: Any = _resolved(algorithm, sampler, self.cutoffs)
-        self._mean: Any = _mean_cohort(algorithm, count, len(self._eligible))
+        self._sampler: Any = cohorts.resolved_sampler(algorithm, sampler, self.cutoffs)
+        self._mean: Any = cohorts.mean_cohort(algorithm, count, len(self._eligible))
         self.count = max(1, round(self._mean))
         self._factor = hardware.over_selection if hardware else None
         # Rounded first, since 1.1 * 10 is just above 11.
@@ -73,21 +69,25 @@ class Planner:
             Stragglers(tariff).check()
         self.predictable = self._sampler in SAMPLERS.values()
         self.selector = self._sampler if isinstance(self._sampler, Selector) else None
+        limits = algorithm.guarantee if isinstance(algorithm.guarantee, Correlated) else None
         self._timeline = None
         if algorithm.schedule:
             self._timeline = Timeline(partial(algorithm.schedule, self))
+        elif limits:
+            self._timeline = Timeline(partial(self._within_limits, limits))
         elif self.availability and self.predictable:
             self._timeline = Timeline(self._by_the_clock)
         elif self.availability and not self.selector:  # whose clock cannot be worked out again
             self.selector = Selector(name="the sampler", choose=self._sample_from)
         drawn_by = self._sampler if self.predictable else self
         random_size = self._sampler is poisson
-        revised = (hardware and not algorithm.schedule) or algorithm.revise_plan
+        revised = (hardware and not algorithm.schedule) or algorithm.revise_plan or limits
         self.steady = self.predictable and not (random_size or revised)
         spare = math.ceil(3 * math.sqrt(self._mean)) if random_size else 0  # three deviations
         self.large_cohort = min(self.count + spare, len(self._eligible))
         hooks = (algorithm.revise_plan, algorithm.schedule, algorithm.charge)
-        self.rule = (drawn_by, self._mean, *hooks, dp_seed)
+        turns = limits and (limits.min_separation, limits.max_participations)
+        self.rule = (drawn_by, self._mean, *hooks, turns, dp_seed)
         # So that these hooks can refuse the settings before anything is compiled.
         if algorithm.schedule:
             algorithm.schedule(self, 0)
@@ -106,7 +106,7 @@ class Planner:
         """Checks a plan that the user gave. Unless it is the round's own, it is only timed."""
         check_kind("plan", plan, Plan, "a Plan, as from sim.plan(round)")
         if self._algorithm.guarantee:
-            raise UsageError(_VOID.format("A plan of your own", self._algorithm.name))
+            raise cohorts.void("A plan of your own", self._algorithm)
         checked = self._checked(plan)
         if self.predictable and (self._timeline or self._factor):
             own = self.draw(seed, round)
@@ -120,7 +120,8 @@ class Planner:
 
     def generator(self, seed: int, round: int) -> np.random.Generator:
         """The one that draws a round's cohort."""
-        own = keys.round_seed(self.dp_seed, round, "cohort") if self._algorithm.guarantee else seed
+        is_secret = isinstance(self._algorithm.guarantee, Sampled)  # the others take no credit
+        own = keys.round_seed(self.dp_seed, round, "cohort") if is_secret else seed
         return keys.generator(own, round, "cohort")
 
     def online(self, clock: float) -> tuple[float, np.ndarray]:
@@ -182,6 +183,18 @@ class Planner:
             clock += plan.charges.totals[SECONDS]
             yield plan
 
+    def _within_limits(self, limits: Correlated, seed: int) -> Iterator[Plan]:
+        """Draws among the clients that have rested long enough, and have not joined too often."""
+        free_from, joined = np.zeros((2, len(self._sizes)), np.int64)
+        most = limits.max_participations or math.inf
+        for round in itertools.count():
+            generator = self.generator(seed, round)
+            free = np.flatnonzero((self._sizes > 0) & (free_from <= round) & (joined < most))
+            clients = np.sort(self.sample(generator, self.count, free))
+            free_from[clients] = round + limits.min_separation
+            joined[clients] += 1
+            yield self._revised(clients, seed, round, generator, self.tariff)
+
     def _round(self, seed: int, round: int, clock: float) -> Plan:
         generator, (wait, online) = self.generator(seed, round), self.online(clock)
         clients = np.sort(
@@ -217,7 +230,7 @@ class Planner:
         return plan
 
     def _priced(self, plan: Plan, round: int) -> Plan:
-        return plan.having(self._charges(plan, round, self.tariff, np.inf, None))
+        return Plan.of(self._charges(plan, round, self.tariff, np.inf, None), len(plan.clients))
 
     def _charges(self, plan: Plan, round: int, tariff: Tariff, stays: Any, enough: Any) -> Charges:
         if tariff.hardware and tariff.hardware.speeds:
@@ -236,63 +249,3 @@ class Planner:
         if (steps < 0).any():
             raise UsageError("A plan's steps cannot be negative.")
         return Plan(clients, steps, delivered)
-
-
-def _resolved(
-    algorithm: Algorithm, sampler: Sampler | Selector | str, cutoffs: tuple[str, ...]
-) -> Sampler | Selector:
-    sampler = named_sampler(sampler) if isinstance(sampler, str) else sampler
-    try:
-        if not isinstance(sampler, Selector):
-            inspect.signature(sampler).bind(None, None, None)
-    except (TypeError, ValueError):
-        raise UsageError(
-            "A sampler is a function of (generator, sizes, count), or a Selector."
-        ) from None
-    if algorithm.guarantee and sampler is not poisson:
-        raise UsageError(_VOID.format("Another sampler", algorithm.name))
-    for name in cutoffs if algorithm.guarantee else ():
-        if name != "deadline":  # with the others, one client's presence displaces another's
-            raise UsageError(_VOID.format(name, algorithm.name))
-    if algorithm.pooled and sampler is not algorithm.sampler:
-        raise UsageError(f"A sampler cannot be combined with {algorithm.name}: it has no clients.")
-    if algorithm.schedule and (sampler is poisson or sampler not in SAMPLERS.values()):
-        raise UsageError(
-            f"{algorithm.name} draws clients one at a time, so its sampler is uniform or size."
-        )
-    return sampler
-
-
-def _mean_cohort(algorithm: Algorithm, count: int | None, everyone: int) -> float:
-    """A whole number, unless a guarantee's rate sets it."""
-    if count and count > everyone and not algorithm.pooled:
-        raise UsageError(
-            f"clients_per_round is {count}, but only {everyone} clients have training examples."
-        )
-    if algorithm.guarantee:
-        mean = algorithm.guarantee.rate * everyone
-        if count is not None and count != max(1, round(mean)):
-            raise UsageError(
-                f"clients_per_round is {count}, but the rate of {algorithm.name} gives cohorts of "
-                f"{mean:g} on average. Leave it out."
-            )
-        return min(mean, everyone)
-    if count is None or algorithm.pooled:
-        whole = algorithm.full_participation or algorithm.everyone_by_default
-        count = everyone if whole else min(algorithm.default_cohort or _DEFAULT_COHORT, everyone)
-    if algorithm.full_participation and count < everyone:
-        raise UsageError(
-            f"{algorithm.name} needs all {everyone} clients in every round, and "
-            f"clients_per_round is {count}."
-        )
-    return int(count)
-
-
-def distinct(what: str, given: Any, limit: int) -> np.ndarray:
-    """`given` as indices below `limit`, of which none may repeat. `what` names them."""
-    indices = np.asarray(given)
-    whole = indices.ndim == 1 and (indices.dtype.kind in "iu" or not len(indices))
-    within = whole and ((indices >= 0) & (indices < limit)).all()
-    if not within or len(set(indices.tolist())) < len(indices):
-        raise UsageError(f"{what} must be distinct, and from 0 to {limit - 1}, as whole numbers.")
-    return indices.astype(np.int64)

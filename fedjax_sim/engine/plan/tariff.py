@@ -25,6 +25,7 @@ class Tariff:
         tiers: Each client's position in `costs`, or None if there is one tier.
         hardware: The clients' devices, if any are simulated.
         model_bytes: The size of the whole model.
+        unsent: By client index, the bytes of a message that are padding, or None.
         supplied: Clients that have this round's broadcast already.
     """
 
@@ -33,6 +34,7 @@ class Tariff:
     tiers: np.ndarray | None
     hardware: Hardware | None
     model_bytes: int
+    unsent: np.ndarray | None = None
     supplied: np.ndarray | None = None
 
     def after_sending_to(self, clients: np.ndarray) -> "Tariff":
@@ -50,6 +52,9 @@ class Tariff:
         bytes_down = self._own(clients, [one.bytes_down for one in self.costs])
         if self.supplied is not None:
             bytes_down = np.where(np.isin(clients, self.supplied), 0, bytes_down)
+        bytes_up = self._own(clients, [one.bytes_up for one in self.costs])
+        if self.unsent is not None:
+            bytes_up = bytes_up - self.unsent[clients]
         return {
             "client": clients,
             "num_examples": self.program.splits["train"].sizes[clients],
@@ -58,7 +63,7 @@ class Tariff:
             "examples_trained": examples[main],
             "flops": self._own(clients, [one.flops(steps, examples) for one in self.costs]),
             "bytes_down": bytes_down,
-            "bytes_up": self._own(clients, [one.bytes_up for one in self.costs]) * plan.delivered,
+            "bytes_up": bytes_up * plan.delivered,
         }
 
     def polling(self, clients: np.ndarray) -> Table:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fedjax_sim.core import checksums
 from fedjax_sim.core.errors import UsageError
+from fedjax_sim.core.guarantee import Correlated
 from fedjax_sim.engine.simulation import Simulation
 from fedjax_sim.engine.state import serialization
 from fedjax_sim.engine.state.disk_store import delete_other_rows
@@ -52,7 +53,9 @@ class Checkpoints:
 
     def save(self, simulation: Simulation, state: State, progress: Progress) -> None:
         with files.writing(self._run), self._draft() as draft:
-            draft.mkdir(parents=True)
+            # The buffers of correlated noise would give a secret noise away.
+            is_correlated = isinstance(simulation.algorithm.guarantee, Correlated)
+            draft.mkdir(0o700 if is_correlated else 0o777, parents=True)
             serialization.save(state, draft)
             if simulation.shared_arrays != "none":
                 write_arrays(draft / files.PARAMS, arrays_of(simulation.model(state)))

@@ -66,7 +66,7 @@ def describe(
             "deadline": hardware and {"seconds": hardware.deadline, "partial": hardware.partial},
             "chunk_size": simulation.chunk_size,
             "precision": simulation.engine.devices.precision,
-            "guarantee": guarantee and {k: _plain(v) for k, v in vars(guarantee).items()},
+            "guarantee": guarantee and {k: _plain(v) for k, v in guarantee.recorded().items()},
             "secret_noise": simulation.has_secret_noise,
             "higher_is_better": {name: one.higher_is_better for name, one in metrics.items()},
             "data": None if holds_object(source) else source and _absolute(source),

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from fedjax_sim.core.algorithm import Algorithm
 from fedjax_sim.core.errors import UsageError, check_kind
+from fedjax_sim.core.guarantee import ForClients
 from fedjax_sim.core.schedules import with_length
 from fedjax_sim.core.task import Task
 from fedjax_sim.core.training import TRACED, Training, scaled_rate
@@ -16,8 +17,10 @@ from fedjax_sim.data.catalog import training_defaults
 from fedjax_sim.data.federated import FederatedData
 from fedjax_sim.data.finetuning import FINETUNE, set_aside
 from fedjax_sim.data.loading import load
+from fedjax_sim.data.parts import PUBLIC
 from fedjax_sim.data.prepare.features import with_channels_last
 from fedjax_sim.data.prepare.scaling import with_default_scaling
+from fedjax_sim.data.public import with_public
 from fedjax_sim.engine.simulation import Simulation
 from fedjax_sim.engine.stepper import check_read
 from fedjax_sim.models.catalog import MODELS, TEXT_MODELS
@@ -43,16 +46,17 @@ def make_simulation(config: RunConfig, data: FederatedData | None = None) -> Sim
     loaded = cache(lambda: _scaled(config, load_data_of(config) if data is None else data))
     algorithm = _algorithm(config, loaded)
     fleet, sampler = stages.make_fleet(config), stages.make_sampler(config)
-    data = _for_finetuning(config, loaded()) if config.options.finetune_steps else loaded()
+    data = _divided(config, algorithm, loaded())
     task, cohort = _task(config, data), config.clients_per_round
-    sets_own = algorithm.full_participation or algorithm.everyone_by_default or algorithm.guarantee
+    sets_own = algorithm.full_participation or algorithm.everyone_by_default
+    sets_own |= isinstance(algorithm.guarantee, ForClients)
     if cohort is None and not (sets_own or algorithm.default_cohort):
         cohort = min(training_defaults(config.data.dataset)["clients_per_round"], _trainers(data))
-    simulation = Simulation(
+    simulate = partial(
+        Simulation,
         task,
         data,
-        _private(algorithm, config, data, cohort),
-        _training(config, algorithm),
+        training=_training(config, algorithm),
         clients_per_round=cohort,
         seed=config.seed,
         dp_seed=config.dp_seed,
@@ -64,6 +68,7 @@ def make_simulation(config: RunConfig, data: FederatedData | None = None) -> Sim
         deterministic=config.deterministic,
         debug=config.debug,
     )
+    simulation = simulate(_protected(algorithm, config, data, cohort, simulate))
     _check_tuned(config, simulation)
     return simulation
 
@@ -71,9 +76,9 @@ def make_simulation(config: RunConfig, data: FederatedData | None = None) -> Sim
 def make_variant(config: RunConfig, base: Simulation) -> Simulation:
     """The Simulation of settings that differ from `base`'s only in the seed and traced numbers."""
     algorithm = _algorithm(config, lambda: base.data)
-    algorithm = _private(algorithm, config, base.data, base.clients_per_round)
     training = _training(config, algorithm)
-    variant = base.variant(algorithm, training, config.seed, config.dp_seed)
+    simulate = partial(base.variant, training=training, seed=config.seed, dp_seed=config.dp_seed)
+    variant = simulate(_protected(algorithm, config, base.data, base.clients_per_round, simulate))
     _check_tuned(config, variant)
     return variant
 
@@ -185,16 +190,29 @@ def _check_tuned(config: RunConfig, simulation: Simulation) -> None:
                 check_read(simulation.engine, name)
 
 
-def _private(
-    algorithm: Algorithm, config: RunConfig, data: FederatedData, cohort: int | None
+def _protected(
+    algorithm: Algorithm,
+    config: RunConfig,
+    data: FederatedData,
+    cohort: int | None,
+    simulate: Callable[[Algorithm], Simulation],
 ) -> Algorithm:
     # The Simulation refuses a cohort that is too large, in better words than a rate above 1 would.
     everyone = max(_trainers(data), 1)
-    return stages.with_privacy(algorithm, config, min(cohort or everyone, everyone) / everyone)
+    cohort = min(cohort or everyone, everyone)
+    return stages.with_protection(algorithm, config, cohort, everyone, simulate)
 
 
 def _trainers(data: FederatedData) -> int:
     return int(np.count_nonzero(data.splits["train"].sizes))
+
+
+def _divided(config: RunConfig, algorithm: Algorithm, data: FederatedData) -> FederatedData:
+    """The data with the further splits that the algorithm or the settings ask for."""
+    if config.public_fraction or (PUBLIC in algorithm.needs and PUBLIC not in data.splits):
+        data = with_public(data, fraction=config.public_fraction, seed=config.data.data_seed)
+    adapts = config.options.finetune_steps or config.finetune_fraction or algorithm.adaptation
+    return _for_finetuning(config, data) if adapts else data
 
 
 def _for_finetuning(config: RunConfig, data: FederatedData) -> FederatedData:

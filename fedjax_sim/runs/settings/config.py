@@ -105,7 +105,10 @@ class RunConfig:
         "entropy, or the seed on a named data set).",
     )
     finetune_fraction: float | None = setting(
-        None, "The share of a held-out client's examples that it fine-tunes on (0.5)."
+        None, "The share of a held-out client's examples that it adapts or fine-tunes on (0.5)."
+    )
+    public_fraction: float | None = setting(
+        None, "The share of the training examples that move to the server (0.1 for feddf)."
     )
     chunk_size: int = setting(0, "Clients that run side by side on a device; 0 is automatic.")
     precision: str | None = setting(
@@ -132,8 +135,7 @@ class RunConfig:
         check_tuning(rank, self.lora_alpha, self.lora_targets, self.frozen_dtype)
         check_count("clients_per_round", self.clients_per_round, least=1)
         check_number("finetune_fraction", self.finetune_fraction, most=1, positive=True)
-        if self.finetune_fraction is not None and not self.options.finetune_steps:
-            raise UsageError("finetune_fraction has no effect without finetune_steps.")
+        check_number("public_fraction", self.public_fraction, most=1, positive=True)
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any]) -> "RunConfig":
