@@ -104,7 +104,7 @@ def search(lab: Lab, cell: Cell, target: float) -> dict[float, float]:
     while math.isinf(min(found.values())) and len(found) < 3:
         attempt(min(found) - 1)
     for direction in (1, -1):
-        while (best := min(found, key=found.__getitem__)) + direction not in found:
+        while (best := min(found, key=lambda rung: found[rung])) + direction not in found:
             attempt(best + direction)
     return {rate(rung): rounds for rung, rounds in sorted(found.items())}
 
@@ -116,7 +116,7 @@ def run(lab: Lab) -> Result:
         for partition, rounds in zip(PARTITIONS, both, strict=True)
     ]
     probe = Cell("IID", 1, 10, PUBLISHED[1, 10][0])
-    others = [probe._replace(deviation=one) for one in (0.1, 0.2, 0.3)]
+    others = [Cell(*probe[:-1], one) for one in (0.1, 0.2, 0.3)]
     cheap = [one for one in every if one.epochs == 1 or one.partition == "IID"]
     cells = lab.pick(smoke=[probe, others[0]], cpu=cheap + others, paper=every + others)
     target, rows = lab.pick(smoke=0.9, cpu=0.97, paper=0.97), []
@@ -127,7 +127,7 @@ def run(lab: Lab) -> Result:
 
     for cell in cells:
         tried = search(lab, cell, target)
-        rate = min(tried, key=tried.__getitem__)
+        rate = min(tried, key=lambda one: tried[one])
         add(cell, f"normal {cell.deviation}" if cell.deviation else "Glorot", rate, tried[rate])
         if cell == probe:
             clients = lab.pick(smoke=10, cpu=100, paper=100)

@@ -26,7 +26,7 @@ class Mixture(NamedTuple):
     mean: Params  # of the models after each round so far
 
 
-def afl(*, lr_l: float | Schedule = 0.01) -> Algorithm:
+def afl(*, lr_l: float | Schedule = 0.1) -> Algorithm:
     """Minimizes the loss of the worst mixture of clients. Every client sends G_i and L_i at w:
 
         w -= lr * sum(lambda_i * G_i)

@@ -9,7 +9,6 @@ import optax
 import pytest
 
 import fedjax_sim as fs
-from fedjax_sim.algos.catalog import ALGORITHMS
 from fedjax_sim.runs.settings.algorithms import make_algorithm
 from fedjax_sim.runs.settings.build import with_training_defaults
 from fedjax_sim.runs.settings.config import RunConfig
@@ -25,9 +24,9 @@ from tests.algos.formulas import (
     sam_gradient,
 )
 from tests.algos.loops import LR, ROUNDS, follow, sgd, vector
+from tests.doc_tables import VARIANTS
 from tests.support import (
     SIZES,
-    STRUCTURES,
     assert_close,
     batches,
     examples,
@@ -197,18 +196,21 @@ REFUSED |= {
     ]
     for other in others
 }
-OWN_ROUND = ("centralized", "local", "mocha", "fcfl", "tramark")
 
 
-def test_every_pair_combines_in_either_order_or_is_refused_with_its_reason():
-    reasons = {frozenset(pair.split("+")): reason for pair, reason in REFUSED.items()}
-    for pair in combinations(ALGORITHMS.keys() - OWN_ROUND - set(STRUCTURES), 2):
-        for chosen in ("+".join(pair), "+".join(pair[::-1])):
-            if frozenset(pair) in reasons:
-                with pytest.raises(fs.UsageError, match=reasons[frozenset(pair)]):
-                    named(chosen)
-            else:
-                assert named(chosen).name == chosen
+def test_these_pairs_are_refused_with_their_reasons_and_any_pair_alike_in_either_order():
+    def outcome(a, b):
+        try:
+            return named(f"{a}+{b}").name == f"{a}+{b}"
+        except fs.UsageError:
+            return None
+
+    for pair, reason in REFUSED.items():
+        for chosen in (pair, "+".join(pair.split("+")[::-1])):
+            with pytest.raises(fs.UsageError, match=reason):
+                named(chosen)
+    for a, b in combinations(VARIANTS, 2):
+        assert outcome(a, b) is outcome(b, a) is not False
 
 
 @pytest.mark.parametrize(

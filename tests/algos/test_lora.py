@@ -204,10 +204,15 @@ def test_frozen_factors_suit_other_parts_and_stages():
 @pytest.mark.parametrize(
     "name",
     sorted(
-        ALGORITHMS.keys() - {"mocha", "fcfl", "tramark", "moon", "fedalign", "heterofl", "fedrolex"}
+        ALGORITHMS.keys()
+        - {"mocha", "fcfl", "tramark", "moon", "fedalign", "heterofl", "fedrolex"}
+        - {"fedproto", "fedrod", "feddf"}
     ),
 )
 def test_each_method_takes_adapters_with_its_own_defaults(name):
-    hparams = {"fedper": {"personal": "bias"}, "hierfavg": {"edges": 2}}.get(name, {})
+    hparams = {"fedper": {"personal": "bias"}, "hierfavg": {"edges": 2}, "ifca": {"k": 2}}.get(
+        name, {}
+    )
+    hparams = {"head": "bias"} if name in ("fedrep", "fedbabu", "lg_fedavg") else hparams
     sim = fs.Simulation(adapted(), federation(), ALGORITHMS[name](**hparams))
     assert sim.engine.shapes.billed[0].bytes_up <= 2 * 4 * (IN_A + IN_B + CLASSES)

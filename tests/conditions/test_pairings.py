@@ -1,82 +1,15 @@
-"""Every condition with every method: traced for all, and trained for four."""
+"""Stacks of conditions on methods. `tests.doc_tables` traces every single pairing."""
 
-import re
-from functools import partial
-from itertools import combinations, permutations
-from pathlib import Path
+from itertools import permutations
 
 import numpy as np
 import pytest
 
 import fedjax_sim as fs
 from fedjax_sim.algos.catalog import ALGORITHMS
-from fedjax_sim.engine.plan.sampling import Planner
-from fedjax_sim.engine.program import Program
-from fedjax_sim.engine.shapes import Shapes
 from tests.algos.loops import vector
-from tests.algos.test_conformance import CASES, linear
+from tests.algos.test_conformance import linear
 from tests.support import assert_close, federation, simulate
-
-PAGE = Path(__file__).parents[2] / "docs" / "conditions.md"
-# By their names in the page's table: the stage, or else what the planner is given.
-STAGES = {
-    "privacy": partial(fs.privacy, clip=1.0, noise=1.0, rate=0.5),
-    "sketch": partial(fs.compression, rotate=True, keep=0.5, bits=4),
-    "top-k": partial(fs.compression, top_k=0.5),
-    "robust": partial(fs.robust, "krum"),
-    "flipped labels": partial(fs.faults, "labels"),
-    "faulty updates": partial(fs.faults, "noise", scale=1.0),
-    "collusion": partial(fs.faults, "alie"),
-}
-PLANS = {
-    "devices": {"fleet": fs.Fleet("lognormal")},
-    "dropout or deadline": {"fleet": fs.Fleet(dropout=0.5)},
-    "sampler": {"sampler": "size"},
-}
-
-
-def documented_refusals():
-    """(condition, the other) -> the reason, from the page's table."""
-    table = PAGE.read_text(encoding="utf-8").partition("## What is refused")[2]
-    refusals = {}
-    for conditions, others, reason in re.findall(r"^\| (.*) \| (.*) \| (.*)\. \|$", table, re.M):
-        for condition in conditions.split(", "):
-            for other in others.replace("`", "").split(", "):
-                refusals[condition, other] = reason.lower()
-    return refusals
-
-
-def trace(algorithm, task, data, fleet=None, sampler=None):
-    """Both phases of a round and its plan, with nothing compiled."""
-    training = fs.Training(batch_size=4).with_defaults(algorithm.defaults)
-    timed = algorithm.schedule is not None
-    hardware = (fleet or fs.Fleet()).equip(data, timed=timed) if fleet or timed else None
-    shapes = Shapes(Program.on(data, algorithm, task, training, hardware))
-    Planner(algorithm, None, sampler or algorithm.sampler, shapes.tariff(hardware), 0).draw(0, 0)
-    shapes.hparams_read(3)  # which traces every hook
-
-
-@pytest.mark.slow
-def test_every_pairing_traces_or_is_refused_for_the_documented_reason():
-    found = {}
-
-    def attempt(condition, other, algorithm, problem):
-        try:
-            stage = STAGES.get(condition)
-            combined = algorithm + stage() if stage else algorithm
-            trace(combined, *problem(), **PLANS.get(condition, {}))
-        except fs.UsageError as error:
-            found[condition, other] = str(error).lower()
-
-    for name, factory in ALGORITHMS.items():
-        for condition in (*STAGES, *PLANS):
-            attempt(condition, name, factory(**CASES[name].hparams), CASES[name].problem)
-    for first, condition in combinations((*STAGES, *PLANS), 2):
-        if first in STAGES:
-            attempt(condition, first, STAGES[first](), linear)
-    documented = documented_refusals()
-    assert sorted(found) == sorted(documented)
-    assert {pair: found[pair] for pair, why in documented.items() if why not in found[pair]} == {}
 
 
 def test_the_order_of_a_sum_does_not_matter():

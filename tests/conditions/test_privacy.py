@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 
 import fedjax_sim as fs
-from fedjax_sim.accounting.privacy import _one_round
-from fedjax_sim.core.guarantee import Guarantee
+from fedjax_sim.accounting.privacy import _divergences
 from tests.algos import loops
 from tests.support import SIZES, assert_close, batches, federation, matrix, run, simulate
 
@@ -142,9 +141,9 @@ def test_each_rounds_epsilon_is_the_accountants():
 
 
 def test_a_rounds_renyi_divergence_is_the_papers():
-    orders, found = _one_round(Guarantee(rate=1, noise=1.3))
+    orders, found = _divergences(1, 1.3)
     np.testing.assert_allclose(found, np.array(orders) / (2 * 1.3**2))
-    orders, found = _one_round(Guarantee(rate=0.1, noise=1.3))
+    orders, found = _divergences(0.1, 1.3)
     for a in (2, 5, 16):
         terms = (
             math.comb(a, k) * 0.9 ** (a - k) * 0.1**k * math.exp((k * k - k) / (2 * 1.3**2))

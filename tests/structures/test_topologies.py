@@ -29,7 +29,7 @@ KITE = [(0, 1), (0, 2), (0, 3), (1, 2), (3, 4), (4, 5), (4, 6)]
 
 
 def graph(name, nodes):
-    return graphs.topology_of(name)[1](Roster(np.arange(nodes), np.ones(nodes), None, None, None))
+    return graphs.topology_of(name)[1](Roster(np.arange(nodes), np.ones(nodes), *[None] * 4))
 
 
 def as_matrix(one, active=None):

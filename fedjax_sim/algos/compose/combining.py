@@ -25,6 +25,11 @@ def check(parts: Sequence[Part]) -> None:
         for hook, reason in a.forbids.items():
             if _differs(b, a, hook):
                 raise UsageError(f"{a.name} cannot be combined with {b.name}: {reason}.")
+        if a.poll and b.weight and b.step:
+            raise UsageError(
+                f"{a.name} cannot be combined with {b.name}: its first exchange needs the clients' "
+                "weights before they train."
+            )
     for a, b in pairs:
         for hook, what in EXCLUSIVE_HOOKS.items():
             if getattr(a, hook) is not None and _differs(b, a, hook):

@@ -24,7 +24,7 @@ from fedjax_sim.core.guarantee import (
 )
 from fedjax_sim.core.hparams import non_negative, positive
 from fedjax_sim.core.schedules import Schedule
-from fedjax_sim.core.task import Examples, Model, Params
+from fedjax_sim.core.task import Examples, Model
 from fedjax_sim.core.training import PoissonBatches
 from fedjax_sim.core.trees import Scalar, Tree
 
@@ -59,25 +59,13 @@ def example_privacy(
     """
     guarantee = ForExamples(noise=noise, delta=delta, accountant=accountant)
 
-    def check(params: Params, context: Context) -> None:
-        task, optimizer = context.task, optimizers.client_optimizer(context)
-        if task.batch_statistics != "never" or jax.eval_shape(task.init, context.key).buffers:
-            raise UsageError(
-                "Example-level privacy does not cover statistics over a batch, through which one "
-                "example changes the others' gradients. Use a model without BatchNorm."
-            )
-        if delta * (most := context.roster.sizes.max()) > 1:
-            raise UsageError(
-                f"dp_delta is {delta:g}, which would allow some of a client's {most:,} examples to "
-                f"be published outright. Set it below {1 / most:.2g}."
-            )
-        update: Any = partial(optimizer.update, params, optimizer.init(params), params)
-        if jaxprs.reads_arguments(lambda loss: update(value=loss), jnp.zeros(())):
-            raise UsageError("This client_optimizer reads the batch's loss, which gets no noise.")
-
     def wrap(inner: Algorithm, method: Algorithm) -> Algorithm:
         if not isinstance(method, Composed):
             stage.refuse(_NAME, method, "the guarantee is proved only for federated averaging")
+
+        def init_server(model: Model, context: Context) -> Tree:
+            _check(model, context, delta)
+            return inner.init_server(model, context)
 
         def update(
             server: Tree, uploads: Uploads, context: Context
@@ -94,13 +82,12 @@ def example_privacy(
             return step(*secrets)
 
         own = replace(guarantee, noise=cast(float, inner.hparams["dp_noise"]))
-        return replace(inner, update=update, guarantee=own)
+        return replace(inner, init_server=init_server, update=update, guarantee=own)
 
     elsewhere = ("survey", "personal_batches", "step", "review")
     part = Part(
         name=_NAME,
         forbids=dict.fromkeys(elsewhere, "the other also reads examples outside the noisy steps"),
-        init_server=check,
         batches=lambda training: PoissonBatches(**vars(training.batches)),
         begin=lambda local: jnp.zeros((), jnp.int32),
         step=lambda steps, batch, local: steps + 1,
@@ -110,6 +97,23 @@ def example_privacy(
     checks = {"dp_clip": positive, "dp_noise": non_negative}
     own = stage.Stage(stage.Kind.PRIVACY, wrap, "example", hparams, checks)
     return stage.staged(own, method=compose(part))
+
+
+def _check(model: Model, context: Context, delta: float) -> None:
+    task, params, optimizer = context.task, model.params, optimizers.client_optimizer(context)
+    if task.batch_statistics != "never" or model.buffers:
+        raise UsageError(
+            "dp_sgd needs a model without BatchNorm: through a batch's statistics, one example "
+            "changes the others' gradients."
+        )
+    if delta * (most := context.roster.sizes.max()) > 1:
+        raise UsageError(
+            f"dp_delta is {delta:g}, which would allow some of a client's {most:,} examples to "
+            f"be published outright. Set it below {1 / most:.2g}."
+        )
+    update: Any = partial(optimizer.update, params, optimizer.init(params), params)
+    if jaxprs.reads_arguments(lambda loss: update(value=loss), jnp.zeros(())):
+        raise UsageError("This client_optimizer reads the batch's loss, which gets no noise.")
 
 
 def _noisy_gradient(gradient_at: Any, model: Model, local: Local) -> Gradient:

@@ -42,7 +42,7 @@ def structure(
             stage.refuse(part.name, method, "that defines its own round")
         if inner.guarantee:
             raise UsageError(
-                f"privacy cannot be combined with {part.name}: the accounting is only for "
+                f"privacy cannot be combined with {part.name}: the accounting is for "
                 "synchronous rounds with one server and one model."
             )
         if inner.charge:
