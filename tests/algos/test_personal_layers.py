@@ -11,7 +11,17 @@ from tests.algos import loops
 from tests.algos.loops import sgd, vector
 from tests.algos.test_conformance import normalized
 from tests.algos.two_layers import IS_HEAD, WIDTH, features, gradient, logits, loss, two_layers
-from tests.support import CLASSES, SIZES, assert_close, batches, examples, federation, run, simulate
+from tests.support import (
+    CLASSES,
+    SIZES,
+    assert_close,
+    batches,
+    examples,
+    federation,
+    on_four_devices,
+    run,
+    simulate,
+)
 
 pytestmark = pytest.mark.slow
 ROUNDS, EVERYONE = 3, range(len(SIZES))
@@ -91,7 +101,8 @@ def test_fedbabu_draws_a_head_in_place_of_zeros():
     assert np.abs(moved).max() > 1e-3
 
 
-def test_lg_fedavg_shares_the_head_and_a_new_client_fits_a_body():
+@pytest.mark.parametrize("devices", ["one", on_four_devices("four")])
+def test_lg_fedavg_shares_the_head_and_a_new_client_fits_a_body(devices):
     sim = on_two_layers(fs.lg_fedavg(adapt_rounds=2))
     state, w, own = federate(sim, ~IS_HEAD, lambda y, *at: only(True, y, batches(sim, *at)))
     new = {i: only(~IS_HEAD, w, adapting(sim, i, 2)) for i in EVERYONE}
