@@ -102,6 +102,8 @@ class Predictor:
         # A picture may come flat, or without its one channel.
         plain = [tuple(size for size in shape if size > 1) for shape in (x.shape[1:], self._shape)]
         flat = min(map(len, plain)) <= 1 and np.prod(plain[0]) == np.prod(plain[1])
+        if isinstance(rows, str | os.PathLike) and not x.size:
+            raise UsageError(f"{rows} holds no examples.")
         if not (x.ndim and len(x) and (flat or plain[0] == plain[1])):
             raise UsageError(
                 f"The model takes rows of shape {self._shape}, one or more along a first axis, and "
@@ -109,7 +111,8 @@ class Predictor:
             )
         if not np.isfinite(x).all():
             row = np.isfinite(x).reshape(len(x), -1).all(axis=1).argmin()
-            raise UsageError(f"Row {row} (counted from 0) has a missing or infinite value.")
+            where = f" of {rows}" if isinstance(rows, str | os.PathLike) else ""
+            raise UsageError(f"Row {row} (counted from 0){where} has a missing or infinite value.")
         x = x.reshape(-1, *self._shape)
         if self._fitted.next_token and self._fitted.tokenizer == "subword" and x[:, 0].min() < 0:
             raise UsageError(f"Text {x[:, 0].argmin()} (counted from 0) has no token to follow.")

@@ -45,7 +45,12 @@ def train(
         DivergedError: The run folder holds the rounds before the one that diverged.
     """
     if simulation is None:
-        return _execute(make_run(RunConfig.from_settings(settings)), callback)
+        run = make_run(config := RunConfig.from_settings(settings))
+        known = config.own_data.notes if config.own_data else ()  # which the caller has at hand
+        for note in run.simulation.data.notes if hosts.is_writer() else ():
+            if note not in known:
+                logging.getLogger(__name__).warning(note)
+        return _execute(run, callback)
     described = settings_of(simulation)
     for name, value in settings.items():
         check_choice("setting", name, SETTING_NAMES)

@@ -1,5 +1,6 @@
 """Folders as users keep them: nothing in one is left out in silence."""
 
+import gzip
 import io
 import json
 import shutil
@@ -9,10 +10,12 @@ import pyarrow as pa
 import pytest
 from PIL import Image
 
+import fedjax_sim as fs
 from fedjax_sim.core.errors import UsageError
 from fedjax_sim.data.loading import load_data
 from fedjax_sim.data.new_data import read_new_data
 
+FIVE = "1,0\n2,1\n5,0\n6,1\n7,0\n"
 TABLE = "client,v,y\na,1,0\nb,2,1\n"
 
 
@@ -191,3 +194,42 @@ def test_the_advice_on_a_pickled_dict_makes_a_file_that_is_read(tmp_path):
     command = str(caught.value).split("arrays: ")[1].rstrip(".")
     eval(command, {"np": np, "OLD": old, "NEW": (new := tmp_path / "new.npz")})
     assert inputs(load(new)) == [1]
+
+
+def test_a_compressed_twin_with_other_rows_is_further_data(tmp_path):
+    (tmp_path / "a.csv").write_text(TABLE)
+    (tmp_path / "a.csv.gz").write_bytes(gzip.compress(TABLE.encode()))
+    assert inputs(load(tmp_path)) == [1, 2]
+    (tmp_path / "a.csv.gz").write_bytes(gzip.compress(b"client,v,y\nc,3,0\n"))
+    with pytest.raises(UsageError, match=r"further data: a\.csv"):
+        load(tmp_path)
+    assert sorted(inputs(load(tmp_path, other_files="read"))) == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("v,y\n" + FIVE, "have the same content"),
+        ("v,y\n3,1\n" + FIVE, "all the other files again"),
+        ("v,y,client\n3,1,B\n" + FIVE.replace("\n", ",A\n"), "all the other files again"),
+        ("v,y\n4,1\n" + FIVE, None),
+    ],
+)
+def test_a_copy_or_a_merger_of_the_other_files_is_refused(tmp_path, content, cause):
+    files = {"a": "v,y\n" + FIVE, "b": "v,y\n3,1\n", "c": content, "d": "v,y\n", "e": "v,y\n"}
+    for name, text in files.items():
+        (tmp_path / f"{name}.csv").write_text(text)
+    if cause:
+        with pytest.raises(UsageError, match=cause):
+            load(tmp_path)
+    found = load(tmp_path, other_files="read" if cause else None)
+    assert found.num_examples == 5 + content.count("\n")
+
+
+@pytest.mark.slow
+def test_train_and_sweep_log_the_notes_on_data_that_they_load(tmp_path, caplog):
+    (tmp_path / "a.csv").write_text(TABLE + "a,3,1\nb,4,0\nc,5,0\n")
+    settings = {"dataset": "custom", "data": tmp_path / "a.csv", "rounds": 0}
+    fs.train(out=tmp_path / "run", **settings)
+    fs.sweep(out=tmp_path / "sweep", grid={"seed": [0]}, **settings)
+    assert caplog.text.count("dropped 1 of 3 clients") == 2

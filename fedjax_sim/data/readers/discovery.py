@@ -21,7 +21,7 @@ from fedjax_sim.data.files import (
     suffix,
     walk,
 )
-from fedjax_sim.data.readers import folders, idx, leaf_json
+from fedjax_sim.data.readers import copies, folders, idx, leaf_json
 from fedjax_sim.data.tables import arrow, csv, hdf5, images, json_lines, npz, workbook
 
 Recognizer = Callable[[Path], bool]
@@ -106,11 +106,16 @@ def find(path: Path, config: DataConfig, **own_formats: Recognizer) -> SourceFil
         return SourceFiles(_format_of(path, formats), [Source(path, None)])
     files = walk(path)
     name, sources = _choose(path, files, formats)
-    # A file that was unpacked beside its compressed copy is one file.
-    read = {(file.parent, stem(file), suffix(file)) for file, _ in sources}
-    unread = [file for file in files if (file.parent, stem(file), suffix(file)) not in read]
     if config.data is None:  # a download, whose files are known
         return SourceFiles(name, sources)
+    read = {(file.parent, stem(file), suffix(file)): file for file, _ in sources}
+
+    def is_read(file: Path) -> bool:
+        """A file that was unpacked beside its compressed copy is one file."""
+        twin = read.get((file.parent, stem(file), suffix(file)))
+        return twin is not None and (twin == file or copies.digest(twin) == copies.digest(file))
+
+    unread = [file for file in files if not is_read(file)]
     if name not in own_formats and config.other_files != "skip":
         others = [file for file in unread if _is_further_data(file, name, path, config)]
         if others:

@@ -1,6 +1,7 @@
 """Reads a source in any general format as a Pool."""
 
 import re
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +19,7 @@ from fedjax_sim.data.config import (
 from fedjax_sim.data.files import PART_NAMES, Source, folder_part, stem, suffix
 from fedjax_sim.data.parts import SERVER, TEST, TRAIN
 from fedjax_sim.data.pool import Pool, join
-from fedjax_sim.data.readers import class_folders, idx, leaf_json, roles, spelling
+from fedjax_sim.data.readers import class_folders, copies, idx, leaf_json, roles, spelling
 from fedjax_sim.data.readers.discovery import FOLDER_FORMATS, SourceFiles, find
 from fedjax_sim.data.tables import arrow, opening, recordings, workbook
 from fedjax_sim.data.tables.images import Images
@@ -130,7 +131,10 @@ def _table_pools(
     by_file = _has_a_file_for_each_client(found.sources)
     files: dict[tuple[str, int | None], Path] = {}
     places: dict[tuple[str, int | None], str] = {}
-    for table, file, part in _tables(found, config, roles.header_names(config, defaults)):
+    wanted = roles.header_names(config, defaults)
+    rows: dict[int | None, Counter[Path]] = defaultdict(Counter)
+    for table, file, part in _tables(found, config, wanted):
+        rows[part][file] += len(table)
         undropped = {name: None for name in undropped if not table.find(name)}
         folder = found.folder_names.get(file)
         named = folder or (_client_of(file, part) if by_file else table.sheet)
@@ -138,7 +142,9 @@ def _table_pools(
             if table.clients is None and not table.find(*client_names) and part != SERVER:
                 if named and (is_new or config.client_column is None):
                     if not folder and (other := files.setdefault((named, part), file)) != file:
-                        raise UsageError(f"Both {other} and {file} are client {named!r}.")
+                        raise UsageError(
+                            f"Both {other} and {file} are client {named!r}. Rename one."
+                        )
                     table = replace(table, clients=Categorical.runs([named], [len(table)]))
                 elif not is_new and (config.client_column or not _can_do_without_clients(config)):
                     table.require(*client_names, flag="client_column, or choose a --partition")
@@ -158,6 +164,9 @@ def _table_pools(
         yield table.origin, adapt(pool) if len(pool) else pool
     for name in undropped:
         roles.named_column(table, name, "drop_columns", config)
+    for own in rows.values() if config.data and config.other_files is None and not is_new else ():
+        if copy := copies.find_copy(own, lambda file: tables_in(file, config, wanted)):
+            raise UsageError(f"{copy} Remove the copy, or pass --other_files=read to read all.")
 
 
 def _tables(

@@ -83,7 +83,11 @@ def sweep(
         settings = settings_of(simulation) | {k: v for k, v in settings.items() if v is not None}
     folder = Path(out).expanduser()
     design = Design(folder, settings, grid, arms, across, seeds, vary_partition, own)
-    found = Sweeper(design, rank_by, job).execute(lambda trials: nullcontext(callback))
+    sweeper, known = Sweeper(design, rank_by, job), getattr(settings.get("data"), "notes", ())
+    for note in sweeper.notes if hosts.is_writer() else ():
+        if note not in known:
+            logging.getLogger(__name__).warning(note)
+    found = sweeper.execute(lambda trials: nullcontext(callback))
     for warning in found.warnings if hosts.is_writer() else ():
         logging.getLogger(__name__).warning(warning)
     return found
