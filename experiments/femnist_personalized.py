@@ -58,7 +58,9 @@ def run(lab: Lab) -> Result:
         arms={name: ARMS[name] for name in names},
         grid={
             "client_lr": lab.pick(
-                smoke=[0.05], cpu=[0.01, 0.03, 0.1, 0.3], paper=[0.003, 0.01, 0.03, 0.1, 0.3]
+                smoke=[0.05],
+                cpu=[0.01, 0.03, 0.1, 0.3, 1.0],
+                paper=[0.003, 0.01, 0.03, 0.1, 0.3, 1.0],
             )
         },
         seeds=range(lab.pick(smoke=1, cpu=2, paper=3)),

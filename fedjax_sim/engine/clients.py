@@ -147,7 +147,7 @@ class ClientsPhase:
             run: Any = partial(self._client, shared, context, bounds)
             if width == 1:  # no batching at all: XLA has faster kernels for a single client
                 sent, examples = run(*jax.tree.map(lambda a: a[0], (rows, own)), examples)
-                sent = jax.tree.map(lambda a: a[None], sent)
+                sent = jax.tree.map(lambda a: jnp.asarray(a)[None], sent)
             else:
                 sent, examples = jax.vmap(run, (0, 0, None), (0, None))(rows, own, examples)
             (upload, deferred), lane = sent, Lane.read(rows.T)

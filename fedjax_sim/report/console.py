@@ -14,7 +14,13 @@ from fedjax_sim.records.reader import RunFolder
 from fedjax_sim.records.resolved import PERSONAL, scored_model, shortfalls
 from fedjax_sim.records.scores import ScoreNames
 
-_WATCHED = ("train_loss", "test_accuracy", "finetuned_test_accuracy", "test_rmse")
+_WATCHED = (
+    "train_loss",
+    "test_accuracy",
+    "finetuned_test_accuracy",
+    "test_rmse",
+    "test_attack_success",
+)
 _MODEL_DIAGNOSTICS = ("sharpness", "verification_rate")
 
 

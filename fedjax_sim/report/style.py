@@ -16,7 +16,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
-from fedjax_sim.records.scores import ScoreKey, is_percentage
+from fedjax_sim.records.scores import GLOBAL_MODEL, ScoreKey, is_percentage
 
 # Okabe and Ito's colours, which colour-blind readers tell apart, with grey for their pale yellow.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#777777")
@@ -141,13 +141,16 @@ def describe(key: ScoreKey, unit: bool = True) -> str:
     'Fine-tuned validation accuracy, p10 (%)'
     >>> describe(ScoreKey("rural_test", "macro_f1", None))
     'Macro F1 on rural'
+    >>> describe(ScoreKey("global_model_test", "loss", None))
+    "Global model's test loss (nats)"
     """
     prefix, metric, statistic = key
     words = _PHRASES.get(metric) or " ".join(_WORDS.get(w, w) for w in metric.split("_") if w)
     if prefix:
-        split = prefix.removeprefix("finetuned_")
+        split = prefix.removeprefix("finetuned_").removeprefix(GLOBAL_MODEL)
         if split in _SPLITS:
-            words = "fine-tuned " * (split != prefix) + _SPLITS[split].format(words)
+            whose = "global model's " if prefix.startswith(GLOBAL_MODEL) else "fine-tuned "
+            words = whose * (split != prefix) + _SPLITS[split].format(words)
         else:
             words = f"{words} on {prefix.removesuffix('_test')}"
     words += f", {statistic.replace('_', ' ')}" if statistic else ""

@@ -171,3 +171,16 @@ def test_a_sweep_tells_adaptations_apart_and_a_loaded_run_predicts_with_them(tmp
     chances = some.probabilities(x, client=2)[np.arange(len(y)), y]
     logged = some.clients(["loss"], phase="test", rounds=[1])["loss"].to_numpy()
     assert -np.log(chances).mean() == pytest.approx(logged[2], rel=1e-4)
+
+
+def test_a_sweep_scores_the_held_out_clients_of_all_arms_on_the_same_examples(tmp_path):
+    settings = {"num_clients": 10, "split_by": "client", "split": "0.6,0.2,0.2", "rounds": 0}
+    settings |= {"arms": {"fedavg": {}, "per_fedavg": {}}, "out": tmp_path}
+    with pytest.raises(fs.UsageError, match="scored on different examples"):
+        fs.sweep(**settings)
+    runs = (
+        fs.load_run(row.trials[0].folder)
+        for row in fs.sweep(finetune_fraction=0.5, **settings).final
+    )
+    plain, adapted = (one.clients(["num_examples"], phase="test") for one in runs)
+    assert plain == adapted

@@ -179,6 +179,7 @@ def test_the_sampler_keeps_the_limits_on_participation(gap, most):
         ({"dp_unit": "example", "dp_correlated": True}, "is for client-level privacy"),
         ({"dp_unit": "example", "sampler": "oort"}, "steps that follow from the seed"),
         ({"dp_unit": "example", "dp_delta": 0.1}, "30 examples"),
+        ({"dp_unit": "example", "algorithm": "feddf"}, "reads them without noise"),
         ({"secure_aggregation": True}, "which a secure sum hides"),
     ],
 )

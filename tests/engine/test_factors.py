@@ -121,6 +121,13 @@ def test_factors_are_kept_only_where_a_step_allows(algorithm, layer, settings, r
     assert kept == rows
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", [fs.lg_fedavg(head="head"), fs.ditto()], ids=lambda a: a.name)
+def test_a_constant_in_the_state_of_a_client_that_runs_alone(algorithm, kept):
+    assert_as_in_debugging(partial(make, algorithm, chunk_size=1))
+    assert kept == [4]
+
+
 @pytest.mark.parametrize(
     ("algorithm", "layer", "settings", "options"),
     [

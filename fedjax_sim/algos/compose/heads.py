@@ -37,8 +37,8 @@ def head_of(method: str, pattern: str, model: Model) -> set[str]:
     if not 0 < len(head & model.params.keys()) < len(model.params):
         raise UsageError(
             f"{method} needs a model with a body and a head, and head={pattern!r} matches "
-            f"{'all' if head else 'none'} of: {', '.join(model.params)}. Choose a model such as "
-            "mlp, or name its head in hparams."
+            f"{'all' if head else 'none'} of: {', '.join(model.params)}. "
+            + ("Choose a model such as mlp." if head else "Name its head in hparams.")
         )
     return head
 

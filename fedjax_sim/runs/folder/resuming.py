@@ -106,7 +106,9 @@ def check_simulation(earlier: RunFolder, description: Mapping[str, Any]) -> None
     if then.get("fleet", resolved["fleet"]) != resolved["fleet"]:
         raise UsageError(f"{earlier.folder} holds a run on another fleet of devices. {advice}")
     if rounds != description["settings"]["rounds"]:  # as the noise for a privacy budget does
-        advice = f"If that follows from rounds, they must stay {rounds}. {advice}"
+        advice = (
+            f"If that follows from rounds, as under dp_epsilon, they must stay {rounds}. {advice}"
+        )
     before, now = ({name: side.get(name) for name in names} for side in (then, resolved))
     _refuse(earlier, before, now, advice=advice)
 

@@ -210,6 +210,11 @@ def _trainers(data: FederatedData) -> int:
 def _divided(config: RunConfig, algorithm: Algorithm, data: FederatedData) -> FederatedData:
     """The data with the further splits that the algorithm or the settings ask for."""
     if config.public_fraction or (PUBLIC in algorithm.needs and PUBLIC not in data.splits):
+        if PUBLIC in algorithm.needs and (algorithm.guarantee or config.conditions.dp_clip):
+            raise UsageError(
+                f"Public examples from the clients would void the guarantee of {algorithm.name}: "
+                "its server reads them without noise. Give it others, by with_public(data, x)."
+            )
         data = with_public(data, fraction=config.public_fraction, seed=config.data.data_seed)
     adapts = config.options.finetune_steps or config.finetune_fraction or algorithm.adaptation
     return _for_finetuning(config, data) if adapts else data

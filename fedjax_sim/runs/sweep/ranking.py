@@ -8,6 +8,7 @@ import numpy as np
 from fedjax_sim.core import statistics
 from fedjax_sim.core.algorithm import Algorithm
 from fedjax_sim.core.errors import UsageError, check_choice
+from fedjax_sim.data.parts import FINETUNE
 from fedjax_sim.engine.simulation import Simulation
 from fedjax_sim.records.scores import MAIN_METRICS, ScoreNames
 from fedjax_sim.runs.settings.options import RunOptions
@@ -24,6 +25,7 @@ class AvailableScores(NamedTuple):
     of_splits: set[str]  # the scores that follow each prefix
     of_run: set[str]  # the figures that belong to no split
     open_ended: bool  # the algorithm measures more, under names that only training shows
+    held_out: str | None  # if any client is: whether it is scored "whole", "adapted" or "in part"
 
     @classmethod
     def of(cls, options: RunOptions, simulation: Simulation) -> "AvailableScores":
@@ -46,7 +48,11 @@ class AvailableScores(NamedTuple):
         }
         of_run = {*_COSTS, *(name for name, measured in optional.items() if measured)}
         own = simulation.algorithm.diagnose is not Algorithm.diagnose
-        return cls(prefixes, ScoreNames(metrics, tuple(data.test_sets)), scores, of_run, own)
+        held_out = "whole" if not data.splits["train"].sizes.all() else None
+        if FINETUNE in data.splits:
+            held_out = "adapted" if simulation.algorithm.adaptation else "in part"
+        names = ScoreNames(metrics, tuple(data.test_sets))
+        return cls(prefixes, names, scores, of_run, own, held_out)
 
 
 class Ranking(NamedTuple):
@@ -61,6 +67,11 @@ def choose_ranking(
     prefixes = set.intersection(*(one.prefixes for one in available))
     of_splits = set.intersection(*(one.of_splits for one in available))
     of_run = set.intersection(*(one.of_run for one in available))
+    if {"whole", "adapted"} <= {one.held_out for one in available}:
+        raise UsageError(
+            "These trials would be scored on different examples: in some, a held-out client sets "
+            "half of its own aside to adapt on. Give all of them --finetune_fraction=0.5."
+        )
     if tunes and "val" not in prefixes:
         raise UsageError(
             "Tuning needs validation data, since a setting chosen by its test score flatters "
