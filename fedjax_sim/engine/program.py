@@ -68,7 +68,8 @@ class Program:
         if missing := self.algorithm.needs - self.task.capabilities - {PUBLIC}:
             raise UsageError(
                 f"{name} needs a model that offers {', '.join(sorted(missing))}, by returning a "
-                "dict with that entry beside 'outputs'. This one does not. Of the reference models, mlp offers features and resnet10 a last_stage."
+                "dict with that entry beside 'outputs'. This one does not. Of the reference "
+                "models, mlp offers features and resnet10 a last_stage."
             )
         if taken := self.algorithm.hparams.keys() & TRACED:
             raise UsageError(f"{name} uses the names of training settings: {sorted(taken)}.")

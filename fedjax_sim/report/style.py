@@ -142,7 +142,7 @@ def describe(key: ScoreKey, unit: bool = True) -> str:
     >>> describe(ScoreKey("rural_test", "macro_f1", None))
     'Macro F1 on rural'
     >>> describe(ScoreKey("global_model_test", "loss", None))
-    "Global model's test loss (nats)"
+    "Global model's test loss"
     """
     prefix, metric, statistic = key
     words = _PHRASES.get(metric) or " ".join(_WORDS.get(w, w) for w in metric.split("_") if w)
