@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import jax
 import numpy as np
 
 import fedjax_sim as fs
@@ -34,17 +33,6 @@ ARMS: dict[str, tuple[dict[str, Any], float, float]] = {
 }
 
 
-def linear(spec: fs.ModelSpec, rngs: Any) -> fs.Function:
-    """Logistic regression that starts as PyTorch's does. At these rates the start still shows."""
-    bound = spec.num_features**-0.5
-
-    def init(key: jax.Array) -> dict[str, jax.Array]:
-        drawn = jax.random.uniform(key, (spec.num_features + 1, 1), minval=-bound, maxval=bound)
-        return {"kernel": drawn[:-1], "bias": drawn[-1]}
-
-    return fs.Function(init, lambda params, x: x @ params["kernel"] + params["bias"])
-
-
 def equal() -> fs.Algorithm:
     return fs.compose(fs.Part(name="equal", weight=lambda local: 1.0))
 
@@ -54,7 +42,7 @@ def run(lab: Lab) -> Result:
         "comparison",
         **lab.source("heart"),
         variant="flamby",
-        model=f"{__name__}:linear",
+        model="experiments.models:torch_linear",
         arms={name: settings for name, (settings, *_) in ARMS.items()},
         seeds=range(lab.pick(smoke=1, cpu=5, paper=5)),
         batch_size=4,

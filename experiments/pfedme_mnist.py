@@ -10,53 +10,67 @@ from experiments import mnist, scores
 from experiments.lab import Lab, Result, main, panels
 
 CLIENTS = 20
-# By whose model is scored, the published best accuracy and that in round 100.
-FORMS = {"code": ("The local model y", 94.59, 93.28), "paper": ("theta", None, None)}
+PUBLISHED_BEST, PUBLISHED_AT_100 = 94.59, 93.28
+
+
+def deal(y: np.ndarray) -> np.ndarray:
+    """Each image's client, or -1, by the rule and the seed of the authors' generator.
+
+    The counts of its first and second digits are shares of the numbers of zeros and of ones. Each
+    share is up to half of what the earlier clients have left, so the last clients are tiny.
+    """
+    rng, counts, owners = np.random.RandomState(1), np.zeros((2, CLIENTS), int), np.full(len(y), -1)
+    for which, own in enumerate(counts):
+        for client in range(CLIENTS):
+            left = np.sum(y == which) - own.sum()
+            least, is_last = left // (CLIENTS + 1), client == CLIENTS - 1
+            own[client] = left if is_last else rng.randint(least, max(left // 2, least + 1))
+    for client, which in np.ndindex(CLIENTS, 2):
+        free = np.flatnonzero((y == (client + which) % 10) & (owners < 0))
+        if counts[which, client] < len(free):
+            owners[free[: counts[which, client]]] = client
+    return owners
 
 
 def two_digits_each(lab: Lab) -> fs.FederatedData:
-    """Client u has unequal shares of the digits u and u + 1. Each pixel is standardized."""
+    """Client u has the digits u and u + 1. Each pixel is standardized over all images."""
     x, y = mnist.all_images(lab)
     x = x.reshape(len(x), -1).astype(np.float32)
     x = (x - x.mean(axis=0)) / (x.std(axis=0) + 0.001)
-    rng, owners = np.random.default_rng(0), np.empty(len(y), int)
-    for digit in range(10):
-        holders = [u for u in range(CLIENTS) if digit in (u % 10, (u + 1) % 10)]
-        owners[y == digit] = rng.choice(holders, np.sum(y == digit), p=rng.dirichlet([5] * 4))
-    return fs.rearrange(fs.FederatedData.from_arrays(x, y, owners), split="0.75,0.25")
+    owners = deal(y)
+    data = fs.FederatedData.from_arrays(
+        *(one[owners >= 0] for one in (x, y, owners)), num_classes=10
+    )
+    return fs.rearrange(data, split="0.75,0.25")
 
 
 def run(lab: Lab) -> Result:
-    data, rounds = two_digits_each(lab), lab.pick(smoke=4, cpu=800, paper=800)
-    task, rows = fs.make_task("logreg", data), []
+    data, rows = two_digits_each(lab), []
     figure, (axes,) = panels(1)
-    for form, (name, *published) in FORMS.items():
-        runs = [
-            lab.train(
-                f"{form}-seed{seed}",
-                data=data,
-                model=task,
-                algorithm=fs.pfedme(lambda_=15, lr_p=0.1, J=5, form=form),
-                client_lr=0.005,
-                batch_size=20,
-                local_steps=20,
-                clients_per_round=5,
-                rounds=rounds,
-                eval_every=lab.pick(smoke=1, cpu=5, paper=1),
-                seed=seed,
-            )
-            for seed in range(lab.pick(smoke=1, cpu=3, paper=10))
-        ]
-        at, _ = scores.curve(runs[0], "test_accuracy")
-        curves = 100 * np.array([scores.curve(one, "test_accuracy")[1] for one in runs])
-        best, early = curves.max(axis=1), np.interp(100, at, curves.mean(axis=0))
-        deviation = best.std(ddof=1) if len(best) > 1 else None
-        rows.append((name, best.mean(), deviation, published[0], early, published[1]))
-        axes.plot(at, curves.mean(axis=0), label=name, marker="")
-    axes.set(xlabel="Round", ylabel="Test accuracy (%)")
-    axes.legend()
-    columns = "Scored model", "Best %", "Deviation", "Published", "Round 100 %", "Published then"
-    return Result(columns, rows, figure)
+    for seed in range(lab.pick(smoke=1, cpu=3, paper=10)):
+        one = lab.train(
+            f"seed-{seed}",
+            data=data,
+            model="experiments.models:torch_linear",
+            algorithm=fs.pfedme(lambda_=15, lr_p=0.1, J=5, form="code"),
+            client_lr=0.005,
+            batch_size=20,
+            local_steps=20,
+            clients_per_round=5,
+            rounds=lab.pick(smoke=4, cpu=800, paper=800),
+            eval_every=1,
+            seed=seed,
+        )
+        rounds, accuracy = scores.curve(one, "test_accuracy")
+        rows.append(
+            (f"Seed {seed}", *100 * np.array([accuracy.max(), accuracy[:100][-1], accuracy[-1]]))
+        )
+        axes.plot(rounds, 100 * accuracy, marker="", linewidth=0.5)
+    rows.append(("Mean", *np.array([row[1:] for row in rows]).mean(axis=0)))
+    rows.append(("Published", PUBLISHED_BEST, PUBLISHED_AT_100, None))
+    axes.axhline(PUBLISHED_BEST, color="grey", linestyle=":", marker="")
+    axes.set(xlabel="Round", ylabel="Test accuracy (%)", ylim=(88, 96))
+    return Result(("Run", "Best %", "Round 100 %", "Last round %"), rows, figure)
 
 
 if __name__ == "__main__":

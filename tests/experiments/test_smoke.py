@@ -209,8 +209,8 @@ def test_flamby_heart(table):
 
 
 def test_pfedme_mnist(table):
-    local, personal = (row["Best %"] for row in table)
-    assert 50 < local != personal > 50  # a client has two digits
+    seed, mean, _ = table
+    assert mean["Best %"] == seed["Best %"] >= seed["Last round %"] > 50
 
 
 def test_ifca_rotated(table):
