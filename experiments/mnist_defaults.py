@@ -46,6 +46,7 @@ def run(lab: Lab) -> Result:
     rows = []
     for setting, name in CASES:
         own = {setting: name} | (resnet if name in ("fedalign", "fedbn") else {})
+        own |= {"eval_clients": 2} if name == "fedbn" else {}  # each scores the whole test set
         own |= {"lora_rank": 8} if name in ADAPTED else {}
         own |= {"hparams": "edges=2"} if name == "hierfavg" else {}
         one = lab.train(f"{setting}-{name}", **shared | own)
