@@ -115,9 +115,7 @@ def least_noise(guarantee: G, spent: Callable[[G], float], epsilon: float, round
         return spent(replace(guarantee, noise=noise)) <= epsilon
 
     low, high = _NOISES
-    if (
-        guarantee.accountant == "pld"
-    ):  # which is slow at little noise, so it is approached from above
+    if guarantee.accountant == "pld":  # slow at little noise, so it is approached from above
         low = least_noise(replace(guarantee, accountant="rdp"), spent, epsilon, rounds)
         while suffices(low):
             low, high = float(f"{0.8 * low:.4g}"), low

@@ -11,8 +11,8 @@ from fedjax_sim.core import trees
 from fedjax_sim.core.algorithm import Algorithm
 from fedjax_sim.core.batch import Batch
 from fedjax_sim.core.context import Context
-from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.hparams import zero_to_one
+from fedjax_sim.core.settings import check_switch
 from fedjax_sim.core.task import Model, Params
 from fedjax_sim.core.training import BY_SGD
 
@@ -48,8 +48,7 @@ def apfl(*, a: float = 0.5, adaptive: bool = True) -> Algorithm:
     >>> dict(apfl(a=0.25).hparams)
     {'a': 0.25}
     """
-    if adaptive not in (True, False):
-        raise UsageError(f"adaptive is true or false, not {adaptive!r}.")
+    check_switch("adaptive", adaptive)
 
     def init_client(params: Params, context: Context) -> Personal:
         return Personal(trees.zeros_like(params), context.hparams["a"], jnp.array(False))

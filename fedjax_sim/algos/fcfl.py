@@ -19,7 +19,7 @@ from fedjax_sim.core.errors import UsageError, check_choice
 from fedjax_sim.core.hparams import zero_to_one
 from fedjax_sim.core.passes import Pass
 from fedjax_sim.core.schedules import Schedule
-from fedjax_sim.core.settings import check_count
+from fedjax_sim.core.settings import check_switch, check_whole
 from fedjax_sim.core.task import Examples, Model, Params
 from fedjax_sim.core.training import BY_SGD, Batches
 from fedjax_sim.core.trees import Scalar, Tree
@@ -80,11 +80,8 @@ def fcfl(
     True
     """
     check_choice("disparity", disparity, ("dp", "eo"))
-    check_count("stage1_rounds", stage1_rounds)
-    if stage1_rounds is None:
-        raise UsageError("stage1_rounds must be a whole number.")
-    if keep_feasible not in (True, False):
-        raise UsageError(f"keep_feasible is true or false, not {keep_feasible!r}.")
+    check_whole("stage1_rounds", stage1_rounds)
+    check_switch("keep_feasible", keep_feasible)
     own = list(eps) if isinstance(eps, tuple | list | np.ndarray) else None
     for budget in own or ():
         zero_to_one("eps", budget)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -66,7 +65,7 @@ def ifca(*, k: int = 4) -> Algorithm:
         return jnp.lexsort((ties, losses))[0].astype(jnp.int32)
 
     def in_cluster(cluster: jax.Array, client: Client) -> Client:
-        return replace(client, down=_pick(client.down, cluster))
+        return replace(client, down=trees.pick(client.down, cluster))
 
     def wrap(inner: Algorithm, method: Algorithm) -> Algorithm:
         structure.check_no_rule(_NAME, inner, "each model takes the mean of its own clients")
@@ -116,11 +115,11 @@ def ifca(*, k: int = 4) -> Algorithm:
             receive=receive,
             update=update,
             global_model=lambda servers, context: Model({}, {}),
-            client_model=lambda servers, client: _pick(servers.model, 0),
+            client_model=lambda servers, client: trees.pick(servers.model, 0),
             adaptation=Adaptation(
                 begin=blank,
                 step=measure,
-                end=lambda losses, client: _pick(client.down.model, least(losses, client)),
+                end=lambda losses, client: trees.pick(client.down.model, least(losses, client)),
                 batches=Batches(),
             ),
         )
@@ -129,7 +128,3 @@ def ifca(*, k: int = 4) -> Algorithm:
     return structure.structure(
         Part(name=_NAME, weight=equal_weight, forbids=forbids), wrap, {"k": k}
     )
-
-
-def _pick(stacked: Tree, cluster: Any) -> Tree:
-    return jax.tree.map(lambda leaf: leaf[cluster], stacked)

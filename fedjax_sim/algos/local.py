@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedjax_sim.algos.compose import combining, descent
+from fedjax_sim.core import trees
 from fedjax_sim.core.algorithm import Algorithm, Upload
 from fedjax_sim.core.batch import Batch
 from fedjax_sim.core.context import Client, Context
@@ -18,7 +19,6 @@ from fedjax_sim.core.passes import Pass
 from fedjax_sim.core.settings import check_number
 from fedjax_sim.core.task import Examples, Model
 from fedjax_sim.core.training import Batches
-from fedjax_sim.core.trees import Tree
 
 DECADES = (1e-3, 1e-2, 1e-1, 1.0, 1e1, 1e2, 1e3)
 
@@ -88,7 +88,7 @@ def local(*, rates: Sequence[float] | float | None = DECADES) -> Algorithm:
 
     def end(own: Candidates, client: Client) -> Upload:
         metrics = {"train_loss": own.runs.mean_loss, "chosen_lr": current(client)}
-        return Upload(None, 1.0, own, _pick(metrics, own.best))
+        return Upload(None, 1.0, own, trees.pick(metrics, own.best))
 
     passes = [Pass(begin=resume, step=train)]
     if len(grid) > 1:
@@ -104,7 +104,7 @@ def local(*, rates: Sequence[float] | float | None = DECADES) -> Algorithm:
         end=end,
         update=lambda model, uploads, context: (model, {}),
         global_model=lambda model, context: Model({}, {}),
-        client_model=lambda model, client: _pick(client.state.runs.model, client.state.best),
+        client_model=lambda model, client: trees.pick(client.state.runs.model, client.state.best),
         everyone_by_default=True,
     )
 
@@ -121,7 +121,3 @@ def _score(batch: Batch, model: Model) -> tuple[jax.Array, jax.Array]:
         return loss, 1.0 * task.metrics["accuracy"].statistic(outputs, examples)
 
     return batch.sum(each)
-
-
-def _pick(stacked: Tree, position: jax.Array) -> Tree:
-    return jax.tree.map(lambda leaf: leaf[position], stacked)

@@ -9,10 +9,10 @@ from fedjax_sim.algos.compose.part import Local, Part
 from fedjax_sim.core import trees
 from fedjax_sim.core.algorithm import Algorithm
 from fedjax_sim.core.batch import Batch, Gradient
-from fedjax_sim.core.errors import UsageError
 from fedjax_sim.core.hparams import non_negative
 from fedjax_sim.core.passes import Adaptation
 from fedjax_sim.core.schedules import Schedule
+from fedjax_sim.core.settings import check_switch
 from fedjax_sim.core.task import Model, Params
 from fedjax_sim.core.training import Batches
 
@@ -36,8 +36,7 @@ def per_fedavg(*, a: float | Schedule = 0.01, exact: bool = False) -> Algorithm:
     >>> dict(per_fedavg(exact=True).hparams)
     {'a': 0.01}
     """
-    if exact not in (True, False):
-        raise UsageError(f"exact is true or false, not {exact!r}.")
+    check_switch("exact", exact)
 
     def adapted(model: Model, batch: Batch, local: Local) -> Model:
         step = trees.scale(local.hparams["a"], batch.gradient(model, local.objective).grads)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedjax_sim.core.errors import UsageError, check_choice
-from fedjax_sim.core.settings import check_count, check_number
+from fedjax_sim.core.settings import check_count, check_number, check_switch
 
 _LEAST_PLD_NOISE = 0.2  # the table of privacy losses grows with the inverse square of the noise
 
@@ -95,8 +95,7 @@ def for_clients(
 ) -> ForClients:
     """The guarantee that the arguments of `privacy` describe."""
     sampled = Sampled(rate=rate, **shared)
-    if correlated not in (True, False):
-        raise UsageError(f"dp_correlated is true or false, not {correlated!r}.")
+    check_switch("dp_correlated", correlated)
     if correlated:
         separation = _turn(rate) if min_separation is None else min_separation
         return Correlated(
@@ -110,5 +109,5 @@ def for_clients(
 
 
 def _turn(rate: float) -> int:
-    """The rounds that distinct clients can fill. Rounded first, since 1 / (1 / 49) is above 49."""
+    """The rounds that distinct clients can fill. Rounded first, since 1 / (1 / 93) is below 93."""
     return int(round(1 / rate, 6))

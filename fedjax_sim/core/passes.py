@@ -80,9 +80,8 @@ class Poll(NamedTuple):
     """
 
     report: Callable[[Tree, Client], Any]  # (the first pass's carry, client) -> Upload
-    answer: Callable[
-        [Tree, Any, Context], Tree
-    ]  # (server, Uploads, context) -> what it broadcasts from
+    # (server, Uploads, context) -> what it broadcasts from
+    answer: Callable[[Tree, Any, Context], Tree]
 
 
 def changed(hook: Callable[..., Any], change: Callable[[Client], Client]) -> Callable[..., Any]:

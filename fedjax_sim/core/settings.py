@@ -64,6 +64,12 @@ def check_whole(name: str, value: Any, least: int = 0, most: int = 2**31 - 1) ->
     check_count(name, value, least, most)
 
 
+def check_switch(name: str, value: Any) -> None:
+    """Refuses anything but true or false."""
+    if value not in (True, False):
+        raise UsageError(f"{name} is true or false, not {value!r}.")
+
+
 def check_number(
     name: str, value: Any, least: float = 0.0, most: float = math.inf, *, positive: bool = False
 ) -> None:

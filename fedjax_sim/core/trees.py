@@ -37,6 +37,11 @@ def where(condition: Any, a: Tree, b: Tree) -> Tree:
     return jax.tree.map(lambda u, v: u if u is v else jnp.where(condition, u, v), a, b)
 
 
+def pick(stacked: Tree, at: jax.Array | int) -> Tree:
+    """One of several trees that are stacked on a leading axis."""
+    return jax.tree.map(lambda leaf: leaf[at], stacked)
+
+
 def size(a: Tree) -> int:
     """The number of entries in all leaves, which may be abstract."""
     return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(a))

@@ -285,9 +285,8 @@ def _fitted_before_split(data: FederatedData, given: DataConfig) -> str | None:
         return "vocabulary"
     if known.fill or any(one.categories or one.fill is not None for one in known.features or ()):
         return "categories or fill values"
-    if (
-        given.standardize or given.whiten
-    ):  # standardizing twice is the same as the second time alone
+    # Standardizing twice is the same as the second time alone.
+    if given.standardize or given.whiten:
         return None
     is_replaced = given.pixel_scale and known.keeps_columns
     return "scaling" if known.is_standardized and not is_replaced else None

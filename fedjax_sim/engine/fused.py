@@ -88,13 +88,19 @@ class FusedRounds:
             advance,
             (jnp.zeros_like(count), start, blank, jnp.zeros((), bool)),
         )
-        return [_pick(end, at) for at in range(len(states))] if several else [end], figures, ran
+        return (
+            [trees.pick(end, at) for at in range(len(states))] if several else [end],
+            figures,
+            ran,
+        )
 
     def _all_trials(
         self, fixed: Fixed, state: State, scalars: RoundScalars, cohorts: list[Cohort]
     ) -> tuple[State, Figures]:
         if len(self.series) == 1:  # no batching at all
-            state, found = self._trial(fixed, None, state, Inputs(_pick(scalars, 0), cohorts[0]))
+            state, found = self._trial(
+                fixed, None, state, Inputs(trees.pick(scalars, 0), cohorts[0])
+            )
             return state, jax.tree.map(lambda a: a[None], found)
         # Trials with one cohort share its keys, and its data is gathered and augmented once.
         if len(cohorts) == 1:
@@ -133,7 +139,3 @@ def _unless_empty(
 
 def _stack(several: Sequence[Tree]) -> Tree:
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *several)
-
-
-def _pick(stacked: Tree, at: int) -> Tree:
-    return jax.tree.map(lambda leaf: leaf[at], stacked)

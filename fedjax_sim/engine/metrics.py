@@ -57,8 +57,9 @@ class Ledger:
 
     def __init__(self, planner: Planner, guarantee: Guarantee | None, seed: int) -> None:
         self._tariff, self._guarantee = planner.tariff, guarantee
-        by_example = isinstance(guarantee, ForExamples)
-        self.examples = ExampleLedger(guarantee, planner, seed) if by_example else None  # type: ignore[arg-type]
+        self.examples: ExampleLedger | None = None
+        if isinstance(guarantee, ForExamples):
+            self.examples = ExampleLedger(guarantee, planner, seed)
 
     def spending(self, layout: Layout, rounds: int) -> Spending:
         """What the clients spend in a layout of so many rounds."""

@@ -25,6 +25,10 @@ class Server(NamedTuple):
     optimizer: optax.OptState
     parts: dict[str, Tree]  # each part's state, by its name
 
+    def with_part(self, name: str, state: Tree) -> "Server":
+        """This state with that of one part set."""
+        return self._replace(parts=self.parts | {name: state})
+
 
 class Payload(NamedTuple):
     """A message in either direction, or a client's state."""

@@ -99,7 +99,7 @@ class ServerHooks(Hooks):
         part = self.owner("poll")
         assert part.poll is not None
         state = part.poll(server.parts[part.name], surveys, self.context(part, context))
-        return server._replace(parts=server.parts | {part.name: state})
+        return server.with_part(part.name, state)
 
     def update(
         self, server: Server, uploads: Uploads, context: Context

@@ -66,7 +66,7 @@ def around(private: Algorithm, decode: Callable[[Tree, Client], Tree]) -> Algori
                 f"{most:g}, and it is {guarantee.noise:g}. Raise clients_per_round above ten times "
                 "the noise."
             )
-        return _with_clip(private.init_server(model, context), context.hparams["dp_clip"])
+        return private.init_server(model, context).with_part(_CLIP, context.hparams["dp_clip"])
 
     def end(carry: Tree, client: Client) -> Upload:
         upload = local.end(carry, client)
@@ -89,7 +89,7 @@ def around(private: Algorithm, decode: Callable[[Tree, Client], Tree]) -> Algori
         count += (z > 0) * deviation * jax.random.normal(keys.derive(context.secret_key, _CLIP))
         excess = 0.5 + count / cohort(context) - hparams["dp_quantile"]
         moved = clip * jnp.exp(-hparams["dp_clip_lr"] * excess)
-        return _with_clip(server, moved), {**metrics, "dp_clip": clip}
+        return server.with_part(_CLIP, moved), {**metrics, "dp_clip": clip}
 
     local = stage.with_client(private, lambda client: replace(client, down=client.down[0]))
     return replace(
@@ -100,10 +100,6 @@ def around(private: Algorithm, decode: Callable[[Tree, Client], Tree]) -> Algori
         receive=receive,
         update=update,
     )
-
-
-def _with_clip(server: Server, clip: jax.Array) -> Server:
-    return server._replace(parts=server.parts | {_CLIP: clip})
 
 
 def _with(context: Any, **hparams: jax.Array) -> Any:

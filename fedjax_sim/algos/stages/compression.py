@@ -15,7 +15,7 @@ from fedjax_sim.core import keys, trees
 from fedjax_sim.core.algorithm import Algorithm, Aside, Upload
 from fedjax_sim.core.context import Client, Context
 from fedjax_sim.core.errors import UsageError
-from fedjax_sim.core.settings import check_count, check_number
+from fedjax_sim.core.settings import check_count, check_number, check_switch
 from fedjax_sim.core.task import Model
 from fedjax_sim.core.trees import Tree
 
@@ -61,8 +61,7 @@ def compression(
             raise UsageError(f"{name} sets the size of a message, so it cannot be a schedule.")
     check_count("compress_bits", bits, least=1, most=_MOST_BITS)
     check_count("compress_download_bits", download_bits, least=1, most=_MOST_BITS)
-    if rotate not in (True, False):
-        raise UsageError(f"compress_rotate is true or false, not {rotate!r}.")
+    check_switch("compress_rotate", rotate)
     if top_k is not None and (rotate or keep or bits):
         raise UsageError(
             "compress_top_k goes with none of compress_rotate, compress_keep and compress_bits: "

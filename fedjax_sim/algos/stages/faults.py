@@ -29,6 +29,7 @@ _CORRUPTIONS: dict[str, Callable[[jax.Array, jax.Array, jax.Array], jax.Array]] 
     "backdoor": lambda update, scale, key: scale * update,
     "noise": lambda update, scale, key: update + scale * jax.random.normal(key, update.shape),
 }
+_DEFAULT_SCALES = {"flip": 1.0, "backdoor": 1.0, "ipm": 0.1}
 
 
 def faults(
@@ -70,9 +71,9 @@ def faults(
     if kind in ("scale", "noise") and scale is None:
         raise UsageError(f"The fault {kind!r} needs a fault_scale.")
     hparams = {"fault_fraction": fraction}
-    if (
-        scale := {"flip": 1.0, "backdoor": 1.0, "ipm": 0.1}.get(kind) if scale is None else scale
-    ) is not None:
+    if scale is None:
+        scale = _DEFAULT_SCALES.get(kind)
+    if scale is not None:
         hparams["fault_scale"] = scale
 
     @cache

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_sim.algos.compose.averaging import Composed
-from fedjax_sim.algos.compose.hooks import Payload, Server
+from fedjax_sim.algos.compose.hooks import Payload
 from fedjax_sim.algos.compose.part import equal_weight
 from fedjax_sim.algos.stages import adaptive_clipping, stage
 from fedjax_sim.core import jaxprs, keys, trees
@@ -93,8 +93,8 @@ def privacy(
                 return server
             shared = jax.eval_shape(method.broadcast, server, context.client(0, 1, 1))
             shapes = (array.shape for array in stage.update_arrays(shared))
-            return _with_buffers(
-                server, [jnp.zeros((len(Correlated.THETA), *one)) for one in shapes]
+            return server.with_part(
+                _BUFFERS, [jnp.zeros((len(Correlated.THETA), *one)) for one in shapes]
             )
 
         def end(carry: Tree, client: Client) -> Upload:
@@ -121,10 +121,8 @@ def privacy(
             ]
             if correlated:  # in units of the deviation, so that the clip may follow a schedule
                 pairs = list(map(_correlated, drawn, server.parts[_BUFFERS]))
-                drawn, server = (
-                    [one for one, _ in pairs],
-                    _with_buffers(server, [b for _, b in pairs]),
-                )
+                drawn = [one for one, _ in pairs]
+                server = server.with_part(_BUFFERS, [buffers for _, buffers in pairs])
             noisy = trees.add(totals, trees.scale(deviation, drawn))
             released = uploads._replace(
                 sum=stage.with_update_arrays(uploads.sum, noisy),
@@ -167,10 +165,6 @@ def clipped(arrays: Tree, limit: jax.Array) -> Tree:
     short = trees.scale(limit / jnp.maximum(norm, limit), arrays)
     # No noise hides a NaN, and no factor removes one.
     return trees.where(jnp.isfinite(norm), short, trees.zeros_like(short))
-
-
-def _with_buffers(server: Server, buffers: list[jax.Array]) -> Server:
-    return server._replace(parts=server.parts | {_BUFFERS: buffers})
 
 
 def _correlated(fresh: jax.Array, buffers: jax.Array) -> tuple[jax.Array, jax.Array]:

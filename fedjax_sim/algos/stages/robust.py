@@ -95,7 +95,7 @@ def robust(
                 return server
             shared = jax.eval_shape(method.broadcast, server, context.client(0, 1, 1))
             centre = trees.zeros_like(stage.update_arrays(shared))
-            return server._replace(parts=server.parts | {_CENTRE: centre})
+            return server.with_part(_CENTRE, centre)
 
         def update(
             server: Tree, uploads: Uploads, context: Context
@@ -103,7 +103,7 @@ def robust(
             rows = stage.update_arrays(single_uploads(uploads).messages)
             found = estimate(rows, uploads.delivered, server, context)
             if rule == _CLIPPING:
-                server = server._replace(parts=server.parts | {_CENTRE: found})
+                server = server.with_part(_CENTRE, found)
             sums = [uploads.weight * one for one in found]
             each = uploads.each if inner.needs_each else None
             uploads = uploads._replace(sum=stage.with_update_arrays(uploads.sum, sums), each=each)

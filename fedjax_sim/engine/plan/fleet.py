@@ -12,7 +12,7 @@ from fedjax_sim.accounting.fleet import Hardware, Speeds
 from fedjax_sim.core import keys
 from fedjax_sim.core.availability import Availability
 from fedjax_sim.core.errors import UsageError, check_choice, check_kind
-from fedjax_sim.core.settings import check_count, check_number
+from fedjax_sim.core.settings import check_number, check_whole
 from fedjax_sim.data.federated import FederatedData
 
 # Round figures for a phone: a GFLOP a second, 20 Mbit/s down and 5 Mbit/s up.
@@ -71,9 +71,7 @@ class Fleet:
         for name in (*Speeds._fields, "dropout"):
             _check_figures(name, getattr(self, name))
         check_number("deadline", self.deadline, positive=True)
-        check_count("seed", self.seed)
-        if self.seed is None:
-            raise UsageError("seed must be a whole number, not None.")
+        check_whole("seed", self.seed)
         if callable(self.deadline):
             raise UsageError("deadline must be one number of seconds.")
         check_number("over_selection", self.over_selection, least=1)
